@@ -1,0 +1,15 @@
+from .anatomy.variables import HookVariableNames as HookVariableNames
+from .describing import describe as describe
+from .experiments.capture import capture as capture
+from .experiments.generate import Generation as Generation
+from .experiments.generate import generate as generate
+from .hooks.context import PrecomputeContext as PrecomputeContext
+from .hooks.edits import ablate as ablate
+from .hooks.edits import steer as steer
+from .hooks.hook import Hook as Hook
+from .hooks.scope import isolated as isolated
+from .loading import HookedOPTForCausalLM as HookedOPTForCausalLM
+from .loading import load as load
+from .store import open_store as open_store
+from .store import shuffled_batches as shuffled_batches
+from .views import visualizer as visualizer
