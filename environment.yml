@@ -1,0 +1,25 @@
+# The workbench and JupyterLab, from conda-forge. Create it from the root of the checkout: see docs/install.md.
+name: precompute-workbench
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11
+  - pytorch>=2.11
+  - transformers>=5.17
+  - numpy>=2.0
+  - xarray>=2025.6
+  - pandas>=2.2
+  - dask-core>=2025.5
+  - h5py>=3.12
+  - h5netcdf>=1.6
+  - scikit-learn>=1.6
+  - matplotlib-base>=3.9
+  - tqdm>=4.66
+  - lazy-loader>=0.4
+  - jupyterlab>=4.3
+  - ipywidgets>=8.1
+  - anywidget>=0.9
+  - pip
+  - pip:
+      - --editable .
