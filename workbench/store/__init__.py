@@ -1,0 +1,26 @@
+"""Activations on disk: a folder of immutable HDF5 shards, written piece by piece and read as one xarray Dataset.
+
+The way down is `writer` -> `schema` -> `shard` -> `manifest`; the way up is `reader` -> `manifest` -> `shard_reader`.
+Importing this package registers the `wb` accessor. It knows nothing of models.
+"""
+
+from .accessor import WorkbenchAccessor
+from .batches import shuffled_batches
+from .errors import StoreError
+from .pieces import concat, narrow
+from .precision import STORAGE_DTYPES
+from .reader import open_store
+from .text import label_variable
+from .writer import StoreWriter
+
+__all__ = [
+    "STORAGE_DTYPES",
+    "StoreError",
+    "StoreWriter",
+    "WorkbenchAccessor",
+    "concat",
+    "label_variable",
+    "narrow",
+    "open_store",
+    "shuffled_batches",
+]

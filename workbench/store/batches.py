@@ -1,0 +1,99 @@
+"""Shuffled batches of rows as torch tensors, for training probes and sparse autoencoders.
+
+An epoch is one permutation of all rows, not a shuffle inside a buffer. Many batches are fetched in one read, so that
+the cost of visiting a shard is shared among them.
+"""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from .errors import unknown_name
+from .reader import open_store
+from .schema import row_dim
+
+_FETCH_BYTES = 30 << 20
+
+
+def shuffled_batches(
+    acts: xr.Dataset | str | os.PathLike[str],
+    variable: str,
+    *,
+    batch_size: int,
+    layer: int | Sequence[int] | None = None,
+    labels: str | Sequence[str] = (),
+    seed: int = 0,
+    epochs: int = 1,
+    drop_last: bool = False,
+    device: Any = None,
+) -> Iterator[Any]:
+    """Every row of a variable once an epoch, in random order.
+
+        for x, y in shuffled_batches("acts", "post_mlp", layer=6, labels="is_toxic", batch_size=4096): ...
+
+    `acts` is a store's path, an opened store, a capture in memory, or a selection from one. Without `labels`, a batch
+    is a tensor; with them, it is a tuple of that tensor and one entry for each label (a tensor, or a list of texts).
+    The tensor is (batch, ...) for one layer, and (batch, layer, ...) for a list of layers or where `layer` is None and
+    there are several. The order depends on `seed` and the number of rows alone.
+    """
+    if batch_size < 1 or epochs < 0:
+        raise ValueError(f"batch_size must be at least 1 and epochs at least 0, not {batch_size} and {epochs}.")
+    if not isinstance(acts, xr.Dataset):
+        acts = open_store(acts)
+    if variable not in acts.data_vars:
+        raise unknown_name("variable", variable, acts.data_vars)
+    array = _choose_layers(acts[variable], layer)
+    dim = row_dim(array)
+    known = {name: coord for name, coord in array.coords.variables.items() if coord.dims == (dim,)}
+    names = [labels] if isinstance(labels, str) else labels
+    for name in names:
+        if name not in known:
+            raise unknown_name("label", name, known)
+    # The batches come from a generator of their own, so that a wrong argument fails here and not at the first batch.
+    return _batches(array.variable, dim, [known[name] for name in names], batch_size, seed, epochs, drop_last, device)
+
+
+def _choose_layers(array: xr.DataArray, layer: int | Sequence[int] | None) -> xr.DataArray:
+    if layer is None:
+        return array.isel(layer=0) if array.sizes.get("layer") == 1 else array
+    held = np.atleast_1d(array["layer"].values).tolist() if "layer" in array.coords else []
+    for wanted in np.atleast_1d(layer).tolist():
+        if wanted not in held:
+            raise unknown_name(f"layer of {array.name!r} numbered", wanted, held)
+    return array.sel(layer=np.asarray(layer)) if "layer" in array.dims else array
+
+
+def _batches(
+    values: xr.Variable,
+    dim: str,
+    labels: list[xr.Variable],
+    batch_size: int,
+    seed: int,
+    epochs: int,
+    drop_last: bool,
+    device: Any,
+) -> Iterator[Any]:
+    import torch  # here, so that browsing a store does not load it
+
+    def convert(batch: np.ndarray) -> Any:
+        # A copy, or one batch that the caller keeps would hold the whole fetch in memory.
+        return batch.tolist() if batch.dtype.kind in "OUT" else torch.as_tensor(batch.copy(), device=device)
+
+    size, axis = values.sizes[dim], values.get_axis_num(dim)
+    used = size - size % batch_size if drop_last else size
+    row_bytes = math.prod(n for name, n in values.sizes.items() if name != dim) * values.dtype.itemsize
+    fetch = batch_size * max(1, _FETCH_BYTES // max(1, batch_size * row_bytes))
+    generator = np.random.default_rng(seed)
+    for _ in range(epochs):
+        permutation = np.arange(size, dtype=np.min_scalar_type(size))
+        generator.shuffle(permutation)
+        for start in range(0, used, fetch):
+            rows = permutation[start : min(start + fetch, used)].astype(np.int64)
+            columns = [np.moveaxis(values.isel({dim: rows}).values, axis, 0), *(label[rows].values for label in labels)]
+            for first in range(0, len(rows), batch_size):
+                batch = tuple(convert(column[first : first + batch_size]) for column in columns)
+                yield batch if labels else batch[0]

@@ -1,0 +1,50 @@
+"""The one place that uses xarray's lazy indexing, which its guide to backends documents but its API does not list."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import xarray as xr
+from xarray.backends import BackendArray
+from xarray.core import indexing
+
+
+class OuterArray(BackendArray, ABC):
+    """An array that is read only when its values are asked for, and then only the part asked for."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @abstractmethod
+    def read(self, picks: list[np.ndarray]) -> np.ndarray:
+        """The values at `np.ix_(*picks)`. No pick is empty or negative, but they may repeat and come in any order."""
+
+    def lazily(self) -> indexing.LazilyIndexedArray:
+        return indexing.LazilyIndexedArray(self)
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
+        if isinstance(key, indexing.VectorizedIndexer):
+            return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read_outer)
+        # Not through the adapter: it would sort the picks, and copy the whole result to unsort it.
+        return self._read_outer(key.tuple)
+
+    def _read_outer(self, key: tuple[int | slice | np.ndarray, ...]) -> np.ndarray:
+        picks = [_pick(part, size) for part, size in zip(key, self.shape, strict=True)]
+        shape = [len(pick) for pick, part in zip(picks, key, strict=True) if isinstance(part, slice) or np.ndim(part)]
+        return self.read(picks).reshape(shape) if all(shape) else np.empty(shape, self.dtype)
+
+
+def is_in_memory(variable: xr.Variable) -> bool:
+    return bool(variable._in_memory)
+
+
+def picks_all(pick: np.ndarray, size: int) -> bool:
+    return len(pick) == size and bool((pick == np.arange(size)).all())
+
+
+def _pick(part: int | slice | np.ndarray, size: int) -> np.ndarray:
+    if isinstance(part, slice):
+        return np.arange(*part.indices(size))
+    pick = np.atleast_1d(part)
+    if pick.size and not -size <= pick.min() <= pick.max() < size:
+        raise IndexError(f"Index {pick[(pick < -size) | (pick >= size)][0]} is out of bounds for size {size}.")
+    return np.where(pick < 0, pick + size, pick)

@@ -1,0 +1,157 @@
+"""Opening a store as one lazy Dataset: `open_store`, and the `workbench` engine of xarray.
+
+Opening reads the manifest and the index, and asks for each shard's size. Coordinates are as lazy as activations.
+"""
+
+import math
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from xarray.backends import BackendEntrypoint
+
+from .errors import StoreError, damaged_shard
+from .lazy import OuterArray, picks_all
+from .manifest import Entry, Index, Manifest
+from .schema import RAGGED_DIM, Schema
+from .shard_reader import ShardReader, size_fault
+
+_STEP_BYTES = 8 << 20  # the most that is read at a time where only a part of each row is kept
+
+
+def open_store(path: str | os.PathLike[str], *, chunks: Any = None, skip_damaged: bool = False) -> xr.Dataset:
+    """Open the samples that a store holds now, lazily. It may still be being written.
+
+    `chunks={}` gives Dask arrays with one chunk for each shard. `skip_damaged=True` leaves out the samples of shards
+    that are missing or damaged, with a warning, where the default is to raise.
+    """
+    return xr.open_dataset(path, engine=WorkbenchBackend, chunks=chunks, skip_damaged=skip_damaged)
+
+
+class WorkbenchBackend(BackendEntrypoint):
+    description = "Open a store of activations written by precompute-workbench"
+    open_dataset_parameters = ("filename_or_obj", "drop_variables", "skip_damaged")
+
+    def open_dataset(
+        self, filename_or_obj: Any, *, drop_variables: str | Iterable[str] | None = None, skip_damaged: bool = False
+    ) -> xr.Dataset:
+        folder = Path(filename_or_obj).expanduser().absolute()
+        while True:
+            manifest = Manifest.read(folder)
+            try:
+                acts = _open_generation(folder, manifest, skip_damaged)
+            except StoreError:
+                if Manifest.read(folder).generation == manifest.generation:
+                    raise
+                continue  # an overwrite finished meanwhile, and took this generation's files
+            return acts.drop_vars(drop_variables or [], errors="ignore")
+
+    def guess_can_open(self, filename_or_obj: Any) -> bool:
+        try:
+            Manifest.read(Path(filename_or_obj).expanduser())
+        except (OSError, TypeError, ValueError):
+            return False
+        return True
+
+
+def _open_generation(folder: Path, manifest: Manifest, skip_damaged: bool) -> xr.Dataset:
+    index = Index.read(folder, manifest)
+    entries = _readable(folder, manifest, index.entries) if skip_damaged else index.entries
+    check_shards(folder, entries)
+    acts = xr.Dataset()
+    if (schema := index.schema) is not None:
+        shards = _Shards(folder, manifest.generation, entries)
+        acts = schema.dataset({name: _StoredArray(shards, schema, name).lazily() for name in schema.row_fields})
+        preferred = {schema.row_dim: tuple(entry.rows for entry in entries) or 1}
+        for name in schema.row_fields:
+            acts.variables[name].encoding["preferred_chunks"] = preferred
+    acts.attrs = {**manifest.attrs, **acts.attrs, "complete": int(manifest.shards == len(entries))}
+    return acts
+
+
+def check_shards(folder: Path, entries: Iterable[Entry]) -> None:
+    for entry in entries:
+        if fault := size_fault(folder, entry):
+            raise damaged_shard(folder / entry.file, fault)
+
+
+def _readable(folder: Path, manifest: Manifest, entries: list[Entry]) -> list[Entry]:
+    readable, skipped = [], []
+    for entry in entries:
+        try:
+            with ShardReader(folder, manifest.generation, entry):
+                readable.append(entry)
+        except StoreError:
+            skipped.append(entry)
+    if skipped:
+        files = ", ".join(entry.file for entry in skipped)
+        samples = sum(entry.samples for entry in skipped)
+        warnings.warn(f"Left out {samples} samples of {folder}, in the damaged shards {files}.", stacklevel=5)
+    return readable
+
+
+class _Shards:
+    """The shards that were committed when a Dataset was opened."""
+
+    def __init__(self, folder: Path, generation: str, entries: list[Entry]) -> None:
+        self.folder, self.generation, self.entries = folder, generation, entries
+        self.starts = np.cumsum([0, *(entry.rows for entry in entries)])
+
+
+class _StoredArray(OuterArray):
+    """One variable or coordinate, across all shards."""
+
+    def __init__(self, shards: _Shards, schema: Schema, name: str) -> None:
+        field = schema.fields[name]
+        self.shape = schema.shape(name, int(shards.starts[-1]))
+        self.dtype = np.dtype(field.dtype)
+        self._shards, self._name, self._past_end = shards, name, field.past_end
+        self._axis = field.dims.index(schema.row_dim)
+        self._row_dims = field.dims[self._axis + 1 :]
+
+    def read(self, picks: list[np.ndarray]) -> np.ndarray:
+        axis, starts = self._axis, self._shards.starts
+        rows, within = picks[axis], picks[axis + 1 :]
+        slabs = np.ravel_multi_index(np.ix_(*picks[:axis]), self.shape[:axis]).ravel().tolist() if axis else [0]
+        out = np.empty((len(slabs), len(rows), *map(len, within)), self.dtype)
+        # Each shard is visited once, in the order of its bytes; `order` says where in `out` its rows belong.
+        order = None if (rows[1:] >= rows[:-1]).all() else np.argsort(rows)
+        ascending = rows if order is None else rows[order]
+        cuts = np.searchsorted(ascending, starts)
+        row_shape = self.shape[axis + 1 :]
+        is_whole = all(map(picks_all, within, row_shape))
+        step = max(1, _STEP_BYTES // (len(slabs) * math.prod(row_shape) * self.dtype.itemsize))
+        for number in np.flatnonzero(np.diff(cuts)).tolist():
+            entry = self._shards.entries[number]
+            stored_shape = self._stored_shape(entry)
+            as_stored = is_whole and stored_shape == row_shape
+            first, last = cuts[number : number + 2].tolist()
+            with ShardReader(self._shards.folder, self._shards.generation, entry) as shard:
+                if as_stored and order is None:
+                    local = ascending[first:last] - starts[number]
+                    shard.read(self._name, slabs, local, stored_shape, out[:, first:last])
+                    continue
+                for start in range(first, last, step):
+                    span = slice(start, min(start + step, last))
+                    block = np.empty((len(slabs), span.stop - start, *stored_shape), self.dtype)
+                    shard.read(self._name, slabs, ascending[span] - starts[number], stored_shape, block)
+                    out[:, span if order is None else order[span]] = block if as_stored else self._cut(block, within)
+        return out
+
+    def _stored_shape(self, entry: Entry) -> tuple[int, ...]:
+        sizes = zip(self._row_dims, self.shape[self._axis + 1 :], strict=True)
+        return tuple(entry.keys if dim == RAGGED_DIM else size for dim, size in sizes)
+
+    def _cut(self, block: np.ndarray, within: list[np.ndarray]) -> np.ndarray:
+        """The picked part of each row, with `past_end` for keys beyond this shard's width."""
+        for axis, pick in enumerate(within, start=2):
+            width = block.shape[axis]
+            if not picks_all(pick, width):
+                block = block.take(pick, axis, mode="clip")
+                if (beyond := pick >= width).any():
+                    np.moveaxis(block, axis, 0)[beyond] = self._past_end
+        return block

@@ -1,0 +1,130 @@
+"""From one row a token to one entry a sample: padding to (sample, position), and the mean over a sample's tokens."""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from .lazy import OuterArray, is_in_memory, picks_all
+from .samples import Samples, coordinate
+
+# These describe a token even where they happen not to change inside a sample, as in samples of one token.
+_OF_A_TOKEN = ("position", "token_id", "token_text", "generated")
+_PADDING = {"f": np.nan, "c": np.nan, "i": -1, "u": 0, "b": False, "m": "NaT", "M": "NaT"}
+_STEP_BYTES = 16 << 20
+
+
+def pad(acts: xr.Dataset) -> xr.Dataset:
+    samples = Samples.of(coordinate(acts, "sample").values)
+    rows = samples.rows()
+    positions, columns = np.unique(coordinate(acts, "position").values[rows], return_inverse=True)
+    grid = np.full((len(samples.ids), len(positions)), -1)
+    grid[samples.groups(), columns] = rows
+    coords = _sample_coords(acts, samples) | {"position": xr.Variable("position", positions)}
+    variables = {name: _pad(variable, grid) for name, variable in acts.variables.items() if name not in coords}
+    coords |= {name: variables.pop(name) for name in acts.coords if name not in coords}
+    return xr.Dataset(variables, coords, acts.attrs)
+
+
+def mean(acts: xr.Dataset) -> xr.Dataset:
+    samples = Samples.of(coordinate(acts, "sample").values)
+    variables = {name: _mean(acts.variables[name], samples) for name in acts.data_vars}
+    return xr.Dataset(variables, _sample_coords(acts, samples), acts.attrs)
+
+
+def _sample_coords(acts: xr.Dataset, samples: Samples) -> dict[Hashable, xr.Variable]:
+    """The coordinates that do not lie along `token`, and those with one value a sample."""
+    coords = {}
+    for name, variable in acts.coords.variables.items():
+        if "token" not in variable.dims:
+            coords[name] = variable
+        elif variable.ndim == 1 and name not in _OF_A_TOKEN:
+            values = samples.constant(variable.values)
+            if values is not None:
+                coords[name] = _like(variable, ["sample"], values)
+    return coords
+
+
+def _like(variable: xr.Variable, new_dims: list[str], data: Any) -> xr.Variable:
+    """`data` with the attributes of `variable`, and `new_dims` in the place of `token`."""
+    dims = [new for dim in variable.dims for new in (new_dims if dim == "token" else [dim])]
+    encoding = {name: value for name, value in variable.encoding.items() if name != "preferred_chunks"}
+    return xr.Variable(dims, data, variable.attrs, encoding, fastpath=True)
+
+
+def _pad(variable: xr.Variable, grid: np.ndarray) -> xr.Variable:
+    if "token" not in variable.dims:
+        return variable
+    dims = ["sample", "position"]
+    if variable.chunks is not None and grid.size:  # Dask arrays stay Dask arrays
+        axis = variable.get_axis_num("token")
+        flat = variable.isel(token=np.maximum(grid, 0).ravel())
+        flat = flat.where(xr.Variable("token", grid.ravel() >= 0), _padding(variable.dtype)).transpose(*variable.dims)
+        shape = variable.shape[:axis] + grid.shape + variable.shape[axis + 1 :]
+        return _like(variable, dims, flat.data.astype(variable.dtype).reshape(shape))
+    padded = _like(variable, dims, _PaddedArray(variable, grid).lazily())
+    return padded.load() if is_in_memory(variable) else padded
+
+
+def _padding(dtype: np.dtype) -> np.ndarray:
+    return np.array(_PADDING.get(dtype.kind, ""), dtype)
+
+
+class _PaddedArray(OuterArray):
+    """A variable seen through a (sample, position) grid of its rows, in which -1 is padding."""
+
+    def __init__(self, variable: xr.Variable, grid: np.ndarray) -> None:
+        self._variable, self._grid = variable, grid
+        self._axis = axis = variable.get_axis_num("token")
+        self.shape = variable.shape[:axis] + grid.shape + variable.shape[axis + 1 :]
+        self.dtype = variable.dtype
+
+    def read(self, picks: list[np.ndarray]) -> np.ndarray:
+        axis = self._axis
+        rows = self._grid[np.ix_(*picks[axis : axis + 2])]
+        real = rows >= 0
+        source_picks = [*picks[:axis], rows[real], *picks[axis + 2 :]]
+        key = tuple(
+            slice(None) if picks_all(pick, size) else pick  # a slice spares a copy
+            for pick, size in zip(source_picks, self._variable.shape, strict=True)
+        )
+        out = np.empty([len(pick) for pick in picks], self.dtype)
+        lead = (slice(None),) * axis
+        out[(*lead, ~real)] = _padding(self.dtype)
+        out[(*lead, real)] = self._variable[key].values
+        return out
+
+
+def _mean(variable: xr.Variable, samples: Samples) -> xr.Variable:
+    """Each sample's mean, summed in float64, and skipping NaN as xarray's `mean` does."""
+    if "token" not in variable.dims:
+        return variable
+    axis = variable.get_axis_num("token")
+    row_shape = variable.shape[:axis] + variable.shape[axis + 1 :]
+    shape = (*variable.shape[:axis], len(samples.ids), *variable.shape[axis + 1 :])
+    means = np.empty(shape, np.promote_types(variable.dtype, np.float32))
+    by_sample = np.moveaxis(means, axis, 0)
+    step = max(1, _STEP_BYTES // max(1, math.prod(row_shape) * variable.dtype.itemsize))
+    if variable.chunks is not None:  # a smaller step would compute each chunk many times
+        step = max(step, *variable.chunks[axis])
+    ends = (samples.starts + samples.counts).tolist()
+    group, total, count = 0, np.zeros(row_shape), np.zeros(row_shape, np.int64)
+    for start in range(0, variable.shape[axis], step):
+        span = slice(start, start + step)
+        block = np.moveaxis(variable.isel(token=span if samples.order is None else samples.order[span]).values, axis, 0)
+        done = 0
+        while done < len(block):  # a sample may go on in the next block
+            part = block[done : ends[group] - start]
+            done += len(part)
+            sums, counts = part.sum(0, np.float64), len(part)
+            if np.isnan(sums).any():
+                sums, counts = np.nansum(part, 0, np.float64), (~np.isnan(part)).sum(0)
+            total += sums
+            count += counts
+            if start + done == ends[group]:
+                with np.errstate(invalid="ignore"):
+                    by_sample[group] = total / count
+                group, total[...], count[...] = group + 1, 0, 0
+    return _like(variable, ["sample"], means)

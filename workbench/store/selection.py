@@ -1,0 +1,68 @@
+"""Finding the rows of given samples and positions, from the `sample` and `position` coordinates alone."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from .samples import Samples, coordinate, find, integers
+from .schema import row_dim
+
+
+def selected_rows(acts: xr.Dataset | xr.DataArray, sample: Any, position: Any) -> np.ndarray:
+    dim = row_dim(acts)
+    samples = Samples.of(coordinate(acts, "sample", dim).values)
+    if sample is not None:
+        samples = samples.take(_find_samples(samples.ids, sample))
+    rows = samples.rows()
+    if position is None or not rows.size:
+        return rows
+    all_positions = coordinate(acts, "position")
+    positions = (all_positions if samples.order is None else all_positions[rows]).values
+    ends = np.maximum.reduceat(positions, samples.starts) + 1
+    if isinstance(position, slice):
+        return rows[_in_slice(positions, np.repeat(ends, samples.counts), position)]
+    return rows[_find_positions(samples, positions, ends, integers("position", position))]
+
+
+def _find_samples(ids: np.ndarray, sample: Any) -> np.ndarray:
+    end = ids.max(initial=-1) + 1
+    if isinstance(sample, slice):
+        return np.flatnonzero(_in_slice(ids, end, sample))
+    wanted = integers("sample", sample)
+    groups = find(ids, np.where(wanted < 0, wanted + end, wanted))
+    if (groups < 0).any():
+        raise KeyError(f"There is no sample {wanted[groups < 0][0]}: these activations hold {_span('sample', ids)}.")
+    return groups
+
+
+def _find_positions(samples: Samples, positions: np.ndarray, ends: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    targets = np.where(wanted < 0, wanted + ends[:, None], wanted)  # (sample, wanted)
+    stride = ends.max()
+    places = find(samples.groups() * stride + positions, np.arange(len(ends))[:, None] * stride + targets)
+    if (missing := (places < 0) | (targets < 0) | (targets >= ends[:, None])).any():
+        group, which = np.argwhere(missing)[0]
+        held = positions[samples.starts[group] :][: samples.counts[group]]
+        raise KeyError(
+            f"Sample {samples.ids[group]} has no position {wanted[which]}: it holds {_span('position', held)}. "
+            "A slice takes whichever positions each sample has."
+        )
+    return places.ravel()
+
+
+def _in_slice(values: np.ndarray, end: Any, span: slice) -> np.ndarray:
+    """Whether each value is in `range(end)[span]`, where `end` may differ from value to value."""
+    step = 1 if span.step is None else span.step
+    if step < 1:
+        raise ValueError(f"A slice of samples or positions must step forward, not by {step}.")
+    start, stop = (
+        default if bound is None else np.maximum(bound + end, 0) if bound < 0 else bound
+        for bound, default in ((span.start, 0), (span.stop, end))
+    )
+    return (values >= start) & (values < stop) & ((values - start) % step == 0)
+
+
+def _span(noun: str, values: np.ndarray) -> str:
+    if len(values) < 2:
+        return f"only {noun} {values[0]}" if len(values) else f"no {noun}s"
+    return f"{len(values)} {noun}s, from {values.min()} to {values.max()}"

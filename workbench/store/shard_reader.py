@@ -1,0 +1,113 @@
+"""Reading rows from one shard at the offsets that the index gives, with no HDF5 call.
+
+A shard is open only for the length of one read. So there is no limit on their number, no state to carry to another
+process, no mapped memory that adds up, and a shard that was deleted or cut short is noticed at the next read.
+"""
+
+import itertools
+import math
+import mmap
+import os
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from .errors import StoreError, damaged_shard
+from .manifest import Entry, Manifest
+from .precision import raw_dtype, widen
+from .shard import CHECKED_BYTES
+from .text import decode_chars, unpack_table
+
+_FEW_ROWS = 48  # up to here, a system call for each row is cheaper than mapping the file
+_SPARSE = 32  # with fewer than one row in this many wanted, the kernel's read-ahead is wasted
+
+
+def size_fault(folder: Path, entry: Entry) -> str | None:
+    """What a look at the folder alone shows to be wrong with a shard."""
+    try:
+        size = os.stat(f"{folder}/{entry.file}").st_size  # noqa: PTH116  (a Path for each shard doubles the time)
+    except FileNotFoundError:
+        return "is missing"
+    return None if size == entry.size else f"is damaged: it has {size:,} bytes where {entry.size:,} were written"
+
+
+class ShardReader:
+    """One open shard, as a context manager."""
+
+    def __init__(self, folder: Path, generation: str, entry: Entry) -> None:
+        self._folder, self._entry = folder, entry
+        try:
+            self._descriptor = os.open(f"{folder}/{entry.file}", os.O_RDONLY)
+        except FileNotFoundError:
+            if Manifest.read(folder).generation != generation:
+                raise StoreError(
+                    f"The store {folder} was overwritten after this Dataset was opened. Open it again."
+                ) from None
+            raise self._damaged() from None
+        intact = os.lseek(self._descriptor, 0, os.SEEK_END) == entry.size
+        if not intact or zlib.crc32(os.pread(self._descriptor, CHECKED_BYTES, 0)) != entry.checksum:
+            os.close(self._descriptor)
+            raise self._damaged()
+
+    def __enter__(self) -> "ShardReader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._descriptor)
+
+    def read(
+        self, name: str, slabs: Sequence[int], rows: np.ndarray, row_shape: tuple[int, ...], out: np.ndarray
+    ) -> None:
+        """Fill `out`, of shape (slabs, rows, *row_shape), from an array seen as (slab, row, *row_shape).
+
+        A slab is all the rows of one layer. `rows` are sorted, and each `out[i]` is contiguous.
+        """
+        kind, offset, *extra = self._entry.arrays[name]
+        if kind == "chars":
+            out[0] = decode_chars(self._gather(offset, rows, np.empty((len(rows), *extra), np.uint8)))
+        elif kind == "table":
+            table = unpack_table(os.pread(self._descriptor, extra[1], extra[0]))
+            out[0] = table[self._gather(offset, rows, np.empty(len(rows), "<i4"))]
+        else:
+            raw = raw_dtype(kind)
+            slab_bytes = self._entry.rows * math.prod(row_shape) * raw.itemsize
+            for slab, target in zip(slabs, out, strict=True):
+                start = offset + slab * slab_bytes
+                if raw == out.dtype:
+                    self._gather(start, rows, target)
+                else:
+                    target[...] = widen(self._gather(start, rows, np.empty(target.shape, raw)), kind)
+
+    def _gather(self, offset: int, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
+        if not out.size:
+            return out
+        flat = out.reshape(len(rows), -1)
+        row_bytes = flat[0].nbytes
+        if rows[-1] - rows[0] + 1 == len(rows) and (rows[1:] > rows[:-1]).all():
+            self._read_run(offset + int(rows[0]) * row_bytes, flat.reshape(-1).view(np.uint8))
+        elif len(rows) <= _FEW_ROWS:
+            offsets = (rows * row_bytes + offset).tolist()
+            if sum(map(os.preadv, itertools.repeat(self._descriptor), zip(flat), offsets)) != out.nbytes:
+                raise self._damaged()
+        else:
+            with mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ) as mapped:
+                if len(rows) * _SPARSE < rows[-1] - rows[0]:
+                    mapped.madvise(mmap.MADV_RANDOM)
+                shape = (self._entry.rows, flat.shape[1])
+                # "clip" spares `take` a buffered copy; the rows are in range.
+                np.ndarray(shape, out.dtype, mapped, offset).take(rows, 0, flat, "clip")
+        return out
+
+    def _read_run(self, offset: int, out: np.ndarray) -> None:
+        done = 0
+        while done < out.size:  # one call reads 2 GB at most
+            count = os.preadv(self._descriptor, [out[done:].data], offset + done)
+            if not count:
+                raise self._damaged()
+            done += count
+
+    def _damaged(self) -> StoreError:
+        fault = size_fault(self._folder, self._entry) or "is damaged: it does not begin as it was written"
+        return damaged_shard(self._folder / self._entry.file, fault)

@@ -1,0 +1,49 @@
+"""Text columns that hold any Python string: long, empty, with NUL, with lone surrogates.
+
+HDF5's own strings end at a NUL and must be valid UTF-8, and pandas, through which xarray passes object arrays, refuses
+lone surrogates. Everything that steps around those two limits is here.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+# With this encoding a plain `to_netcdf` writes the text escaped, and a plain `open_dataset` undoes the escapes.
+ESCAPED = {"dtype": "S1", "_Encoding": "unicode_escape"}
+
+_NOT_FOR_HDF5 = re.compile("[\0\ud800-\udfff]")
+
+
+def needs_escapes(texts: Iterable[str]) -> bool:
+    return _NOT_FOR_HDF5.search("".join(texts)) is not None
+
+
+def label_variable(dim: str, values: np.ndarray) -> xr.Variable:
+    """A coordinate for a piece. Unlike `(dim, values)`, it takes every string, and does not copy them one by one."""
+    return xr.Variable((dim,), values, fastpath=True)
+
+
+def factorize(values: list[Any]) -> tuple[np.ndarray, list[Any]]:
+    """Each value's code, and the distinct values. (`pandas.factorize` takes texts that differ after a NUL as equal.)"""
+    distinct = list(dict.fromkeys(values))
+    code_of = dict(zip(distinct, range(len(distinct)), strict=True))
+    return np.fromiter(map(code_of.__getitem__, values), "<i4", len(values)), distinct
+
+
+def pack_table(distinct: list[str]) -> np.ndarray:
+    # Unescaped, because JSON would read two escaped surrogates in a row back as one character.
+    return np.frombuffer(json.dumps(distinct, ensure_ascii=False).encode("utf-8", "surrogatepass"), np.uint8)
+
+
+def unpack_table(packed: bytes) -> np.ndarray:
+    return np.array(json.loads(packed.decode("utf-8", "surrogatepass")), object)
+
+
+def decode_chars(chars: np.ndarray) -> np.ndarray:
+    """Rows of NUL-padded UTF-8 bytes as strings, with one object for each distinct text."""
+    codes, distinct = factorize(chars.view(f"S{chars.shape[-1]}")[:, 0].tolist())
+    return np.array([text.decode() for text in distinct], object)[codes]

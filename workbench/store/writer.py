@@ -1,0 +1,227 @@
+"""Writing a store: who may write where, the background thread, and what each kind of ending leaves behind.
+
+A piece becomes a shard (`shard.write_shard`) and then a line of the index (`manifest.commit`). A kill between the two
+leaves a file that no reader sees and that the next writer deletes.
+"""
+
+import errno
+import json
+import os
+import queue
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import filelock
+import xarray as xr
+
+from .errors import StoreError
+from .manifest import LOCK, MANIFEST, Index, Manifest, commit, is_blank, sweep
+from .precision import check_dtype, presented_dtype
+from .reader import check_shards
+from .schema import Schema
+from .shard import write_shard
+
+_PIECES_HELD = 2  # one being written and one waiting; `append` blocks beyond that, so memory stays constant
+
+
+class StoreWriter:
+    """Appends pieces to a store from a background thread.
+
+        with StoreWriter("acts", origin={"model": "gpt2"}, resume=True) as writer:
+            for piece, digest in pieces(skip=writer.samples):
+                writer.append(piece, digest)
+
+    An existing store is refused unless `resume=True`, which needs the same `origin` (but for its "versions") and
+    `dtype`, or `overwrite=True`, which replaces it only when the block ends without an exception. Otherwise every piece
+    that was appended is committed, however the block ends.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        origin: Mapping[str, Any],
+        *,
+        dtype: str = "float32",
+        resume: bool = False,
+        overwrite: bool = False,
+    ) -> None:
+        check_dtype(dtype)
+        if resume and overwrite:
+            raise ValueError("resume=True continues a store and overwrite=True replaces it: pass only one.")
+        self.path = Path(path).expanduser().absolute()
+        self.samples = 0
+        """How many samples are committed."""
+        self.digest = ""
+        """The digest that came with the last committed piece."""
+        self._resume, self._overwrite = resume, overwrite
+        self._manifest = Manifest.new(dtype, json.loads(json.dumps(dict(origin))))
+        self._schema: Schema | None = None
+        self._shards = 0
+        self._failure: BaseException | None = None
+        self._is_new = self._is_replacing = self._made_folder = self._succeeded = False
+        self._pieces: queue.SimpleQueue[tuple[xr.Dataset, str] | None] = queue.SimpleQueue()
+        self._room = threading.Semaphore(_PIECES_HELD)  # not the queue's own bound: the closing None must never wait
+        self._thread = threading.Thread(target=self._write_pieces, name="workbench-store-writer", daemon=True)
+        self._lock = filelock.FileLock(self.path / LOCK, blocking=False, thread_local=False)
+        self._existing()
+
+    def __enter__(self) -> "StoreWriter":
+        self._made_folder = not self.path.exists()
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise StoreError(
+                f"Another capture is writing to {self.path}. Wait for it to end, stop it, or choose another path."
+            ) from None
+        try:
+            self._begin()
+            self._thread.start()
+        except BaseException as error:
+            self._lock.release()
+            raise self._explained(error) from error.__cause__
+        return self
+
+    def append(self, piece: xr.Dataset, digest: str) -> None:
+        """Hand over the next samples, which the caller must not change afterwards. Waits while the disk is behind."""
+        if self._failure is not None:
+            raise self._failure
+        if not self._thread.is_alive():
+            raise RuntimeError("A StoreWriter takes pieces only inside its `with` block.")
+        self._room.acquire()
+        self._pieces.put((piece, digest))
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        self._succeeded = error is None
+        # The thread does the closing too, so a second interrupt while we wait here cannot leave it half done.
+        self._pieces.put(None)
+        self._thread.join()
+        if self._failure is None or self._failure is error:
+            return
+        if error is None:
+            raise self._failure
+        error.add_note(f"Writing {self.path} failed too: {self._failure}")
+
+    def _existing(self) -> Manifest | None:
+        """The store at the path, if there is one and the caller may touch it."""
+        if not self.path.exists() or is_blank(self.path):
+            return None
+        if not (self.path / MANIFEST).is_file():
+            raise FileExistsError(
+                f"{self.path} exists and is not a store, so it is neither resumed nor overwritten. Choose another path."
+            )
+        existing = Manifest.read(self.path)
+        if not (self._resume or self._overwrite):
+            raise FileExistsError(
+                f"The store {self.path} exists. Pass resume=True to continue it or overwrite=True to replace it, "
+                "or choose another path."
+            )
+        if self._resume and (differences := _differences(existing, self._manifest)):
+            raise ValueError(
+                f"Cannot resume {self.path}, which was written with other settings: {'; '.join(differences)}. "
+                "Use the same settings, pass overwrite=True, or choose another path."
+            )
+        return existing
+
+    def _begin(self) -> None:
+        existing = self._existing()  # again, now that nobody else can change it
+        self._is_new = existing is None
+        self._is_replacing = existing is not None and self._overwrite
+        if existing is not None and self._resume:
+            index = Index.read(self.path, existing)
+            check_shards(self.path, index.entries)
+            os.truncate(self.path / existing.index_name, index.size)
+            sweep(self.path, {existing.index_name, *(entry.file for entry in index.entries)})
+            self._manifest, self._schema, self._shards = existing, index.schema, len(index.entries)
+            self.samples = sum(entry.samples for entry in index.entries)
+            self.digest = index.entries[-1].digest if index.entries else ""
+            return
+        if existing is not None:
+            self._keep_only(existing)  # a killed overwrite may have left much behind
+        (self.path / self._manifest.index_name).touch()
+        if existing is None:
+            self._manifest.write(self.path)
+
+    def _write_pieces(self) -> None:
+        while (item := self._pieces.get()) is not None:
+            if self._failure is None:  # after a failure, later pieces would leave a gap in the samples
+                try:
+                    self._write(*item)
+                except Exception as error:
+                    self._failure = self._explained(error)
+            del item
+            self._room.release()
+        try:
+            self._end()
+        except Exception as error:
+            self._failure = self._failure or self._explained(error)
+        finally:
+            self._lock.release()
+
+    def _write(self, piece: xr.Dataset, digest: str) -> None:
+        own = Schema.of(piece)
+        if not piece.sizes[own.row_dim]:
+            return
+        presented = presented_dtype(self._manifest.dtype)
+        for name, field in own.fields.items():
+            if field.dtype.startswith("float") and not field.is_coord:
+                own.fields[name] = replace(field, dtype=presented)
+        schema = self._schema.merged(own) if self._schema else own
+        if self._manifest.shards is not None:  # a finished store grows again
+            self._manifest = replace(self._manifest, shards=None)
+            self._manifest.write(self.path)
+        file = self.path / self._manifest.shard_name(self._shards)
+        entry = write_shard(file, piece, own, self._manifest.dtype, self._manifest.attrs, digest)
+        commit(self.path, self._manifest, entry, schema if schema != self._schema else None)
+        self._schema, self._shards = schema, self._shards + 1
+        self.samples, self.digest = self.samples + entry.samples, digest
+
+    def _end(self) -> None:
+        try:
+            if self._succeeded and self._failure is None:
+                replace(self._manifest, shards=self._shards).write(self.path)
+            elif self._is_new and not self._shards:
+                self._remove()
+        finally:
+            if self._is_replacing:
+                self._keep_only(Manifest.read(self.path))
+
+    def _keep_only(self, manifest: Manifest) -> None:
+        sweep(self.path, {file.name for file in self.path.glob(f"{manifest.generation}*")})
+
+    def _remove(self) -> None:
+        """Take back a store that never got a sample, so that the corrected call is not refused."""
+        (self.path / MANIFEST).unlink()
+        sweep(self.path, set())
+        (self.path / LOCK).unlink(missing_ok=True)
+        if self._made_folder:
+            with suppress(OSError):
+                self.path.rmdir()
+
+    def _explained(self, error: BaseException) -> BaseException:
+        if not isinstance(error, OSError) or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return error
+        if self._is_replacing:
+            remedy = "The old store is unchanged. Free some space (an overwrite needs room for both) and run again"
+        else:
+            remedy = f"The {self.samples} samples committed are safe. Free some space and run again with resume=True"
+        explained = OSError(error.errno, f"The disk is full ({error.strerror}) while writing {self.path}. {remedy}.")
+        explained.__cause__ = error
+        return explained
+
+
+def _differences(stored: Manifest, wanted: Manifest) -> list[str]:
+    found = [f"the storage dtype was {stored.dtype!r} and is now {wanted.dtype!r}"] * (stored.dtype != wanted.dtype)
+    for name in sorted((stored.origin.keys() | wanted.origin.keys()) - {"versions"}):
+        was, now = (
+            json.dumps(origin[name], sort_keys=True, ensure_ascii=False) if name in origin else "not set"
+            for origin in (stored.origin, wanted.origin)
+        )
+        if was != now:
+            found.append(f"{name} was {was} and is now {now}")
+    return found
