@@ -1,3 +1,4 @@
+from . import views as views
 from .anatomy.variables import HookVariableNames as HookVariableNames
 from .describing import describe as describe
 from .experiments.capture import capture as capture

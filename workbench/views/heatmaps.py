@@ -1,0 +1,89 @@
+"""The heatmap that other views build on: labelled axes, and a colour scale that outliers cannot wash out."""
+
+import math
+
+import matplotlib as mpl
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+from .figures import new_figure
+from .labels import MOST_LABELS, label_axis, plain_text, slice_title
+
+_MOST_CELLS = 1024  # along one axis; a figure has no more pixels than about this
+_MOST_VALUES = 2**27  # half a gigabyte of float32
+_INCHES_A_LABEL = 0.17
+
+
+def heatmap(array: xr.DataArray, *, limit: float | None = None, label: str = "", square: bool = False) -> Figure:
+    """Draw a 2-D array, its first dim downwards, with `label` on the colour bar.
+
+    Signed values go from blue through white to red, others from white to blue, and NaN is grey. The scale ends at
+    `limit`, by default the largest magnitude, and an arrow on the colour bar shows that values lie beyond it.
+    `square` makes the cells square, for a pattern of tokens against tokens.
+    """
+    if array.ndim != 2:
+        raise ValueError(f"A heatmap needs two dims, but this array has ({', '.join(map(str, array.dims))}).")
+    if limit is not None and not 0 < limit < math.inf:
+        raise ValueError(f"limit is where the colour scale ends, so it must be a positive number, not {limit}.")
+    values = read_values(array)
+    finite = values[np.isfinite(values)]
+    low, high = float(finite.min(initial=0)), float(finite.max(initial=0))
+    limit = limit or max(-low, high) or 1.0
+    rows, columns = values.shape
+
+    height = 1.3 + _INCHES_A_LABEL * np.clip(rows, 10, MOST_LABELS) + (0.5 if square else 0)
+    width = 2.7 + _INCHES_A_LABEL * np.clip(columns, 10, MOST_LABELS) if square else 7.5
+    figure = new_figure(width, height)
+    axes = figure.subplots()
+    image = axes.imshow(
+        _keep_peaks(_keep_peaks(values).T).T,
+        cmap=mpl.colormaps["RdBu_r" if low < 0 else "Blues"].with_extremes(bad="#e9e9e9"),
+        vmin=-limit if low < 0 else 0,
+        vmax=limit,
+        extent=(-0.5, columns - 0.5, rows - 0.5, -0.5),
+        aspect="auto",
+        interpolation="nearest",
+    )
+    label_axis(axes.yaxis, array, str(array.dims[0]))
+    label_axis(axes.xaxis, array, str(array.dims[1]))
+    axes.set_title(slice_title(array), loc="left", fontsize=11, **plain_text())
+    axes.tick_params(length=2, color="#999999")
+    axes.spines[:].set_visible(False)
+
+    beyond = ("neither", "max", "min", "both")[(high > limit) + 2 * (low < -limit)]
+    bar = figure.colorbar(image, extend=beyond, fraction=0.04, pad=0.02, aspect=30)
+    bar.set_label(label, **plain_text())
+    bar.ax.tick_params(labelsize=9, length=2, color="#999999")
+    bar.ax.spines[:].set_visible(False)
+    return figure
+
+
+def read_values(array: xr.DataArray) -> np.ndarray:
+    """The values as float32. A lazy array that is far too large to draw is refused before it is read."""
+    if array.size > _MOST_VALUES:
+        raise ValueError(
+            f"This array has {array.size:,} values, too many to draw. "
+            "Take a part first, as in array.wb.select(sample=0) or array.isel(token=slice(200))."
+        )
+    return np.asarray(array.values, dtype=np.float32)
+
+
+def robust_limit(values: np.ndarray, quantile: float) -> float | None:
+    """This quantile of the magnitudes that are finite and not zero, or None if there are none."""
+    magnitudes = np.abs(values[np.isfinite(values) & (values != 0)])
+    return float(np.quantile(magnitudes, quantile)) if magnitudes.size else None
+
+
+def positions_of(array: xr.DataArray) -> np.ndarray:
+    """Each token's position in its sample. An array without that coordinate counts as one sample."""
+    return array["position"].values if "position" in array.coords else np.arange(array.sizes["token"])
+
+
+def _keep_peaks(values: np.ndarray) -> np.ndarray:
+    """Merge rows into the largest magnitude of each group. Plain resampling would drop a lone active neuron."""
+    if len(values) <= _MOST_CELLS:
+        return values
+    starts = np.arange(_MOST_CELLS) * len(values) // _MOST_CELLS
+    high, low = np.fmax.reduceat(values, starts), np.fmin.reduceat(values, starts)
+    return np.where(high >= -low, high, low)

@@ -1,0 +1,90 @@
+"""Tokens and coordinates as figure text: visible, literal, and never too many to read."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib import font_manager
+from matplotlib.axis import Axis
+from matplotlib.ticker import MaxNLocator
+
+MOST_LABELS = 40
+GENERATED_COLOUR = "#0b63b8"
+
+_LONGEST_LABEL = 18
+_WHITESPACE = {" ": "␣", "\n": "↵", "\t": "⇥"}
+_CJK_FONTS = ("Noto Sans CJK JP", "Noto Sans CJK SC", "Hiragino Sans", "Arial Unicode MS", "Microsoft YaHei")
+
+
+def token_label(text: str) -> str:
+    """`text` with its whitespace made visible, escapes for what no installed font can draw, and a bounded length."""
+    label = "".join(_WHITESPACE.get(character) or _drawable(character) for character in text) or "∅"
+    return label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 1] + "…"
+
+
+def plain_text() -> dict[str, Any]:
+    """Keywords that make matplotlib draw a string as it is: `$` opens no formula, and CJK finds a font."""
+    return {"parse_math": False, "usetex": False, "fontfamily": list(_font_families())}
+
+
+def label_axis(axis: Axis, array: xr.DataArray, dim: str) -> None:
+    """Label an axis on which index i of `dim` lies at i: with tokens if `dim` has `token_text`, else its coordinate.
+
+    Of a long text every few tokens are labelled, with their positions. Generated tokens are blue.
+    """
+    along = array[dim]
+    axis.set_label_text(dim, **plain_text())
+    if _lies_along(along, "token_text"):
+        step = math.ceil(along.size / MOST_LABELS)
+        shown = along[::step]
+        ticks = np.arange(0, along.size, step)
+        labels = [token_label(str(text)) for text in shown["token_text"].values]
+        if step > 1:
+            positions = shown["position"].values if _lies_along(along, "position") else ticks
+            labels = [f"{label}  {position}" for label, position in zip(labels, positions, strict=True)]
+        _set_words(axis, ticks, labels)
+        if _lies_along(along, "generated"):
+            for text, generated in zip(axis.get_ticklabels(), shown["generated"].values, strict=True):
+                if generated:
+                    text.set_color(GENERATED_COLOUR)
+    elif along.dtype.kind in "iuf":
+        round_numbers = MaxNLocator(16, integer=True, steps=[1, 2, 5, 10])
+        ticks = np.array(round_numbers.tick_values(0, max(along.size - 1, 1)), dtype=int)
+        ticks = ticks[(ticks >= 0) & (ticks < along.size)]
+        axis.set_ticks(ticks, [f"{value:g}" for value in along.values[ticks]], fontsize=9)
+    else:
+        ticks = np.arange(0, along.size, math.ceil(along.size / MOST_LABELS))
+        _set_words(axis, ticks, [token_label(str(value)) for value in along.values[ticks]])
+
+
+def slice_title(array: xr.DataArray) -> str:
+    """What `array` is a slice of, such as "attn_probs · layer 5 · head 1"."""
+    picked = [f"{name} {coord.values}" for name, coord in array.coords.items() if coord.ndim == 0]
+    return " · ".join(picked if array.name is None else [str(array.name), *picked])
+
+
+def _lies_along(along: xr.DataArray, name: str) -> bool:
+    return name in along.coords and along[name].ndim == 1
+
+
+def _set_words(axis: Axis, ticks: np.ndarray, labels: list[str]) -> None:
+    rotation = 90 if axis.axes.xaxis is axis else 0
+    axis.set_ticks(ticks, labels, fontsize=9, rotation=rotation, **plain_text())
+
+
+@functools.cache
+def _font_families() -> tuple[str, ...]:
+    installed = set(font_manager.get_font_names())
+    return ("DejaVu Sans", *(family for family in _CJK_FONTS if family in installed))  # matplotlib ships DejaVu
+
+
+@functools.cache
+def _drawable(character: str) -> str:
+    if character == "␀":  # how `token_text` holds NUL; few fonts have it
+        return r"\x00"
+    fonts = (font_manager.get_font(font_manager.findfont(family)) for family in _font_families())
+    if character.isprintable() and any(font.get_char_index(ord(character)) for font in fonts):
+        return character
+    return character.encode("unicode_escape").decode()

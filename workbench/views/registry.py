@@ -1,0 +1,107 @@
+"""The visualizers there are, and which arrays each can draw.
+
+A visualizer names the dims that it draws. An array fits if it has them all, and whoever shows it picks one index of
+each dim that is left over. That is all a panel needs to know to offer a visualizer and its sliders.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import xarray as xr
+from matplotlib.figure import Figure
+
+from .figures import displayable
+
+ANY_DIM = "*"
+
+_registered: dict[str, "Visualizer"] = {}
+
+
+class Visualizer:
+    """A drawing function and the dims that it draws. Call it as you would the function."""
+
+    def __init__(self, draw: Callable[..., Figure], dims: Sequence[str], optional: Sequence[str], name: str) -> None:
+        functools.update_wrapper(self, draw)
+        self._draw = draw
+        self.dims = tuple(dims)
+        self.optional = tuple(optional)
+        self.name = name
+        self.title = (name[:1].upper() + name[1:]).replace("_", " ")
+
+    def __repr__(self) -> str:
+        return f"<visualizer {self.name}({', '.join(self.dims)})>"
+
+    def fits(self, array: xr.DataArray) -> bool:
+        """Whether this can draw `array`, once one index is picked along each of `dims_to_pick(array)`."""
+        return self._drawn_dims(array) is not None
+
+    def dims_to_pick(self, array: xr.DataArray) -> list[str]:
+        """The dims of `array` that this does not draw."""
+        drawn = self._drawn_dims(array)
+        if drawn is None:
+            raise ValueError(
+                f"{self.name} draws the dims ({', '.join(self.dims)}), but this array has "
+                f"({', '.join(map(str, array.dims))}). wb.views.visualizers(array) lists the visualizers that fit."
+            )
+        return [str(dim) for dim in array.dims if dim not in drawn]
+
+    def __call__(self, array: xr.DataArray, **options: Any) -> Figure:
+        if not isinstance(array, xr.DataArray):
+            names = list(array.data_vars) if isinstance(array, xr.Dataset) else []
+            remedy = f" Pick one variable, as in acts[{names[0]!r}]." if names else ""
+            raise TypeError(f"{self.name} draws an xarray DataArray, not a {type(array).__name__}.{remedy}")
+        if empty := [str(dim) for dim, size in array.sizes.items() if size == 0]:
+            raise ValueError(f"{self.name} has nothing to draw: the array is empty along {', '.join(empty)}.")
+        extra = self.dims_to_pick(array)
+        if unpicked := [dim for dim in extra if array.sizes[dim] > 1]:
+            example = ", ".join(f"{dim}={array[dim].values[:1].tolist()[0]!r}" for dim in unpicked)
+            raise ValueError(
+                f"{self.name} draws one {' and one '.join(unpicked)} at a time. Pick first, as in array.sel({example})."
+            )
+        figure = self._draw(array.squeeze(extra).transpose(*self._drawn_dims(array) or ()), **options)
+        if not isinstance(figure, Figure):
+            raise TypeError(f"{self.name} must return a matplotlib Figure, but returned {type(figure).__name__}.")
+        return displayable(figure)
+
+    def _drawn_dims(self, array: xr.DataArray) -> list[str] | None:
+        present = [str(dim) for dim in array.dims]
+        unnamed = [dim for dim in present if dim not in (*self.dims, *self.optional)]
+        # Features come last in every layout: the wildcard takes `hidden` or `head_dim`, and leaves `layer` and `head`.
+        drawn = [unnamed[-1] if dim == ANY_DIM and unnamed else dim for dim in self.dims]
+        if not set(drawn) <= set(present):
+            return None
+        return [dim for dim in self.optional if dim in present] + drawn
+
+
+def visualizer(
+    dims: Sequence[str], *, optional: Sequence[str] = (), name: str | None = None
+) -> Callable[[Callable[..., Figure]], Visualizer]:
+    """Register a function that draws an array, so that panels offer it wherever it fits.
+
+        @wb.visualizer(dims=["layer", "frequency"])
+        def spectrum(array): ...
+
+    The function gets a DataArray with exactly `dims`, in that order, and returns a matplotlib Figure. One of `dims`
+    may be "*", for the array's last dim that is not named. Dims in `optional` come first, where the array has them.
+    A visualizer replaces an earlier one of the same `name` (by default the function's), so a cell can be run again.
+    """
+    for names in (dims, optional):
+        if isinstance(names, str) or not isinstance(names, Sequence) or not all(isinstance(n, str) for n in names):
+            raise TypeError(
+                f'Expected a list of dim names, as in @visualizer(dims=["token", "hidden"]): got {names!r}.'
+            )
+    if len({*dims, *optional}) < len(dims) + len(optional):
+        raise ValueError(f"A visualizer names each dim once, but got {[*dims, *optional]}.")
+
+    def register(draw: Callable[..., Figure]) -> Visualizer:
+        made = Visualizer(draw, dims, optional, name or str(getattr(draw, "__name__", type(draw).__name__)))
+        _registered[made.name] = made
+        return made
+
+    return register
+
+
+def visualizers(array: xr.DataArray | None = None) -> list[Visualizer]:
+    """Every visualizer, or those that fit `array`, in the order of their first registration."""
+    return [each for each in _registered.values() if array is None or each.fits(array)]

@@ -1,0 +1,93 @@
+"""The power spectrum along positions: how fast a layer's features change from token to token."""
+
+import matplotlib as mpl
+import numpy as np
+import xarray as xr
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from .figures import new_figure
+from .heatmaps import positions_of, read_values
+from .labels import plain_text, slice_title
+from .registry import visualizer
+
+_FEWEST_TOKENS = 4
+
+
+def power_along_positions(array: xr.DataArray, *, skip_first: bool = True) -> xr.DataArray:
+    """The periodogram along each sample's positions, averaged over samples and features: dims `(layer, frequency)`.
+
+    Frequencies are in cycles per token. Each feature's mean is removed, so zero is left out, and white noise of
+    variance v has power v everywhere. Samples of under four tokens do not count. `skip_first` leaves position 0 out:
+    in most models it is one huge spike, whose flat spectrum buries the rest.
+    """
+    if "token" not in array.dims:
+        raise ValueError(f"A spectrum needs the dim `token`, but this array has ({', '.join(map(str, array.dims))}).")
+    samples = _sample_rows(array, skip_first)
+    length = max(map(len, samples))  # shorter samples are padded with zeros, to share one grid of frequencies
+    kept = ["layer"] if "layer" in array.dims else []
+    array = array.transpose(*kept, "token", ...)
+
+    total = np.zeros(())
+    for rows in samples:  # one at a time, so that a store of any size streams
+        values = read_values(array.isel(token=rows)).reshape(array.sizes.get("layer", 1), len(rows), -1)
+        spectrum = np.fft.rfft(values - values.mean(axis=1, keepdims=True), n=length, axis=1)[:, 1:]
+        total = total + np.nanmean(np.abs(spectrum) ** 2, axis=2) / len(rows)  # NaN pads the narrower layers
+
+    coords = {name: coord for name, coord in array.coords.items() if set(coord.dims) <= set(kept)}
+    return xr.DataArray(
+        (total if kept else total[0]) / len(samples),
+        dims=[*kept, "frequency"],
+        coords={**coords, "frequency": np.fft.rfftfreq(length)[1:]},
+        name=array.name,
+    )
+
+
+@visualizer(dims=["token", "*"], optional=["layer"])
+def power_spectrum(array: xr.DataArray, *, skip_first: bool = True) -> Figure:
+    """Draw `power_along_positions(array)`, a line for each layer. A text that repeats every n tokens peaks at 1/n."""
+    power = power_along_positions(array, skip_first=skip_first)
+    if power.sizes.get("layer") == 1:
+        power = power.squeeze("layer")
+    figure = new_figure()
+    axes = figure.subplots()
+    if "layer" in power.dims:
+        layers = power["layer"].values
+        colours = ListedColormap(mpl.colormaps["viridis"](np.linspace(0, 0.9, 256)))  # its last yellow is lost on white
+        scale = ScalarMappable(Normalize(layers.min(), layers.max()), colours)
+        for layer, line in zip(layers, power.values, strict=True):
+            axes.plot(power["frequency"], line, color=scale.to_rgba(layer), linewidth=1.4)
+        bar = figure.colorbar(scale, ax=axes, label="layer", ticks=MaxNLocator(integer=True), pad=0.02, aspect=30)
+        bar.ax.spines[:].set_visible(False)
+    else:
+        axes.plot(power["frequency"], power.values, linewidth=1.6)
+
+    axes.set_title(slice_title(power), loc="left", fontsize=11, **plain_text())
+    axes.set(
+        xlabel="frequency (cycles per token)",
+        ylabel="mean power, without the first token" if skip_first else "mean power",
+        xlim=(0, 0.5),
+        yscale="log" if (power > 0).any() else "linear",
+    )
+    axes.grid(color="#e9e9e9")
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def _sample_rows(array: xr.DataArray, skip_first: bool) -> list[np.ndarray]:
+    """The indices along `token` of each sample that is long enough."""
+    positions = positions_of(array)
+    samples = np.broadcast_to(array["sample"].values if "sample" in array.coords else 0, positions.shape)
+    rows = np.flatnonzero(positions >= skip_first)
+    runs = np.split(rows, np.flatnonzero(np.diff(samples[rows])) + 1)
+    runs = [run for run in runs if len(run) >= _FEWEST_TOKENS]
+    if not runs:
+        raise ValueError(
+            f"A spectrum needs a sample of at least {_FEWEST_TOKENS + skip_first} tokens. "
+            "Use a longer text, and capture all of its tokens."
+        )
+    if any((np.diff(positions[run]) != 1).any() for run in runs):
+        raise ValueError("A spectrum needs consecutive positions, but this array skips some. Capture all tokens.")
+    return runs
