@@ -25,6 +25,7 @@ from .text import factorize, needs_escapes, pack_table
 CHECKED_BYTES = 512  # of a shard's start, HDF5's own header, which an entry's checksum covers
 
 _WIDEST_CHARS = 256  # every row is as wide as the longest text, so longer ones go in a table
+_PAGE = 4096  # arrays start on a page, so that a row touches as few pages as it can
 _BARE_DIM = "This is a netCDF dimension but not a netCDF variable."
 
 
@@ -42,7 +43,7 @@ def write_shard(
     columns = {name: _encode(name, field, piece.variables[name].values, dtype) for name, field in schema.fields.items()}
     rows = piece.sizes[schema.row_dim]
     image = _FileImage()
-    with h5py.File(image, "w", libver=("v108", "v108")) as h5:
+    with h5py.File(image, "w", libver=("v108", "v108"), alignment_threshold=_PAGE, alignment_interval=_PAGE) as h5:
         arrays = _lay_out(h5, image, columns, schema, rows)
         coords = [_hdf5_name(name) for name, field in schema.fields.items() if field.is_coord and field.dims != [name]]
         _set_attrs(h5, {**attrs, **schema.attrs, "coordinates": " ".join(coords)})

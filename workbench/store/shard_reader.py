@@ -83,21 +83,20 @@ class ShardReader:
     def _gather(self, offset: int, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
         if not out.size:
             return out
-        flat = out.reshape(len(rows), -1)
-        row_bytes = flat[0].nbytes
+        flat = out.reshape(len(rows), -1).view(np.uint8)
+        row_bytes = flat.shape[1]
         if rows[-1] - rows[0] + 1 == len(rows) and (rows[1:] > rows[:-1]).all():
-            self._read_run(offset + int(rows[0]) * row_bytes, flat.reshape(-1).view(np.uint8))
+            self._read_run(offset + int(rows[0]) * row_bytes, flat.reshape(-1))
         elif len(rows) <= _FEW_ROWS:
             offsets = (rows * row_bytes + offset).tolist()
-            if sum(map(os.preadv, itertools.repeat(self._descriptor), zip(flat), offsets)) != out.nbytes:
+            if sum(map(os.preadv, itertools.repeat(self._descriptor), zip(flat), offsets)) != out.nbytes:  # type: ignore[arg-type]
                 raise self._damaged()
         else:
             with mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ) as mapped:
                 if len(rows) * _SPARSE < rows[-1] - rows[0]:
                     mapped.madvise(mmap.MADV_RANDOM)
-                shape = (self._entry.rows, flat.shape[1])
                 # "clip" spares `take` a buffered copy; the rows are in range.
-                np.ndarray(shape, out.dtype, mapped, offset).take(rows, 0, flat, "clip")
+                np.ndarray((self._entry.rows, row_bytes), np.uint8, mapped, offset).take(rows, 0, flat, "clip")
         return out
 
     def _read_run(self, offset: int, out: np.ndarray) -> None:
