@@ -1,0 +1,65 @@
+"""Where each variable lives in a model, found by watching it run and checked on its own numbers."""
+
+import threading
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, nn
+
+from .check import Check
+from .discovery import discover
+from .internals import ATTENTION_SETTING, is_compiled
+from .probing import made_up_tokens, main_output, run_on, text_config, undisturbed
+from .sites import Anatomy
+from .tracing import Trace
+from .variables import Point, V
+
+_known: WeakKeyDictionary[nn.Module, tuple[int, Anatomy]] = WeakKeyDictionary()
+_lock = threading.RLock()
+
+
+def anatomy_of(model: nn.Module) -> Anatomy:
+    """The checked anatomy of a model. It is worked out once, and again if modules, dtype or attention kernel change."""
+    require_eager(model)
+    with _lock:
+        build = _build_of(model)
+        if model not in _known or _known[model][0] != build:
+            _known[model] = build, undisturbed(model, lambda: _examine(model))
+        return _known[model][1]
+
+
+def require_eager(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected a model (a torch.nn.Module), not a {type(model).__name__}. Load one with wb.load.")
+    if is_compiled(model):
+        raise ValueError("Hooks cannot fire in a compiled model. Use the model as it was before torch.compile.")
+
+
+def _build_of(model: nn.Module) -> int:
+    weight = next(model.parameters(), None)
+    kernel = getattr(text_config(model), ATTENTION_SETTING, None)
+    return hash((*map(id, model.modules()), kernel, None if weight is None else (weight.dtype, weight.device)))
+
+
+def _examine(model: nn.Module) -> Anatomy:
+    # The position axis is recognised by its size, so that must be none of the model's own.
+    sizes = {value for value in vars(text_config(model) or model).values() if isinstance(value, int)}
+    length = next(n for n in (7, 11, 13, 17, 19, 23, 29) if sizes.isdisjoint((n, 2 * n)))
+    ids = made_up_tokens(model, 2, length)
+    ids[1, :-2] = ids[0, :-2]
+    outputs: list[Tensor] = []
+
+    def watch(use_cache: bool) -> Trace:
+        return Trace(model, ids, lambda ids: outputs.append(main_output(run_on(model, ids, use_cache=use_cache))))
+
+    try:
+        try:
+            trace = watch(use_cache=True)
+        except Exception:  # the cache only serves to find where keys and values enter it
+            trace = watch(use_cache=False)
+    except Exception as error:
+        if "out of memory" in str(error):  # says nothing about the model, so it must not be remembered
+            raise
+        return Anatomy(reasons={Point(v): f"a forward pass on {length} token ids raised {error!r}" for v in V})
+    anatomy = discover(model, trace)
+    Check(model, anatomy, ids, outputs[0]).run()
+    return anatomy

@@ -1,0 +1,73 @@
+"""The private parts of torch and transformers that we rely on, in one place. A test fails when one of them moves."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+REPLICATE = "_replicate_for_data_parallel"
+ATTENTION_SETTING = "_attn_implementation"
+
+# Hooks from these packages are part of how the model runs (weight norm, tensor parallelism, hidden-state recording).
+_LIBRARIES = {"torch", "transformers", "accelerate", "peft", "workbench"}
+
+
+def _package(hook: Any) -> str:
+    return (getattr(getattr(hook, "func", hook), "__module__", None) or "").partition(".")[0]
+
+
+def _users_hooks(model: nn.Module) -> list[tuple[dict[int, Any], int]]:
+    tables: list[Any] = [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
+    for module in model.modules():
+        tables += [module._forward_pre_hooks, module._forward_hooks]
+    return [(table, key) for table in tables for key, hook in tuple(table.items()) if _package(hook) not in _LIBRARIES]
+
+
+def has_torch_hooks(model: nn.Module) -> bool:
+    """Whether the user watches this model with torch's own hooks, which could tell that a shortcut was taken."""
+    return bool(_users_hooks(model))
+
+
+@contextmanager
+def torch_hooks_muted(model: nn.Module) -> Iterator[None]:
+    """Keep our probes from the user's own torch hooks."""
+    muted = [(table, key, table[key]) for table, key in _users_hooks(model)]
+    try:
+        for table, key, _ in muted:
+            table[key] = lambda *_: None
+        yield
+    finally:
+        for table, key, hook in muted:
+            if key in table:
+                table[key] = hook
+
+
+def run_recorders_last(module: nn.Module) -> None:
+    """Let `output_hidden_states=True` see the edits of the forward hooks registered so far."""
+    hooks: Any = module._forward_hooks
+    for key in [key for key, hook in tuple(hooks.items()) if _package(hook) == "transformers"]:
+        hooks.move_to_end(key)
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """Whether `torch.compile` was applied to the model, a part of it, or its forward method."""
+    return any(
+        module._compiled_call_impl is not None or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+        for module in model.modules()
+    ) or isinstance(model, torch._dynamo.OptimizedModule)
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """`F.linear` by the kernel that torch's compiler uses on a CPU. It has no gradient."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return tensor._version

@@ -1,0 +1,63 @@
+"""Wrap one method of one object for a while. Classes are never patched, and wrappers may come off in any order."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+Wrapper = Callable[..., Any]  # wrapper(call, *args, **kwargs)
+
+_lock = threading.RLock()
+
+
+class Override:
+    """The instance attribute that stands in for a method. It shows the method's signature, and copies and pickles."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self.owner = owner
+        self.name = name
+        self.shadowed = vars(owner).get(name)
+        self.wrappers: tuple[Wrapper, ...] = ()
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self.shadowed or getattr(type(self.owner), self.name).__get__(self.owner)
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute not in ("__name__", "__qualname__", "__code__"):
+            raise AttributeError(attribute)
+        return getattr(self.__wrapped__, attribute)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = self.__wrapped__
+        for wrapper in self.wrappers:
+            call = functools.partial(wrapper, call)
+        return call(*args, **kwargs)
+
+
+def wrap(owner: Any, name: str, wrapper: Wrapper, *, outermost: bool = False) -> Override:
+    """Wrap `owner.name` until further notice."""
+    with _lock:
+        override = vars(owner).get(name)
+        if not isinstance(override, Override):
+            override = vars(owner)[name] = Override(owner, name)
+        override.wrappers = (*override.wrappers, wrapper) if outermost else (wrapper, *override.wrappers)
+        return override
+
+
+@contextmanager
+def wrapped(owner: Any, name: str, wrapper: Wrapper) -> Iterator[None]:
+    """Wrap `owner.name` inside a `with` block, under the wrappers that it has already."""
+    override = wrap(owner, name, wrapper)
+    try:
+        yield
+    finally:
+        with _lock:
+            wrappers = list(override.wrappers)
+            wrappers.remove(wrapper)
+            override.wrappers = tuple(wrappers)
+            if not wrappers and vars(owner).get(name) is override:
+                del vars(owner)[name]
+                if override.shadowed is not None:
+                    vars(owner)[name] = override.shadowed

@@ -1,0 +1,135 @@
+"""Run a model on a few made-up tokens without leaving a mark on it."""
+
+import contextvars
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .internals import torch_hooks_muted
+from .operations import items_of
+from .sites import Site
+from .taps import Taps
+from .variables import Point
+
+T = TypeVar("T")
+
+
+def transformer_in(model: nn.Module) -> Any:
+    """The Hugging Face model itself, under any wrapper such as PEFT's; or the module, if it holds none."""
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), model)
+
+
+def text_config(model: nn.Module) -> Any:
+    transformer = transformer_in(model)
+    return transformer.config.get_text_config(decoder=True) if isinstance(transformer, PreTrainedModel) else None
+
+
+def input_device(model: nn.Module) -> torch.device:
+    """Where token ids go. Weights on the meta device are accelerate's, which moves the inputs itself."""
+    return next((weight.device for weight in model.parameters() if not weight.is_meta), torch.device("cpu"))
+
+
+def vocabulary_size(model: nn.Module) -> int | None:
+    transformer = transformer_in(model)
+    if isinstance(transformer, PreTrainedModel):
+        try:
+            return transformer.get_input_embeddings().weight.shape[0]
+        except (NotImplementedError, AttributeError):
+            pass
+    return next((module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)), None)
+
+
+def takes(model: nn.Module, argument: str) -> bool:
+    return argument in inspect.signature(transformer_in(model).forward).parameters
+
+
+def run_on(model: nn.Module, ids: Tensor, *, use_cache: bool = False, **options: Any) -> Any:
+    """A forward pass on token ids, for a Hugging Face model or any other."""
+    if isinstance(transformer_in(model), PreTrainedModel):
+        return model(input_ids=ids, use_cache=use_cache, return_dict=True, **options)
+    return model(ids)
+
+
+def main_output(output: Any) -> Tensor:
+    """The logits, or whatever a model without them returns first."""
+    items = dict(items_of(output))
+    return items["logits"] if "logits" in items else next(item for item in items.values() if isinstance(item, Tensor))
+
+
+def made_up_tokens(model: nn.Module, rows: int, length: int) -> Tensor:
+    """Ordinary tokens: special ones (padding, image slots) take other paths through a model."""
+    configs = [vars(config) for config in (getattr(model, "config", None), text_config(model)) if config is not None]
+    special = {
+        value for config in configs for name, value in config.items() if "token_i" in name and isinstance(value, int)
+    }
+    size = vocabulary_size(model) or 2
+    ordinary = [token for token in range(min(size // 4, 300), min(size, 1000)) if token not in special]
+    ids = list(itertools.islice(itertools.cycle(ordinary), rows * length))
+    return torch.tensor(ids, device=input_device(model)).view(rows, length)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode for a while. Each module gets its own mode back."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def forked_random_state(model: nn.Module) -> Any:
+    return torch.random.fork_rng({weight.device for weight in model.parameters() if weight.is_cuda}, device_type="cuda")
+
+
+def undisturbed(model: nn.Module, probe: Callable[[], T]) -> T:
+    """Run `probe` where no hook sees it, and put the model's mode and the random state back."""
+
+    def run() -> T:
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(input_device(model).type, enabled=False),
+            evaluating(model),
+            forked_random_state(model),
+            torch_hooks_muted(model),
+            Taps(model, {}, (0, 0), lambda _, x: x).installed(),  # inside a pass, attached hooks start none
+        ):
+            return probe()
+
+    return contextvars.Context().run(run)
+
+
+def run_tapped(
+    model: nn.Module, ids: Tensor, sites: Mapping[Point, Site], visit: Callable[[Point, Tensor], Tensor]
+) -> Tensor:
+    with Taps(model, sites, (ids.shape[0], ids.shape[1]), visit).installed():
+        return main_output(run_on(model, ids))
+
+
+def tolerance(model: nn.Module) -> float:
+    """The relative error that rounding can explain, in the least precise type that the model computes in."""
+    dtypes = {weight.dtype for weight in model.parameters() if weight.ndim > 1}
+    if dtypes - {torch.float16, torch.float32, torch.float64}:
+        return 6e-2
+    uses_tf32 = input_device(model).type == "cuda" and torch.get_float32_matmul_precision() != "highest"
+    return 1e-2 if torch.float16 in dtypes or uses_tf32 else 2e-4
+
+
+def agree(first: Tensor, second: Tensor, tolerance: float) -> bool:
+    """Whether two tensors are the same but for rounding, vector by vector."""
+    if first.shape != second.shape:
+        return False
+    first, second = first.cpu().double(), second.cpu().double()
+    first, second = (x.where(first.isfinite() | (first != second), 0) for x in (first, second))  # a banned token's -inf
+    size = second.norm(dim=-1)
+    return bool(((first - second).norm(dim=-1) <= tolerance * size.clamp(min=size.median())).all())

@@ -1,0 +1,117 @@
+"""Where a variable lives. Sites name modules by path, so that knowing a model does not keep it alive."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .variables import PER_HEAD, Point, V
+
+
+@dataclass(frozen=True)
+class ModuleInput:
+    """An argument of a module, whether it is passed by position or by name."""
+
+    path: str
+    position: int | None
+    keyword: str | None
+
+    def given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return kwargs[self.keyword] if self.keyword in kwargs else args[self.position or 0]
+
+
+@dataclass(frozen=True)
+class ModuleOutput:
+    """What a module returns; of several things, the tensor at `item`, or the first tensor."""
+
+    path: str
+    item: int | str | None = None
+
+
+@dataclass(frozen=True)
+class Operation:
+    """An operand, or the result, of the `ordinal`-th call of a torch function in a module's own code."""
+
+    path: str
+    name: str
+    ordinal: int
+    operand: int | str | None
+    callees: frozenset[str]  # the modules that this one calls: their operations do not count
+
+
+@dataclass(frozen=True)
+class AttentionFunction:
+    """Inside the function that a module gets from transformers' `AttentionInterface`."""
+
+    path: str
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    """Keys or values on their way into the KV cache, so that an edit lasts.
+
+    In a call without a cache they are met in the attention function, or, if the module has none, in a throwaway cache
+    passed as `stand_in`.
+    """
+
+    path: str
+    stand_in: ModuleInput | None
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The next-token loss, which is computed from the logits that the model returns."""
+
+    path: str = ""
+
+
+Site = ModuleInput | ModuleOutput | Operation | AttentionFunction | CacheEntry | Loss
+
+
+class NotFoundError(Exception):
+    """A variable is not in this model. The message is the reason that users are given."""
+
+
+@dataclass(eq=False)
+class Anatomy:
+    """All that is known about one model."""
+
+    blocks: tuple[str, ...] = ()
+    head: str | None = None
+    sites: dict[Point, Site] = field(default_factory=dict)
+    widths: dict[Point, tuple[int, ...]] = field(default_factory=dict)  # the sizes of the axes in DIMS
+    reasons: dict[Point, str] = field(default_factory=dict)  # why a point has no site
+    plain_layers: set[int] = field(default_factory=set)  # whose output is their input plus the two residuals
+    token_axes: dict[str, int] = field(default_factory=dict)  # of the outputs of modules that run once a pass
+    causal: bool = False
+    shares_state: bool = False  # blocks hand on more than the stream
+    block_returns: dict[int, int | None] = field(default_factory=dict)  # how many things; None for a lone tensor
+    parts: dict[str, str] = field(default_factory=dict)  # the modules that belong to attention, and to MLPs
+
+    def layers(self, variable: str) -> tuple[int, ...]:
+        return tuple(sorted(p.layer for p in self.sites if p.variable == variable and p.layer is not None))
+
+    def has(self, variable: str) -> bool:
+        return any(point.variable == variable for point in self.sites)
+
+    def why_missing(self, variable: V) -> str:
+        return "; ".join(dict.fromkeys(reason for p, reason in self.reasons.items() if p.variable == variable))
+
+    def refuse(self, point: Point, reason: str) -> None:
+        self.sites.pop(point, None)
+        self.reasons.setdefault(point, reason)
+
+
+def hook_shape(variable: str, shape: Sequence[int], batch: int, length: int) -> tuple[int, ...] | None:
+    """The shape in which hooks get a tensor of this shape, or None if it cannot be that variable.
+
+    Models fold the batch axis into the next one where a kernel wants it so; nothing else is undone.
+    """
+    if variable in PER_HEAD:
+        if len(shape) == 3 and shape[0] % batch == 0:
+            shape = (batch, shape[0] // batch, *shape[1:])
+        return tuple(shape) if len(shape) == 4 and (shape[0], shape[2]) == (batch, length) else None
+    leading = tuple(shape[:-1])
+    if leading == (batch, length) or (leading and leading[-1] == math.prod(leading) == batch * length):
+        return (batch, length, shape[-1])
+    return None

@@ -1,0 +1,292 @@
+"""Intercept chosen points for the length of one forward pass.
+
+Taps go on before a pass and come off after it, and they answer only to the thread that runs that pass. So nothing
+can be left behind, and two threads can run one model with different hooks.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers import DynamicCache
+
+from . import operations as ops
+from .attention import Attention, InterfaceCall, cache_among, intercepted
+from .internals import run_recorders_last
+from .overrides import Wrapper, wrapped
+from .sites import AttentionFunction, CacheEntry, ModuleInput, ModuleOutput, Operation, Site, hook_shape
+from .variables import DIMS, KEYS_AND_VALUES, SCORES, Point, V
+
+# The taps of the pass that this thread is running.
+current: ContextVar["Taps | None"] = ContextVar("taps", default=None)
+
+_ORDER: dict[str, int] = {variable: index for index, variable in enumerate(V)}
+
+Points = dict[str, Point]  # of one attention module, by variable
+
+
+class Taps:
+    """Passes the tensor at each of `sites` through `visit`, in one pass over `shape` = (batch, positions) tokens."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        sites: Mapping[Point, Site],
+        shape: tuple[int, int],
+        visit: Callable[[Point, Tensor], Tensor],
+    ) -> None:
+        self.model, self.shape, self._visit = model, shape, visit
+        self.sites = dict(sorted(sites.items(), key=lambda item: _ORDER.get(item[0].variable, -1)))
+        # Attention modules, by path, whose weighted values the caller computes.
+        self.kernels: dict[str, Callable[[InterfaceCall], Tensor]] = {}
+        # Modules, by path, whose forward method the caller wraps.
+        self.wrappers: dict[str, Wrapper] = {}
+        self._frames: dict[str, _Frame] = {}
+
+    @contextmanager
+    def installed(self, under: str = "") -> Iterator[None]:
+        """Tap the sites in the module at path `under`."""
+        self._frames = {}
+        attention: dict[str, Points] = defaultdict(dict, {path: {} for path in self.kernels})
+        with ExitStack() as stack:
+            stack.callback(current.reset, current.set(self))
+            for point, site in self.sites.items():
+                if under and not f"{site.path}.".startswith(f"{under}."):
+                    continue
+                module = self.model.get_submodule(site.path)
+                if isinstance(site, ModuleInput):
+                    stack.enter_context(
+                        module.register_forward_pre_hook(partial(self._input, point, site), with_kwargs=True)
+                    )
+                elif isinstance(site, ModuleOutput):
+                    stack.enter_context(module.register_forward_hook(partial(self._output, point, site)))
+                    run_recorders_last(module)
+                elif isinstance(site, Operation):
+                    self._frames.setdefault(site.path, _Frame(self)).add(point, site)
+                elif isinstance(site, AttentionFunction | CacheEntry):
+                    attention[site.path][point.variable] = point
+            for path, frame in self._frames.items():
+                stack.enter_context(self.around(path, "forward", frame.run))
+                for callee in map(self.model.get_submodule, frame.callees):
+                    stack.enter_context(callee.register_forward_pre_hook(frame.step_out, prepend=True))
+                    stack.enter_context(callee.register_forward_hook(frame.step_in))
+            for path, points in attention.items():
+                stack.enter_context(self.around(path, "forward", partial(self._attention_module, path, points)))
+            for path, wrapper in self.wrappers.items():
+                stack.enter_context(self.around(path, "forward", wrapper))
+            yield
+
+    def around(self, path: str, method: str, wrapper: Wrapper) -> Any:
+        """A context in which a module's method is wrapped, for this pass alone."""
+
+        def ours_only(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            return wrapper(call, *args, **kwargs) if current.get() is self else call(*args, **kwargs)
+
+        return wrapped(self.model.get_submodule(path), method, ours_only)
+
+    def rerun(self, path: str, body: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run a module's code again after the pass has ended, as gradient checkpointing does."""
+        with self.installed(under=path):
+            return self._frames[path].run(body, *args, **kwargs) if path in self._frames else body(*args, **kwargs)
+
+    def visit(self, point: Point, x: Tensor) -> Tensor:
+        shape = hook_shape(point.variable, x.shape, *self.shape) if _has_fixed_axes(point) else x.shape
+        if shape is None:
+            raise RuntimeError(
+                f"{point} has shape {tuple(x.shape)} in a call on {self.shape[0]} rows of {self.shape[1]} tokens. "
+                "The model runs differently from when it was checked; hook a module path instead."
+            )
+        shown = x if shape == x.shape else x.reshape(shape)
+        token = current.set(None)  # a hook may call the model's modules itself
+        try:
+            result = self._visit(point, shown)
+        finally:
+            current.reset(token)
+        if result is shown:
+            return x
+        return result if shown is x else result.reshape(x.shape)
+
+    def _input(self, point: Point, site: ModuleInput, _: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> Any:
+        if current.get() is not self:
+            return None
+        return _with_argument(site, self.visit(point, site.given(args, kwargs)), args, kwargs)
+
+    def _output(self, point: Point, site: ModuleOutput, _: nn.Module, args: Any, output: Any) -> Any:
+        if current.get() is not self:
+            return None
+        tensors = {key: item for key, item in ops.items_of(output) if isinstance(item, Tensor)}
+        if not tensors:
+            raise ValueError(f"The module {site.path!r} returned a {type(output).__name__}, and no tensor to hook.")
+        key = site.item if site.item in tensors else next(iter(tensors))
+        return ops.with_item(output, key, self.visit(point, tensors[key]))
+
+    def _attention_module(
+        self, path: str, points: Points, forward: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        module, cache = self.model.get_submodule(path), cache_among(args, kwargs)
+        entries = {name: site for name, point in points.items() if isinstance(site := self.sites[point], CacheEntry)}
+        stand_in = next((site.stand_in for site in entries.values()), None)
+        unvisited = dict(points)
+
+        def update(store: Callable[..., Any], key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Any:
+            states = dict(zip(KEYS_AND_VALUES, (key, value), strict=True))
+            edited = (self.visit(unvisited.pop(name), x) if name in entries else x for name, x in states.items())
+            return store(*edited, *rest, **options)
+
+        with ExitStack() as stack:
+            if cache is None and stand_in is not None:
+                cache = DynamicCache()
+                args, kwargs = _with_argument(stand_in, cache, args, kwargs)
+            if cache is not None and entries:
+                stack.enter_context(wrapped(cache, "update", update))
+            if stand_in is None:
+                stack.enter_context(intercepted(module, partial(self._interface, path, unvisited)))
+            return forward(*args, **kwargs)
+
+    def _interface(self, path: str, points: Points, call: InterfaceCall) -> tuple[Tensor, Tensor | None]:
+        visit = partial(self.visit_among, points)
+        key, value = (
+            self._newest(points, name, x) for name, x in zip(KEYS_AND_VALUES, (call.key, call.value), strict=True)
+        )
+        call = replace(call, query=visit(V.QUERY_STATES, call.query), key=key, value=value)
+        weighted, probs = None, None
+        if path in self.kernels:
+            weighted = self.kernels[path](call)
+        elif not points.keys().isdisjoint(SCORES):
+            weighted, probs = self.by_steps(points, call.attention())
+        if weighted is None:
+            weighted, probs = call.run()
+            weighted = weighted.transpose(1, 2)
+        return visit(V.ATTN_WEIGHTED_VALUES, weighted).transpose(1, 2).contiguous(), probs
+
+    def visit_among(self, points: Points, variable: str, x: Tensor) -> Tensor:
+        return self.visit(points[variable], x) if variable in points else x
+
+    def by_steps(self, points: Points, attention: Attention) -> tuple[Tensor | None, Tensor]:
+        """Show the scores and the pattern. Gives no weighted values if the model's own kernel can go on as usual."""
+        matters = False
+
+        def visit(variable: V, x: Tensor) -> Tensor:
+            nonlocal matters
+            result = self.visit_among(points, variable, x)
+            matters = matters or result.requires_grad or not (result is x or torch.equal(result, x))
+            return result
+
+        probs = attention.pattern(visit)
+        return attention.weigh(probs) if matters else None, probs
+
+    def _newest(self, points: Points, variable: V, states: Tensor) -> Tensor:
+        """Visit keys or values that no cache has seen, or that were rebuilt from what a cache holds."""
+        if variable not in points:
+            return states
+        if states.shape[2] == self.shape[1]:
+            return self.visit(points[variable], states)
+        newest = states[:, :, -self.shape[1] :]
+        if not torch.equal(self.visit(points[variable], newest), newest):
+            raise ValueError(
+                f"An edit of {variable} would not last: this model rebuilds them from its KV cache at each step. "
+                "Generate with use_cache=False."
+            )
+        return states
+
+
+class _Frame(TorchFunctionMode):
+    """Sees the operations in one module's own code. It steps out while that module calls others, to cost nothing there."""
+
+    def __init__(self, taps: Taps) -> None:
+        super().__init__()
+        self.taps = taps
+        self.targets: dict[tuple[str, int], list[tuple[Point, Operation]]] = defaultdict(list)
+        self.callees: frozenset[str] = frozenset()
+        self.tally: Counter[str] = Counter()
+        self.depth: int | None = None  # of calls below the module; None when it is not running
+
+    def add(self, point: Point, site: Operation) -> None:
+        self.targets[site.name, site.ordinal].append((point, site))
+        self.callees = site.callees
+
+    def run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.depth is not None:
+            return forward(*args, **kwargs)
+        self.tally, self.depth = Counter(), 0
+        self.__enter__()
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            if self.depth == 0:
+                self.__exit__(None, None, None)
+            self.depth = None
+
+    def step_out(self, *_: Any) -> None:
+        if current.get() is self.taps and self.depth is not None:
+            self.depth += 1
+            if self.depth == 1:
+                self.__exit__(None, None, None)
+
+    def step_in(self, *_: Any) -> None:
+        if current.get() is self.taps and self.depth is not None:
+            self.depth -= 1
+            if self.depth == 0:
+                self.__enter__()
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        name, kwargs = ops.name_of(func), kwargs or {}
+        if current.get() is not self.taps or not ops.counts(name, args):
+            return func(*args, **kwargs)
+        targets = self.targets.get((name, self.tally[name]), ())
+        self.tally[name] += 1
+        if not targets:
+            return func(*args, **kwargs)
+        if name == ops.SDPA:
+            return self._fused_attention({point.variable: point for point, _ in targets}, func, *args, **kwargs)
+        arguments: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        for point, site in targets:
+            if site.operand is not None:
+                arguments[site.operand] = self.taps.visit(point, arguments[site.operand])
+        if ops.is_in_place(func):
+            arguments[0] = arguments[0].clone()  # what was visited stays as it was
+        result = func(*(arguments[index] for index in range(len(args))), **{key: arguments[key] for key in kwargs})
+        for point, site in targets:
+            if site.operand is None:
+                result = self.taps.visit(point, result)
+        return args[0].copy_(result) if ops.is_in_place(func) else result
+
+    def _fused_attention(
+        self, points: Points, kernel: Callable[..., Tensor], query: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        query, weighted = self.taps.visit_among(points, V.QUERY_STATES, query), None
+        if not points.keys().isdisjoint(SCORES):
+            weighted, _ = self.taps.by_steps(points, _sdpa_arguments(query, *args, **kwargs))
+        if weighted is None:
+            weighted = kernel(query, *args, **kwargs)
+        return self.taps.visit_among(points, V.ATTN_WEIGHTED_VALUES, weighted)
+
+
+def _sdpa_arguments(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Attention:
+    return Attention(query, key, value, attn_mask, is_causal, scale, dropout_p)
+
+
+def _has_fixed_axes(point: Point) -> bool:
+    return bool(DIMS.get(point.variable))
+
+
+def _with_argument(site: ModuleInput, value: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if site.position is not None and site.position < len(args):
+        return ops.with_item(args, site.position, value), kwargs
+    return args, kwargs | {site.keyword: value}
