@@ -8,7 +8,7 @@ from .hooks.context import PrecomputeContext as PrecomputeContext
 from .hooks.edits import ablate as ablate
 from .hooks.edits import steer as steer
 from .hooks.hook import Hook as Hook
-from .hooks.scope import isolated as isolated
+from .hooks.state import isolated as isolated
 from .loading import HookedOPTForCausalLM as HookedOPTForCausalLM
 from .loading import load as load
 from .store import open_store as open_store

@@ -1,0 +1,1 @@
+"""Hooks: what they are, when they hold, and how one forward pass runs them."""

@@ -1,0 +1,116 @@
+"""A set of hooks with the state that they share, and what each call of a hook is told."""
+
+import copy
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..anatomy.variables import PER_HEAD, SCORES, V
+from .hook import Hook
+from .tokens import Tokens
+
+
+class PrecomputeContext:
+    """Hooks, and the `context` dict that they share.
+
+        pctx = PrecomputeContext(model.config, hooks=[hook])
+        with pctx.attach(model):    # for all that runs inside, on any thread
+            model.generate(ids)
+        model(ids, pctx=pctx)       # for one call, on a model from `load`
+
+    Hooks on one variable run in the order given. `logs[name][layer]` lists what they passed to `ctx.log`.
+    """
+
+    def __init__(self, config: Any = None, hooks: Hook | Iterable[Hook] = ()) -> None:
+        self.config = config
+        self.hooks: list[Hook] = []
+        self.context: dict[str, Any] = {}
+        self.logs: dict[str, dict[int | None, list[Any]]] = {}
+        self.add_hooks(hooks)
+
+    def add_hooks(self, hooks: Hook | Iterable[Hook]) -> None:
+        """Add hooks for later calls and attachments."""
+        added = list(hooks) if isinstance(hooks, Iterable) else [hooks]
+        for hook in added:
+            if not isinstance(hook, Hook):
+                raise TypeError(f"Expected a Hook, got {hook!r}. Wrap a function as wb.Hook(variable, function).")
+        self.hooks += added
+
+    def attach(self, model: nn.Module) -> AbstractContextManager["PrecomputeContext"]:
+        """Hook every call of the model inside a `with` block."""
+        from .scope import attached
+
+        return attached(self, model)
+
+    def __repr__(self) -> str:
+        return f"PrecomputeContext(hooks={self.hooks})"
+
+
+@dataclass(frozen=True)
+class HookContext:
+    """The `ctx` of a hook function. `mask`, `token_ids` and `positions` are (batch, position), like `x`."""
+
+    pctx: PrecomputeContext
+    context: dict[str, Any]
+    variable: str
+    layer: int | None
+    tokens: Tokens
+    like: Tensor
+    is_replay: bool = False
+
+    @property
+    def config(self) -> Any:
+        return self.pctx.config
+
+    @property
+    def mask(self) -> Tensor:
+        """True for real tokens, false for padding."""
+        mask = self.tokens.mask
+        return self._fitted(mask) & mask[:, 1:].to(self.like.device) if self._is_loss else self._fitted(mask)
+
+    @property
+    def token_ids(self) -> Tensor | None:
+        return None if self.tokens.ids is None else self._fitted(self.tokens.ids)
+
+    @property
+    def positions(self) -> Tensor:
+        """Counted in real tokens from the start of each row, with or without a KV cache."""
+        return self._fitted(self.tokens.positions)
+
+    @property
+    def samples(self) -> Tensor:
+        """For each row, the number of the input that it comes from."""
+        return self.tokens.samples[:, 0].to(self.like.device)
+
+    @property
+    def key_positions(self) -> Tensor:
+        """(batch, key): the position of each key that the scores cover, cached ones included; -1 for padding."""
+        positions = self.tokens.key_positions.to(self.like.device)
+        keys = self.like.shape[-1] if self.variable in SCORES else positions.shape[1]
+        # A sliding cache has dropped the earliest keys; a static one has room left at its end.
+        return F.pad(positions[:, -keys:], (0, max(0, keys - positions.shape[1])), value=-1)
+
+    def log(self, **values: Any) -> None:
+        """Keep a snapshot of each value under the current layer."""
+        if self.is_replay:
+            return
+        for name, value in values.items():
+            snapshot = value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+            self.pctx.logs.setdefault(name, {}).setdefault(self.layer, []).append(snapshot)
+
+    def along_tokens(self, values: Tensor) -> Tensor:
+        """(batch, position, ...) values with their axes placed to broadcast against `x`."""
+        values = values.to(self.like.device)
+        values = values.view(*values.shape, *[1] * (self.like.ndim - values.ndim))
+        return values.transpose(1, 2) if self.variable in PER_HEAD else values
+
+    @property
+    def _is_loss(self) -> bool:
+        return self.variable == V.UNREDUCED_LOSS
+
+    def _fitted(self, values: Tensor) -> Tensor:
+        return (values[:, :-1] if self._is_loss else values).to(self.like.device, copy=True)

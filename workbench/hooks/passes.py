@@ -1,0 +1,225 @@
+"""One forward pass with hooks: each point's chain of hooks, gradient hooks, the loss, and checkpointing's replays."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..anatomy.internals import CHECKPOINT_FUNCTION, write_count
+from ..anatomy.sites import Site
+from ..anatomy.taps import Taps, current
+from ..anatomy.variables import Point, V
+from .context import HookContext, PrecomputeContext
+from .hook import Edit, Hook
+from .state import isolated
+from .tokens import Tokens
+
+LOSS = Point(V.UNREDUCED_LOSS)
+_IGNORED = -100  # transformers' label for "no loss here"
+
+Link = tuple[Hook, PrecomputeContext]
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """Hooks resolved against one model: where each point is, and who is called there, in order."""
+
+    sites: Mapping[Point, Site] = field(default_factory=dict)
+    chains: Mapping[Point, tuple[Link, ...]] = field(default_factory=dict)
+
+    def __add__(self, later: "Wiring") -> "Wiring":
+        sites = {**self.sites, **later.sites}
+        return Wiring(sites, {point: self.chains.get(point, ()) + later.chains.get(point, ()) for point in sites})
+
+    def only(self, keep: Callable[[Point], bool]) -> "Wiring":
+        sites = {point: site for point, site in self.sites.items() if keep(point)}
+        return Wiring(sites, {point: self.chains[point] for point in sites})
+
+    def hooks(self) -> list[tuple[Point, Hook]]:
+        return [(point, hook) for point, chain in self.chains.items() for hook, _ in chain]
+
+
+class Pass:
+    def __init__(self, model: nn.Module, wiring: Wiring, tokens: Tokens) -> None:
+        self.model, self.wiring, self.tokens = model, wiring, tokens
+        self.taps = Taps(model, wiring.sites, tokens.shape, self._visit)
+        self.visited: set[Point] = set()
+        self.after_visit: Callable[[Point], None] = lambda _: None
+        self._replay: Iterator[Callable[[Tensor], Tensor]] | None = None
+        # While a checkpointed block first runs: for each visit, what to do when it comes round again.
+        self._script: list[Callable[[Tensor], Tensor]] | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(self.taps.installed())
+            if torch.is_grad_enabled():
+                for path, module in self.model.named_modules():
+                    if module.training and CHECKPOINT_FUNCTION in vars(module):
+                        stack.enter_context(
+                            self.taps.around(path, CHECKPOINT_FUNCTION, partial(self._checkpoint, path))
+                        )
+            yield
+
+    def losses(self, logits: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The loss at each position (b, n-1): as computed, and as the hooks leave it."""
+        if labels is None:
+            if self.tokens.ids is None:
+                raise ValueError("unreduced_loss needs token ids or labels, and this call had only embeddings.")
+            labels = self.tokens.ids.where(self.tokens.mask & self.tokens.mask.roll(1, 1), _IGNORED)
+        targets = labels[:, 1:].to(logits.device)
+        scores = logits[:, :-1].flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32))
+        raw = F.cross_entropy(scores, targets.flatten(), reduction="none", ignore_index=_IGNORED).view_as(targets)
+        return raw, self.taps.visit(LOSS, raw)
+
+    def put_loss(self, output: Any, labels: Tensor | None, num_items: Any) -> None:
+        """Run the hooks on the loss, and carry their edits into `output.loss`."""
+        raw, edited = self.losses(output.logits, labels)
+        if labels is not None:
+            # Adding the difference keeps whatever else is in the model's loss, such as a router's balancing term.
+            count = (labels[:, 1:] != _IGNORED).sum() if num_items is None else num_items
+            output.loss = output.loss + (edited - raw).sum() / count
+        elif not torch.equal(raw, edited):
+            raise ValueError("A hook edited unreduced_loss, but the call computes no loss. Pass labels= to the model.")
+
+    def _visit(self, point: Point, x: Tensor) -> Tensor:
+        if self._replay is not None:
+            return next(self._replay)(x)
+        self.visited.add(point)
+        if self._script is None:
+            x = self._run_chain(point, x)
+        else:
+            x = self._run_for_replay(self._script, point, x)
+        self.after_visit(point)
+        return x
+
+    def _run_chain(self, point: Point, x: Tensor, edits: list[tuple[Hook, HookContext]] | None = None) -> Tensor:
+        """Run the point's hooks in order. `edits` collects those that changed something."""
+        for hook, pctx in self.wiring.chains[point]:
+            if not hook.backward:
+                ctx = HookContext(pctx, pctx.context, point.variable, point.layer, self.tokens, x)
+                before = None if edits is None else _frozen(ctx)
+                x, is_edit = _call(hook, x, ctx, compare=edits is not None)
+                if edits is not None and before is not None and is_edit:
+                    edits.append((hook, before))
+        return self._watch_gradient(point, x)
+
+    def _watch_gradient(self, point: Point, x: Tensor) -> Tensor:
+        links = [(hook, pctx) for hook, pctx in self.wiring.chains[point] if hook.backward]
+        if not links or not torch.is_grad_enabled():
+            return x
+        tokens = self.tokens  # the graph must not keep this pass, and through it itself, alive
+
+        def on_gradient(gradient: Tensor) -> Tensor:
+            for hook, pctx in links:
+                ctx = HookContext(pctx, pctx.context, point.variable, point.layer, tokens, gradient)
+                gradient, _ = _call(hook, gradient, ctx)
+            return gradient
+
+        x = differentiable(x)
+        x.register_hook(on_gradient)
+        return x
+
+    def _run_for_replay(self, script: list[Callable[[Tensor], Tensor]], point: Point, x: Tensor) -> Tensor:
+        edits: list[tuple[Hook, HookContext]] = []
+        # The hooks keep their own tensors for backward, so that checkpointing need not see them run twice.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            result = self._run_chain(point, x, edits)
+        if not torch.is_grad_enabled():
+            script.append(partial(self._edit_again, point, edits))  # reentrant: only the replay builds a graph
+        elif edits or result.requires_grad != x.requires_grad:
+            script.append(partial(_as_before, result.detach().clone(), result.requires_grad))
+        else:
+            script.append(lambda again: again)
+        return result
+
+    def _edit_again(self, point: Point, edits: list[tuple[Hook, HookContext]], x: Tensor) -> Tensor:
+        for hook, ctx in edits:
+            x, _ = _call(hook, x, ctx)
+        return self._watch_gradient(point, x)
+
+    def _checkpoint(
+        self, path: str, checkpoint: Callable[..., Any], body: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """Bind the hooks to the part of the graph that backward will compute again, perhaps on another thread."""
+        script: list[Callable[[Tensor], Tensor]] = []
+        has_run = False
+
+        def bound(*inputs: Any, **options: Any) -> Any:
+            nonlocal has_run
+            try:
+                if has_run:
+                    self._replay = iter(script)
+                    return self.taps.rerun(path, body, *inputs, **options)
+                has_run, self._script = True, script
+                return body(*inputs, **options)
+            finally:
+                self._script = self._replay = None
+
+        return checkpoint(bound, *args, **kwargs)
+
+
+def in_pass_of(module: nn.Module) -> bool:
+    """Whether this thread is already running a pass of the module, or of a model around it."""
+    taps = current.get()
+    return taps is not None and contains(taps.model, module)
+
+
+def contains(model: nn.Module, module: nn.Module) -> bool:
+    return any(module is part for part in model.modules())
+
+
+def differentiable(x: Tensor) -> Tensor:
+    """A copy with a gradient of its own, even in a model whose weights are frozen."""
+    return (x if x.requires_grad else x.detach().requires_grad_()).clone()
+
+
+def _as_before(value: Tensor, requires_grad: bool, _: Tensor) -> Tensor:
+    return value.detach().requires_grad_(requires_grad).clone()
+
+
+def _frozen(ctx: HookContext) -> HookContext:
+    """The context as it is now, for a replay whose writes go nowhere."""
+    context = {
+        key: copy.copy(value) if isinstance(value, list | dict | set) else value for key, value in ctx.context.items()
+    }
+    return replace(ctx, context=context, like=ctx.like.new_empty(()).expand(ctx.like.shape), is_replay=True)
+
+
+def _call(hook: Hook, x: Tensor, ctx: HookContext, compare: bool = False) -> tuple[Tensor, bool]:
+    """The hook's result and, if `compare`, whether it is anything but `x`.
+
+    A user's function gets a copy, and the model a copy of its result. So no write in place, by either of them, reaches
+    the weights, another branch, or a tensor that someone has kept.
+    """
+    if isinstance(hook, Edit):
+        edited = hook.fn(x, ctx)
+        return (x, False) if edited is None else (edited, True)
+    given = x.clone()
+    ctx.context["layer"] = ctx.layer
+    with isolated():
+        result = hook.fn(given, ctx)
+    result = given if result is None else result
+    where = Point(ctx.variable, ctx.layer)
+    if not isinstance(result, Tensor):
+        raise TypeError(
+            f"{hook} returned a {type(result).__name__} for {where}. Return a tensor, or None to pass x on."
+        )
+    if result.shape != x.shape:
+        raise ValueError(
+            f"{hook} returned shape {tuple(result.shape)} for {where}, which has shape {tuple(x.shape)}. "
+            "Return a tensor of that shape, or None to pass x on."
+        )
+    # Without a graph, equal values do not rule out an edit: the hook may hold a vector that is still zero.
+    is_edit = compare and (result is not given or _was_written(given, x))
+    return torch.empty_like(x).copy_(result), is_edit
+
+
+def _was_written(given: Tensor, x: Tensor) -> bool:
+    return write_count(given) > 0 or not torch.equal(given, x)

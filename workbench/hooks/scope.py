@@ -1,0 +1,201 @@
+"""How long hooks hold: for all that runs inside `attach`, or for the one call that they were passed to.
+
+While any hooks hold, the model's `forward` is wrapped. The wrapper gathers those that apply on this thread and runs one
+`Pass` with them. Nothing else is changed between passes.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ..anatomy import require_eager
+from ..anatomy.internals import REPLICATE
+from ..anatomy.operations import items_of
+from ..anatomy.overrides import Override, wrap, wrapped
+from ..anatomy.variables import AFTER_BLOCKS, Point, V
+from .context import PrecomputeContext
+from .hook import Edit, Hook, sites_of
+from .passes import LOSS, Pass, Wiring, contains, in_pass_of
+from .state import changed_state, state
+from .tokens import History, first_input, remember, tokens_of_call
+
+Hooks = Hook | Iterable[Hook] | PrecomputeContext | None
+
+_attached: list["Scope"] = []
+
+
+class Scope:
+    """The hooks of one context, on one model, for one `with` block or call."""
+
+    def __init__(self, pctx: PrecomputeContext, owner: nn.Module) -> None:
+        if not isinstance(pctx, PrecomputeContext):
+            raise TypeError(f"`pctx` takes a PrecomputeContext, not {pctx!r}. Use wb.PrecomputeContext(config, hooks).")
+        require_eager(owner)
+        self.pctx, self.owner, self.hooks = pctx, owner, tuple(pctx.hooks)
+        self.unfired = set(self.hooks)
+        self.longest = 0  # row so far
+        self._wirings: dict[nn.Module, Wiring] = {}
+        self.wiring(owner)  # a hook that can never fire is an error now
+
+    def wiring(self, model: nn.Module) -> Wiring:
+        """The hooks on `model`, which may be a part of the owner (its base model) or a wrapper around it."""
+        if model not in self._wirings:
+            wiring = Wiring()
+            for hook in self.hooks if contains(model, self.owner) or contains(self.owner, model) else ():
+                if (variable := self._variable_in(model, hook)) is not None:
+                    sites = sites_of(model, variable, hook.layers)
+                    wiring += Wiring(sites, dict.fromkeys(sites, ((hook, self.pctx),)))
+            self._wirings[model] = wiring
+        return self._wirings[model]
+
+    def _variable_in(self, model: nn.Module, hook: Hook) -> str | None:
+        if model is self.owner or isinstance(hook.variable, V):
+            return hook.variable
+        target = self.owner.get_submodule(hook.variable)
+        return next((path for path, module in model.named_modules() if module is target and path), None)
+
+    def finish(self) -> None:
+        if self.longest and self.unfired:
+            hook = next(hook for hook in self.hooks if hook in self.unfired)
+            raise ValueError(f"{hook} never fired: the model ran without calling that module.")
+        for hook in self.hooks:
+            if isinstance(hook, Edit) and 0 < self.longest <= hook.first_position:
+                warnings.warn(f"{hook} changed nothing: no row had more than {self.longest} tokens.", stacklevel=5)
+
+
+def active_scopes() -> list[Scope]:
+    """Outermost first. A context that holds twice on a model counts once."""
+    now = state.get()
+    scopes: list[Scope] = []
+    for scope in (*(() if now.isolated else _attached), *now.scopes):
+        if not any(scope.pctx is other.pctx and contains(other.owner, scope.owner) for other in scopes):
+            scopes.append(scope)
+    return scopes
+
+
+def active_wiring(model: nn.Module) -> Wiring:
+    return sum((scope.wiring(model) for scope in active_scopes()), Wiring())
+
+
+def note_pass(model: nn.Module, fired: Iterable[Point], longest: int) -> None:
+    """Tell the scopes which of their points a pass reached, or had no need to."""
+    for scope in active_scopes():
+        chains = scope.wiring(model).chains
+        if chains:
+            scope.longest = max(scope.longest, longest)
+            scope.unfired -= {hook for point in fired for hook, _ in chains.get(point, ())}
+
+
+@contextmanager
+def attached(pctx: PrecomputeContext, model: nn.Module) -> Iterator[PrecomputeContext]:
+    scope = Scope(pctx, model)
+    with _doors(model):
+        _attached.append(scope)
+        try:
+            yield pctx
+        finally:
+            _attached.remove(scope)
+    scope.finish()
+
+
+@contextmanager
+def for_this_call(hooks: Hooks, model: nn.Module) -> Iterator[None]:
+    """Hook the calls that this thread makes inside."""
+    if not isinstance(hooks, PrecomputeContext):
+        hooks = PrecomputeContext(getattr(model, "config", None), () if hooks is None else hooks)
+    scope = Scope(hooks, model)
+    with _doors(model), changed_state(scopes=(*state.get().scopes, scope)):
+        yield
+    scope.finish()
+
+
+def accept_pctx(model: nn.Module) -> None:
+    """Let `forward` and `generate` take `pctx=` from now on."""
+    for method, door in (("forward", _forward), ("generate", _generate), (REPLICATE, None)):
+        existing = vars(model).get(method)
+        if hasattr(model, method) and not (
+            isinstance(existing, Override) and any(map(_is_permanent, existing.wrappers))
+        ):
+            wrap(model, method, partial(_with_pctx, model, door) if door else _replicate, outermost=True)
+
+
+def _is_permanent(wrapper: Any) -> bool:
+    return getattr(wrapper, "func", wrapper) in (_with_pctx, _replicate)
+
+
+def _with_pctx(
+    model: nn.Module, door: Callable[..., Any], call: Callable[..., Any], /, *args: Any, pctx: Any = None, **kwargs: Any
+) -> Any:
+    if pctx is None:
+        return call(*args, **kwargs)
+    with for_this_call(pctx, model):
+        return door(model, call, *args, **kwargs)
+
+
+def _replicate(replicate: Callable[[], nn.Module]) -> nn.Module:
+    """DataParallel copies a model's attributes, and ours would lead each replica back to the original."""
+    replica = replicate()
+    for name, override in list(vars(replica).items()):
+        if isinstance(override, Override):
+            if not all(map(_is_permanent, override.wrappers)):
+                raise ValueError(
+                    "Hooks cannot follow a model into DataParallel's replicas. Use one process for each GPU."
+                )
+            del vars(replica)[name]
+    return replica
+
+
+@contextmanager
+def _doors(model: nn.Module) -> Iterator[None]:
+    """Wrap each way in: the model, and the text models inside it, which users and PEFT also call."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if module is model or (isinstance(module, PreTrainedModel) and module.main_input_name == "input_ids"):
+                stack.enter_context(wrapped(module, "forward", partial(_forward, module)))
+                if hasattr(type(module), "generate"):
+                    stack.enter_context(wrapped(module, "generate", partial(_generate, module)))
+        yield
+
+
+def _generate(model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    prompts = first_input(args, kwargs)
+    if prompts is None or state.get().history is not None:
+        return generate(*args, **kwargs)
+    mask = kwargs.get("attention_mask")
+    mask = torch.ones(prompts.shape[:2], device=prompts.device) if mask is None else mask
+    with changed_state(history=History(mask.bool())):
+        return generate(*args, **kwargs)
+
+
+@torch.compiler.disable
+def _forward(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if in_pass_of(model) or not (wiring := active_wiring(model)).sites:
+        return forward(*args, **kwargs)
+    arguments = kwargs | dict(zip(inspect.signature(forward).parameters, args, strict=False)) if args[1:] else kwargs
+    tokens, history = tokens_of_call(args, arguments, state.get().history)
+    run = Pass(model, wiring, tokens)
+
+    # Generation computes the last position's logits only, but a hook is promised every position of the call.
+    reads_head = any(point.variable in AFTER_BLOCKS for point in wiring.sites)
+    kept = kwargs.pop("logits_to_keep", 0) if reads_head else 0
+    wants_tuple = reads_head and kwargs.pop("return_dict", None) is False
+    with run.running():
+        output = forward(*args, **kwargs)
+        if LOSS in wiring.sites:
+            run.put_loss(output, arguments.get("labels"), kwargs.get("num_items_in_batch"))
+    if isinstance(kept, Tensor) or kept:
+        output.logits = output.logits[:, kept if isinstance(kept, Tensor) else slice(-kept, None)]
+
+    missed = [point for point in wiring.sites if point not in run.visited and isinstance(point.variable, V)]
+    if missed and not model.training:  # training may drop layers at random
+        raise RuntimeError(f"A hook on {missed[0]} did not fire: the model ran differently from when it was checked.")
+    note_pass(model, run.visited, history.columns)
+    remember(history, tuple(item for _, item in items_of(output)))
+    return output.to_tuple() if wants_tuple else output

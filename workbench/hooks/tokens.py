@@ -1,0 +1,100 @@
+"""Which tokens a forward pass is about: their ids, their positions, and which of them are padding."""
+
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from ..anatomy.attention import cache_among
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The tokens of one pass. `samples` and `prompt_lengths` broadcast against (batch, position)."""
+
+    ids: Tensor | None  # b n; None when the model was given embeddings
+    mask: Tensor  # b n
+    positions: Tensor  # b n
+    samples: Tensor
+    prompt_lengths: Tensor
+    key_positions: Tensor  # b (cached + n): -1 for padding
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.mask.shape[0], self.mask.shape[1]
+
+
+@dataclass
+class History:
+    """What the passes of one generation have in common."""
+
+    prompt_mask: Tensor  # prompts, columns
+    samples: list[int] | None = None  # the number of each prompt, where it is not its row
+    columns: int = 0  # read so far
+
+
+# For decoding loops written by hand, which carry nothing from call to call but the cache.
+_histories: WeakKeyDictionary[Cache, History] = WeakKeyDictionary()
+
+
+def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    candidates = (kwargs.get("input_ids"), kwargs.get("inputs"), kwargs.get("inputs_embeds"), *args, *kwargs.values())
+    return next((x for x in candidates if isinstance(x, Tensor) and x.ndim > 0), None)
+
+
+def tokens_of_call(args: tuple[Any, ...], kwargs: dict[str, Any], history: History | None) -> tuple[Tokens, History]:
+    """Work out the tokens from the arguments of `forward`."""
+    given = first_input(args, kwargs)
+    given = torch.zeros(1, 1) if given is None else torch.atleast_2d(given)
+    batch, length = given.shape[:2]
+    cache = cache_among(args, kwargs)
+    cached = _cached_length(cache)
+    if history is None and cache is not None and cached != 0:
+        history = _histories.get(cache)
+    if cached is None:  # a recurrent state has no length; a call on all tokens so far uses none
+        cached = history.columns if history and (cache is not None or length <= history.columns) else 0
+
+    real = kwargs.get("attention_mask")
+    if isinstance(real, Tensor) and real.shape == (batch, cached + length):
+        real = real.to(given.device, torch.bool)
+    else:
+        real = torch.ones(batch, cached + length, dtype=torch.bool, device=given.device)
+        if history is not None:
+            known = _for_each_row(history.prompt_mask, batch)[:, : cached + length]
+            real[:, : known.shape[1]] = known
+    history = history or History(real)
+    history.columns = cached + length
+
+    samples = torch.tensor(history.samples or range(len(history.prompt_mask)))
+    counted = real.cumsum(1) - 1
+    tokens = Tokens(
+        ids=None if given.is_floating_point() else given,
+        mask=real[:, cached:],
+        positions=counted[:, cached:].clamp(min=0),
+        samples=_for_each_row(samples[:, None], batch).to(given.device),
+        prompt_lengths=_for_each_row(history.prompt_mask.sum(1, keepdim=True), batch).to(given.device),
+        key_positions=counted.where(real, -1),
+    )
+    return tokens, history
+
+
+def remember(history: History, outputs: tuple[Any, ...]) -> None:
+    if (cache := cache_among(outputs, {})) is not None:
+        _histories[cache] = history
+
+
+def _for_each_row(of_prompts: Tensor, batch: int) -> Tensor:
+    """Beams, and several samples of one prompt, are neighbouring rows."""
+    if batch % len(of_prompts):
+        raise ValueError(f"Positions are unknown: {len(of_prompts)} prompts went on as {batch} rows.")
+    return of_prompts.repeat_interleave(batch // len(of_prompts), dim=0)
+
+
+def _cached_length(cache: Cache | None) -> int | None:
+    try:
+        return None if cache is None else int(cache.get_seq_length())
+    except ValueError:  # it holds recurrent states only
+        return None

@@ -1,0 +1,105 @@
+"""Load a Hugging Face model, ready for hooks. What comes back is the model itself."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+
+from .hooks.scope import accept_pctx
+
+# The keywords of `from_pretrained` that say where files come from, and so hold for the config and tokenizer too.
+_SOURCE_OPTIONS = (
+    "revision",
+    "cache_dir",
+    "token",
+    "local_files_only",
+    "subfolder",
+    "trust_remote_code",
+    "force_download",
+)
+
+
+def load(
+    model: str | os.PathLike[str] | nn.Module,
+    *,
+    tokenizer: Any = None,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | None = None,
+    **options: Any,
+) -> Any:
+    """A model from the hub, from a folder or in hand, with its `.tokenizer`, that takes `pctx=` in its calls.
+
+        model = load("openai-community/gpt2")
+
+    A model that is loaded here stays on the CPU unless `device` or `device_map` says otherwise. Its dtype is the
+    checkpoint's, widened to float32 on a CPU, where 16-bit arithmetic is slow. Other keywords go to `from_pretrained`.
+    """
+    dtype = dtype or options.pop("torch_dtype", None)
+    source = {"trust_remote_code": False} | {name: options.pop(name) for name in _SOURCE_OPTIONS if name in options}
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=source["trust_remote_code"])
+    if isinstance(model, nn.Module):
+        if options:
+            raise TypeError(f"{', '.join(options)}: these apply only to a model that is loaded by name.")
+        loaded: Any = model
+        if dtype is not None or device is not None:
+            loaded.to(device=device, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+        if tokenizer is None:
+            tokenizer = getattr(model, "tokenizer", None)
+    else:
+        name = os.path.expanduser(model)  # noqa: PTH111 (a hub name is no path)
+        loaded = _from_pretrained(name, dtype, device, source, options)
+        if tokenizer is None:
+            tokenizer = _own_tokenizer(name, source)
+    loaded.tokenizer = tokenizer
+    accept_pctx(loaded)
+    return loaded
+
+
+class HookedOPTForCausalLM:
+    """`load`, under the name that users of the `precompute` package know."""
+
+    from_pretrained = staticmethod(load)
+
+
+def _from_pretrained(name: str, dtype: Any, device: Any, source: dict[str, Any], options: dict[str, Any]) -> nn.Module:
+    try:
+        config = options.get("config") or AutoConfig.from_pretrained(name, **source)
+    except (OSError, ValueError) as error:
+        raise (OSError if isinstance(error, OSError) else ValueError)(
+            f"Cannot load the model {name!r}. It must be a folder with a config.json, or a name on the Hugging Face hub "
+            f"such as 'openai-community/gpt2'; for a gated or private model, pass token=.\nThe cause: {error}"
+        ) from error
+    placement = options.get("device_map", device) or "cpu"
+    places = placement.values() if isinstance(placement, dict) else [placement]
+    by_accelerate = isinstance(placement, str) and placement.startswith(("auto", "balanced", "sequential"))
+    on_cpu = (
+        not torch.accelerator.is_available() if by_accelerate else {str(place) for place in places} <= {"cpu", "disk"}
+    )
+    if dtype is None:
+        dtype = torch.float32 if on_cpu and config.dtype != torch.float64 else "auto"
+    model = _class_for(config).from_pretrained(name, dtype=dtype, **source, **options).eval()
+    return model if device is None else model.to(device)
+
+
+def _class_for(config: Any) -> Any:
+    """The class that the checkpoint was saved from, so that no weight is dropped or made up."""
+    for name in config.architectures or ():
+        kind = getattr(transformers, name, None)
+        if isinstance(kind, type) and issubclass(kind, PreTrainedModel) and kind.config_class is type(config):
+            return kind
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
+    return AutoModelForCausalLM if is_causal else AutoModel
+
+
+def _own_tokenizer(name: str, source: dict[str, Any]) -> Any:
+    """None where only the model was saved. transformers then raises, or builds a tokenizer without a vocabulary."""
+    files = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
+    folder = Path(name, source.get("subfolder", ""))
+    if folder.is_dir() and not any((folder / file).exists() for file in files):
+        return None
+    return AutoTokenizer.from_pretrained(name, **source)
