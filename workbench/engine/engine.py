@@ -1,0 +1,129 @@
+"""Decides which shortcuts a job may take, given the model and the hooks that hold, and runs its batches."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..anatomy import anatomy_of
+from ..anatomy.internals import has_torch_hooks
+from ..anatomy.probing import input_device
+from ..anatomy.variables import SCORES, Point, V
+from ..hooks.hook import Edit
+from ..hooks.passes import Wiring
+from ..hooks.scope import active_wiring, note_pass
+from .batches import Bank, Batch, Row, packed_batch, plain_batch
+from .forward import Logits, forward, is_out_of_memory
+from .shortcuts import Shortcuts
+
+T = TypeVar("T")
+
+# Tokens a batch. On a CPU, larger batches only push the activations out of the processor's cache.
+_BATCH_TOKENS = {"cpu": 1024}
+_BATCH_TOKENS_ELSEWHERE = 4096
+
+
+class Engine:
+    """Runs a job that reads or edits `points`, under the hooks that hold when the engine is made.
+
+    A shortcut is taken only if it passed its check on this model, and no hook could tell. Our own hooks treat each token
+    alone. A user's function, or a torch hook, might do anything: it gets whole rows of plain batches.
+    """
+
+    def __init__(self, model: nn.Module, points: Collection[Point], batch_tokens: int | None = None) -> None:
+        self.model, self.anatomy = model, anatomy_of(model)
+        self.shortcuts = Shortcuts(model, self.anatomy)
+        self.device = input_device(model)
+        self.batch_tokens = batch_tokens or _BATCH_TOKENS.get(self.device.type, _BATCH_TOKENS_ELSEWHERE)
+        self.wiring = active_wiring(model)
+        self.users_points = {point for point, hook in self.wiring.hooks() if not isinstance(hook, Edit)}
+        self.has_torch_hooks = has_torch_hooks(model)
+        self.is_watched = self.has_torch_hooks or bool(self.users_points)
+        self.edits_per_sample = any(isinstance(hook, Edit) and hook.per_sample for _, hook in self.wiring.hooks())
+        self._needs_whole_rows = any(map(_needs_whole_rows, (*points, *self.wiring.sites)))
+
+    def takes(self, shortcut: str) -> bool:
+        return not self.is_watched and self.shortcuts.allows(shortcut)
+
+    def packs(self, length: int) -> bool:
+        """Whether rows of this length go into packed batches."""
+        return not self._needs_whole_rows and self.takes("packing") and length <= self.shortcuts.longest_packed
+
+    @property
+    def packed_tokens(self) -> int:
+        return min(self.batch_tokens, self.shortcuts.longest_packed)
+
+    def pack(self, rows: Sequence[Row], bank: Bank) -> Batch:
+        return packed_batch(rows, self.device, bank, self.shortcuts.earliest)
+
+    def run(
+        self,
+        batch: Batch,
+        *,
+        first: Wiring | None = None,
+        last: Wiring | None = None,
+        start: int = 0,
+        stop_early: bool = False,
+        logits: Logits | None = None,
+    ) -> Tensor | None:
+        """One pass, with the job's own functions `first` and `last` around the hooks. See `forward` for the rest.
+
+        `stop_early` ends it once those functions, and the user's, have all been called.
+        """
+        first, last = first or Wiring(), last or Wiring()
+        until = {*first.sites, *last.sites, *self.users_points}
+        runs_once = all(isinstance(point.variable, V) or point.variable in self.anatomy.token_axes for point in until)
+        output, visited = forward(
+            self.model,
+            self.anatomy,
+            batch,
+            first + self.wiring + last,
+            start=start,
+            until=until if stop_early and runs_once and not self.has_torch_hooks else None,
+            logits=logits,
+            faster_kernels=self.shortcuts.allows("faster_kernels"),
+        )
+        reached = visited if output is not None and not start else self.wiring.sites
+        note_pass(self.model, reached, max(len(row.ids) for row in batch.rows))
+        return output
+
+    def in_plain_batches(self, rows: Sequence[Row], work: Callable[[Batch, slice], T]) -> Iterator[T]:
+        """`work(batch, which of the rows)` over runs of neighbouring rows of one length."""
+
+        def step(start: int) -> tuple[int, Callable[[], T]]:
+            length, stop = len(rows[start].ids), start + 1
+            while (
+                stop < len(rows) and len(rows[stop].ids) == length and (stop + 1 - start) * length <= self.batch_tokens
+            ):
+                stop += 1
+            return stop, lambda: work(plain_batch(rows[start:stop], self.device), slice(start, stop))
+
+        return self.in_batches(rows, step)
+
+    def in_batches(self, rows: Sequence[Row], step: Callable[[int], tuple[int, Callable[[], T]]]) -> Iterator[T]:
+        """`step(start)` says where a batch ends and how to run it. A batch that runs out of memory is cut smaller."""
+        start = 0
+        while start < len(rows):
+            stop, run = step(start)
+            try:
+                result = run()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if stop == start + 1:
+                    raise MemoryError(
+                        f"Sample {rows[start].sample} ({len(rows[start].ids)} tokens) does not fit in memory even alone. "
+                        "Ask for fewer variables or layers, or cut it with max_length=."
+                    ) from error
+                self.batch_tokens = max(1, min(self.batch_tokens, sum(len(row.ids) for row in rows[start:stop])) // 2)
+            else:
+                start = stop
+                yield result
+                continue
+            torch.cuda.empty_cache()  # only now has the error let go of the batch's tensors
+
+
+def _needs_whole_rows(point: Point) -> bool:
+    """Scores and the loss relate tokens to each other, and nothing is known of a module's axes."""
+    return point.variable in (*SCORES, V.UNREDUCED_LOSS) or not isinstance(point.variable, V)

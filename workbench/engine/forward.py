@@ -1,0 +1,126 @@
+"""One pass of the engine: the model's own forward method, started late or stopped early."""
+
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..anatomy.attention import InterfaceCall
+from ..anatomy.probing import input_device, main_output, run_on
+from ..anatomy.sites import Anatomy, ModuleInput
+from ..anatomy.variables import PER_HEAD, Point, V
+from ..hooks.context import PrecomputeContext
+from ..hooks.hook import Edit, HookFunction
+from ..hooks.passes import LOSS, Pass, Wiring
+from .batches import Batch, Packing
+from .kernels import HAS_FASTER_PRODUCTS, FasterProducts, fused_activations, linear
+
+_NO_CONTEXT = PrecomputeContext()
+
+
+class _Done(BaseException):
+    """Not an Exception, so that no `except` in a model swallows it."""
+
+
+@dataclass(frozen=True)
+class Logits:
+    """The logits that are wanted: of these tokens of the flattened batch, and of these ids (None: all)."""
+
+    tokens: Tensor
+    vocabulary: Tensor | None = None
+
+
+def own_wiring(sites: dict[Point, Any], fn: HookFunction) -> Wiring:
+    """A function of the engine's, at each of these sites."""
+    return Wiring(sites, {point: ((Edit(point.variable, fn), _NO_CONTEXT),) for point in sites})
+
+
+def token_major(variable: str, x: Tensor) -> Tensor:
+    """A hook's tensor with one row for each token."""
+    return (x.transpose(1, 2) if variable in PER_HEAD else x).flatten(0, 1)
+
+
+def forward(
+    model: nn.Module,
+    anatomy: Anatomy,
+    batch: Batch,
+    wiring: Wiring,
+    *,
+    start: int = 0,
+    until: Collection[Point] | None = None,
+    logits: Logits | None = None,
+    faster_kernels: bool = False,
+) -> tuple[Tensor | None, set[Point]]:
+    """Run a batch, and return the model's main output (None if it stopped early) and the points that it visited.
+
+    The blocks before `start` pass their input on untouched, so a hook must put the true stream in. The pass ends once
+    every point of `until` has been visited. With `logits`, the output is (tokens, vocabulary).
+    """
+    if start:
+        wiring = wiring.only(lambda point: point.layer is None or point.layer >= start)
+    run = Pass(model, wiring, batch.tokens)
+    options = {}
+    if faster_kernels:
+        run.taps.wrappers |= fused_activations(model)
+    run.taps.wrappers |= {
+        path: partial(skip_block, anatomy, layer) for layer, path in enumerate(anatomy.blocks[:start])
+    }
+    if logits is not None and anatomy.head is not None:
+        run.taps.wrappers[anatomy.head] = partial(_trimmed_head, model.get_submodule(anatomy.head), logits)
+    if batch.packing is not None:
+        options = {"position_ids": batch.tokens.positions, "attention_mask": batch.packing.placeholder_mask}
+        for layer in anatomy.layers(V.QUERY_STATES):
+            run.taps.kernels[anatomy.sites[Point(V.QUERY_STATES, layer)].path] = partial(_attend, batch.packing, layer)
+    if until is not None:
+        run.after_visit = partial(_stop_when_empty, set(until))
+
+    with ExitStack() as stack, suppress(_Done):
+        stack.enter_context(run.running())
+        if faster_kernels and HAS_FASTER_PRODUCTS and input_device(model).type == "cpu":
+            stack.enter_context(FasterProducts())
+        assert batch.tokens.ids is not None
+        output = main_output(run_on(model, batch.tokens.ids, **options))
+        if LOSS in wiring.sites:
+            run.losses(output, None)
+        return (output if logits is None else output[0]), run.visited
+    return None, run.visited
+
+
+def skip_block(anatomy: Anatomy, layer: int, _: Any, *args: Any, **kwargs: Any) -> Any:
+    site = anatomy.sites[Point(V.PRE_BLOCK, layer)]
+    assert isinstance(site, ModuleInput)
+    stream, count = site.given(args, kwargs), anatomy.block_returns[layer]
+    return stream if count is None else (stream, *[None] * (count - 1))
+
+
+def _attend(packing: Packing, layer: int, call: InterfaceCall) -> Tensor:
+    if not isinstance(call.mask, Tensor) or call.mask.shape != packing.placeholder_mask.shape or _is_changed(call.mask):
+        raise RuntimeError("attention makes a mask of its own")
+    return packing.attend(layer, call)
+
+
+def _is_changed(mask: Tensor) -> bool:
+    # A move to another device fills the placeholder out, with its zeros.
+    return any(mask.stride()[2:]) and (mask.is_cpu or bool(mask.any()))
+
+
+def _stop_when_empty(pending: set[Point], point: Point) -> None:
+    pending.discard(point)
+    if not pending:
+        raise _Done
+
+
+def _trimmed_head(head: Any, wanted: Logits, run_head: Callable[[Tensor], Tensor], stream: Tensor) -> Tensor:
+    stream = stream.flatten(0, 1)[wanted.tokens.to(stream.device)][None]
+    if wanted.vocabulary is None:
+        return run_head(stream)
+    ids = wanted.vocabulary.to(head.weight.device)
+    return linear(stream.to(ids.device), head.weight[ids], None if head.bias is None else head.bias[ids])
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

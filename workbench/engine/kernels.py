@@ -1,0 +1,50 @@
+"""Faster kernels for the same float32 arithmetic, on this thread and for the engine's own passes only."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers.activations import FastGELUActivation, NewGELUActivation
+
+from ..anatomy.internals import onednn_linear
+from ..anatomy.overrides import Wrapper
+
+# torch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN uses it on any.
+HAS_FASTER_PRODUCTS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_LEAST_WORK = 1 << 22  # multiplications; below this, setting oneDNN up costs more than it saves
+
+
+class FasterProducts(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs:
+            return linear(*args)
+        if func is torch.addmm and not kwargs and args[0].shape == args[2].shape[1:]:  # GPT-2's Conv1D
+            return linear(args[1], args[2].T, args[0])
+        return func(*args, **(kwargs or {}))
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    operands = [x, weight] if bias is None else [x, weight, bias]
+    if (
+        HAS_FASTER_PRODUCTS
+        and weight.ndim == 2
+        and x.numel() * len(weight) >= _LEAST_WORK
+        and all(type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in operands)
+        and (weight.is_contiguous() or weight.T.is_contiguous())
+        and not (torch.is_grad_enabled() and any(t.requires_grad for t in operands))
+        and not torch.is_autocast_enabled("cpu")
+    ):
+        return onednn_linear(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+def fused_activations(model: nn.Module) -> dict[str, Wrapper]:
+    """For the modules that spell GELU's tanh form out in eight operations: torch's one kernel for it."""
+    spelled_out = (NewGELUActivation, FastGELUActivation)
+    return {path: _gelu for path, module in model.named_modules() if type(module) in spelled_out}
+
+
+def _gelu(_: Any, x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")

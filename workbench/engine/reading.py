@@ -1,0 +1,147 @@
+"""Read variables for many rows of tokens, computing each distinct prefix once.
+
+Rows are sorted like words in a dictionary. Then whatever a row shares with any earlier one, it shares with the one just
+before it, so only that row's keys, values and readings are carried from one batch to the next.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..anatomy.sites import Anatomy, Site
+from ..anatomy.variables import Point, V
+from ..hooks.context import HookContext
+from ..hooks.passes import differentiable
+from .batches import NO_SLOTS, Bank, Batch, Row
+from .engine import Engine
+from .forward import own_wiring, token_major
+
+# The model's output and the batch that gave it -> one number for each row.
+Objective = Callable[[Tensor, Batch], Tensor]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """`values[point][slots[i]]` is (position, ...) for `rows[i]`. `gradients` is laid out alike."""
+
+    rows: Sequence[Row]
+    slots: list[np.ndarray]
+    values: dict[Point, Tensor]
+    gradients: dict[Point, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Prefix:
+    ids: np.ndarray = field(default_factory=lambda: NO_SLOTS)
+    bank: Bank = field(default_factory=Bank)
+    values: dict[Point, Tensor] = field(default_factory=dict)
+
+
+class Reader:
+    """Reads `sites`, and with an `objective` its gradients there. A shared prefix is remembered between calls."""
+
+    def __init__(self, engine: Engine, sites: dict[Point, Site], objective: Objective | None = None) -> None:
+        self.engine, self.sites, self.objective = engine, sites, objective
+        self._prefix = _Prefix()
+
+    def read(self, rows: Sequence[Row]) -> Iterator[Reading]:
+        """Every row once, in any order."""
+        packs = {n: self.objective is None and self.engine.packs(n) for n in {len(row.ids) for row in rows}}
+        packed = sorted((row for row in rows if packs[len(row.ids)]), key=lambda row: row.ids.tobytes())
+        plain = sorted((row for row in rows if not packs[len(row.ids)]), key=lambda row: len(row.ids))
+        yield from self.engine.in_batches(packed, lambda start: self._next_packed(packed, start))
+        yield from self.engine.in_plain_batches(plain, lambda batch, _: self._read(batch))
+
+    def _next_packed(self, rows: Sequence[Row], start: int) -> tuple[int, Callable[[], Reading]]:
+        chosen: list[Row] = []
+        previous, slots, end = self._prefix.ids, np.arange(self._prefix.bank.size), self._prefix.bank.size
+        room = end + self.engine.packed_tokens
+        for index in range(start, len(rows)):
+            row = rows[index]
+            known = slots[: self._shared(previous, row.ids[:-1])]  # a row has at least one token of its own
+            own = len(row.ids) - len(known)
+            if chosen and end + own > room:
+                break
+            chosen.append(replace(row, known=known))
+            previous, slots, end = row.ids, np.concatenate([known, np.arange(end, end + own)]), end + own
+        stop = start + len(chosen)
+        # After the last row, keep what all had in common: the next call's rows will likely begin so too.
+        carried = self._shared(previous, rows[stop % len(rows)].ids)
+
+        def run() -> Reading:
+            batch = self.engine.pack(chosen, self._prefix.bank)
+            assert batch.packing is not None
+            keep = batch.packing.keep = slots[:carried]
+            values = self._read(batch).values
+            if self._prefix.bank.size:
+                values = {point: torch.cat([self._prefix.values[point], x]) for point, x in values.items()}
+            self._prefix = _Prefix(
+                previous[:carried], batch.packing.kept, {point: x[keep] for point, x in values.items()}
+            )
+            return Reading(chosen, batch.slots, values)
+
+        return stop, run
+
+    def _shared(self, first: np.ndarray, second: np.ndarray) -> int:
+        return 0 if self.engine.edits_per_sample else common_prefix(first, second)
+
+    def _read(self, batch: Batch) -> Reading:
+        seen: dict[Point, Tensor] = {}
+
+        def keep(x: Tensor, ctx: HookContext) -> Tensor | None:
+            point = Point(ctx.variable, ctx.layer)
+            if point in seen:
+                raise ValueError(
+                    f"{point} runs more than once in a pass, so a token has no one value there. Use a Hook."
+                )
+            if self.objective is None:
+                seen[point] = x.clone()  # the model may go on to write over it
+                return None
+            seen[point] = differentiable(x)
+            return seen[point].clone()
+
+        def by_token(tensors: dict[Point, Tensor]) -> dict[Point, Tensor]:
+            return {
+                p: rows_of(self.engine.anatomy, p.variable, x.detach(), batch.tokens.shape) for p, x in tensors.items()
+            }
+
+        with torch.set_grad_enabled(self.objective is not None):
+            output = self.engine.run(batch, last=own_wiring(self.sites, keep), stop_early=self.objective is None)
+            if missed := self.sites.keys() - seen.keys():
+                raise ValueError(f"{missed.pop()} cannot be captured: the model ran without computing it.")
+            gradients = {}
+            if self.objective is not None and output is not None:
+                total = self.objective(output, batch).sum()
+                found = torch.autograd.grad(total, list(seen.values()), materialize_grads=True)
+                gradients = dict(zip(seen, found, strict=True))
+        return Reading(batch.rows, batch.slots, by_token(seen), by_token(gradients))
+
+
+def rows_of(anatomy: Anatomy, variable: str, x: Tensor, shape: tuple[int, int]) -> Tensor:
+    """What a hook got, with one row for each token of a batch of this shape."""
+    if variable == V.UNREDUCED_LOSS:
+        x = F.pad(x, (0, 1), value=torch.nan)  # the last token has no next one
+    if isinstance(variable, V):
+        return token_major(variable, x)
+    batch, length = shape
+    axis = anatomy.token_axes.get(variable, x.shape.index(length, 1) if length in x.shape[1:] else 1)
+    if x.ndim > axis and (x.shape[0], x.shape[axis]) == shape and (x.ndim > 2 or variable in anatomy.token_axes):
+        return x.movedim(axis, 1).flatten(0, 1)
+    if x.ndim > 0 and len(x) == batch * length:
+        return x
+    if x.ndim > 1 and x.shape[:2] in (shape, (1, length)):  # position embeddings have one row for the whole batch
+        return x.expand(batch, *x.shape[1:]).flatten(0, 1)
+    raise ValueError(
+        f"{variable} gave shape {tuple(x.shape)} for {batch} rows of {length} tokens, which is not one entry for each "
+        "token. Read it with a Hook."
+    )
+
+
+def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length

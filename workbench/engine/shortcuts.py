@@ -1,0 +1,192 @@
+"""Each shortcut of the engine, tried against the plain forward pass on the user's model before it is first taken."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..anatomy.probing import agree, made_up_tokens, main_output, run_on, takes, text_config, tolerance, undisturbed
+from ..anatomy.sites import Anatomy, AttentionFunction, NotFoundError
+from ..anatomy.taps import Taps
+from ..anatomy.variables import Point, V
+from ..hooks.passes import Wiring
+from .batches import Bank, Row, packed_batch, plain_batch
+from .forward import Logits, forward, is_out_of_memory, own_wiring, skip_block
+
+# Longer rows fill a batch by themselves. The cap also keeps a batch below the 8,192 tokens past which Llama 4 scales
+# attention by a token's place in the batch rather than by its position.
+MOST_PACKED = 4096
+
+
+@dataclass
+class Findings:
+    faults: dict[str, str | None] = field(default_factory=dict)
+    earliest: dict[int, np.ndarray] = field(default_factory=dict)
+    plain: Tensor | None = None
+
+
+_findings: WeakKeyDictionary[Anatomy, Findings] = WeakKeyDictionary()
+
+
+class Shortcuts:
+    NAMES = ("packing", "late_start", "few_positions", "few_logits", "faster_kernels", "left_padding")
+
+    def __init__(self, model: nn.Module, anatomy: Anatomy) -> None:
+        self.model, self.anatomy = model, anatomy
+        self._found = _findings.setdefault(anatomy, Findings())
+
+    def allows(self, name: str) -> bool:
+        return self.fault(name) is None
+
+    def fault(self, name: str) -> str | None:
+        """Why a shortcut is not taken on this model, or None if it is."""
+        if name not in self._found.faults:
+            try:
+                is_same = undisturbed(self.model, getattr(self, f"_try_{name}"))
+                self._found.faults[name] = None if is_same else "it changes the output"
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                self._found.faults[name] = str(error) if isinstance(error, NotFoundError) else f"it raised {error!r}"
+        return self._found.faults[name]
+
+    @property
+    def earliest(self) -> dict[int, np.ndarray]:
+        """For the layers with a window or chunks: the first position that each position sees."""
+        return self._found.earliest
+
+    @property
+    def longest_packed(self) -> int:
+        config = text_config(self.model)
+        limits = [MOST_PACKED, context_length(self.model) or MOST_PACKED]
+        # LongRoPE switches its frequencies by the longest row of the batch.
+        rope = getattr(config, "rope_parameters", None) or {}
+        for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+            if parameters.get("rope_type") == "longrope":
+                limits.append(
+                    parameters.get("original_max_position_embeddings") or config.original_max_position_embeddings
+                )
+        return min(limits)
+
+    def _probe(self) -> tuple[np.ndarray, Tensor]:
+        """Two rows that begin alike, and the plain model's output for them."""
+        ids = made_up_tokens(self.model, 2, 9)
+        ids[1, :4] = ids[0, :4]
+        if self._found.plain is None:
+            self._found.plain = main_output(run_on(self.model, ids)).cpu()
+        return ids.cpu().numpy(), self._found.plain
+
+    def _run_plain(self, wiring: Wiring | None = None, **options: Any) -> Any:
+        rows = [Row(sample, ids) for sample, ids in enumerate(self._probe()[0])]
+        batch = plain_batch(rows, made_up_tokens(self.model, 1, 1).device)
+        return forward(self.model, self.anatomy, batch, wiring or Wiring(), **options)[0]
+
+    def _matches(self, output: Tensor, select: Callable[[Tensor], Tensor] = lambda x: x) -> bool:
+        return agree(output, select(self._probe()[1]), tolerance(self.model))
+
+    def _try_faster_kernels(self) -> bool:
+        return self._matches(self._run_plain(faster_kernels=True))
+
+    def _try_packing(self) -> bool:
+        anatomy = self.anatomy
+        _require(anatomy.causal and bool(anatomy.blocks), "tokens see later tokens, or the model has no blocks")
+        for layer in range(len(anatomy.blocks)):
+            site = anatomy.sites.get(Point(V.QUERY_STATES, layer))
+            is_mlp = (
+                Point(V.MLP_RESIDUAL, layer) in anatomy.sites and Point(V.ATTN_RESIDUAL, layer) not in anatomy.sites
+            )
+            _require(
+                isinstance(site, AttentionFunction) or is_mlp, "a block mixes tokens outside the attention interface"
+            )
+        self._found.earliest = self._windows()
+        ids, device = self._probe()[0], made_up_tokens(self.model, 1, 1).device
+        first = packed_batch([Row(0, ids[0, :3])], device, Bank(), self.earliest)
+        assert first.packing is not None
+        first.packing.keep = np.arange(2)
+        forward(self.model, anatomy, first, Wiring())
+        # One row on its own, one that goes on from the bank, and one that goes on from that.
+        rows = [Row(0, ids[1, :6]), Row(1, ids[0], np.arange(2)), Row(2, ids[1], np.array([0, 1, 8, 9]))]
+        output, _ = forward(
+            self.model, anatomy, packed_batch(rows, device, first.packing.kept, self.earliest), Wiring()
+        )
+        return output is not None and self._matches(output[0], lambda x: torch.cat([x[1, :6], x[0, 2:], x[1, 4:]]))
+
+    def _windows(self) -> dict[int, np.ndarray]:
+        """Read them off the masks that the model builds for its longest row, with every block skipped."""
+        length, masks = self.longest_packed, {}
+
+        def watch(layer: int, forward: Any, *args: Any, **kwargs: Any) -> Any:
+            for given in (*args, *kwargs.values()):
+                if isinstance(given, Tensor) and given.shape == (1, 1, length, length):
+                    masks[layer] = given
+            if layer == len(self.anatomy.blocks) - 1:
+                raise _AllSeenError
+            return skip_block(self.anatomy, layer, forward, *args, **kwargs)
+
+        taps = Taps(self.model, {}, (1, length), lambda _, x: x)
+        taps.wrappers = {path: partial(watch, layer) for layer, path in enumerate(self.anatomy.blocks)}
+        try:
+            with taps.installed():
+                run_on(self.model, made_up_tokens(self.model, 1, length))
+        except _AllSeenError:
+            pass
+        distinct = {id(mask): mask for mask in masks.values()}
+        earliest = {key: _earliest_visible(mask[0, 0]) for key, mask in distinct.items()}
+        return {layer: earliest[id(mask)] for layer, mask in masks.items() if earliest[id(mask)].any()}
+
+    def _try_late_start(self) -> bool:
+        _require(self.anatomy.has(V.PRE_BLOCK), "the model has no blocks")
+        _require(not self.anatomy.shares_state, "its blocks hand on more than the stream")
+        point = Point(V.PRE_BLOCK, self.anatomy.layers(V.PRE_BLOCK)[-1])
+        sites, streams = {point: self.anatomy.sites[point]}, []
+        self._run_plain(own_wiring(sites, lambda x, _: streams.append(x.clone())), until=[point])
+        return self._matches(self._run_plain(own_wiring(sites, lambda *_: streams[0]), start=point.layer))
+
+    def _try_few_positions(self) -> bool:
+        _require(self.anatomy.head is not None, "the unembedding is not a module of its own")
+        tokens = torch.tensor([8, 17, 3])
+        return self._matches(self._run_plain(logits=Logits(tokens)), lambda x: x.flatten(0, 1)[tokens])
+
+    def _try_few_logits(self) -> bool:
+        head = self.model.get_submodule(self.anatomy.head or "")
+        _require(type(head) is nn.Linear and not head.weight.is_meta, "the unembedding is not a plain linear layer")
+        tokens, ids = torch.tensor([8, 17, 3]), torch.arange(min(len(head.weight), 64)).flip(0)[::2]
+        return self._matches(self._run_plain(logits=Logits(tokens, ids)), lambda x: x.flatten(0, 1)[tokens][:, ids])
+
+    def _try_left_padding(self) -> bool:
+        ids = torch.from_numpy(self._probe()[0]).to(made_up_tokens(self.model, 1, 1).device)
+        ids[1], mask = ids[1].roll(3), torch.ones_like(ids)
+        mask[1, :3] = 0
+        positions = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)} if takes(self.model, "position_ids") else {}
+        output = main_output(run_on(self.model, ids, attention_mask=mask, **positions))
+        return self._matches(output[1, 3:], lambda x: x[1, :6])
+
+
+class _AllSeenError(Exception):
+    pass
+
+
+def context_length(model: nn.Module) -> int | None:
+    config = text_config(model)
+    lengths = (
+        getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    )
+    return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+
+
+def _require(condition: bool, reason: str) -> None:
+    if not condition:
+        raise NotFoundError(reason)
+
+
+def _earliest_visible(mask: Tensor) -> np.ndarray:
+    visible = (mask if mask.dtype == torch.bool else mask == 0).cpu().numpy()
+    earliest, positions = visible.argmax(1), np.arange(len(visible))
+    is_band = np.array_equal(visible, (positions >= earliest[:, None]) & np.tri(len(visible), dtype=bool))
+    _require(is_band, "its attention mask is neither causal nor a window")
+    return earliest

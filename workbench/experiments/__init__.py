@@ -1,0 +1,1 @@
+"""The calls that researchers make: each takes a model and texts, and returns labelled arrays."""

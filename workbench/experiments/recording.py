@@ -1,0 +1,196 @@
+"""Capture during generation: keep what each step computes, then follow the returned sequences back through the steps."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import xarray as xr
+from torch import Tensor
+from transformers import LogitsProcessorList
+
+from ..anatomy.attention import cache_among
+from ..anatomy.overrides import wrapped
+from ..anatomy.probing import transformer_in
+from ..anatomy.variables import SCORES, Point, V
+from ..engine.reading import rows_of
+from ..hooks.context import HookContext
+from ..hooks.hook import Edit
+from ..hooks.passes import LOSS
+from ..hooks.scope import for_this_call
+from ..hooks.state import changed_state, state
+from ..hooks.tokens import History, Tokens
+from .inputs import Sample
+from .layout import Layout, Table
+
+_LOGITS = Point(V.LOGITS)
+
+
+@dataclass(eq=False)
+class _Step:
+    """One forward pass, over the columns from `start` of the padded sequences. Values are (row, column, ...)."""
+
+    tokens: Tokens
+    start: int
+    stop: int
+    values: dict[Point, Tensor] = field(default_factory=dict)
+
+
+class Recorder:
+    def __init__(self, model: Any, layout: Layout) -> None:
+        self.model, self.layout = model, layout
+        self.steps: list[_Step] = []
+        self._last_call: dict[str, Any] = {}
+        # A token's loss needs the next token, which is not known yet: it is worked out from the logits afterwards.
+        self._points = list(dict.fromkeys(_LOGITS if point == LOSS else point for point in layout.sites))
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        self._history = state.get().history
+        layers: dict[str, list[int]] = defaultdict(list)
+        for point in self._points:
+            layers[point.variable] += [] if point.layer is None else [point.layer]
+        readers = [Edit(variable, self._keep, layers[variable] or None) for variable in layers]
+        with for_this_call(readers, self.model), wrapped(transformer_in(self.model), "forward", self._note_call):
+            yield
+
+    def _note_call(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if state.get().history is self._history:  # another thread may be generating too
+            self._last_call = kwargs
+        return forward(*args, **kwargs)
+
+    def _keep(self, x: Tensor, ctx: HookContext) -> None:
+        tokens = ctx.tokens
+        if not self.steps or self.steps[-1].tokens is not tokens:
+            stop = tokens.key_positions.shape[1]
+            start = stop - tokens.shape[1]
+            # Without a cache, each step goes over all the columns again.
+            self.steps.append(_Step(tokens, self.steps[-1].stop if self.steps and not start else start, stop))
+        step = self.steps[-1]
+        x = rows_of(self.layout.anatomy, ctx.variable, x, tokens.shape).unflatten(0, tokens.shape)
+        x = x[:, tokens.shape[1] - (step.stop - step.start) :]
+        step.values[Point(ctx.variable, ctx.layer)] = _by_key_position(x, ctx) if ctx.variable in SCORES else x.clone()
+
+    def dataset(
+        self,
+        results: Sequence[tuple[Sample, np.ndarray]],
+        sequences: Tensor,
+        prompt_mask: Tensor,
+        beams: Tensor | None,
+        first_number: int,
+    ) -> xr.Dataset:
+        """`results` has the prompt and new tokens of each row of `sequences`; `beams` the row that it was at each step."""
+        width, recorded = prompt_mask.shape[1], self.steps
+        ends = np.array([width + len(new) for _, new in results])
+        finals = self._read_last_tokens(results, sequences, prompt_mask, beams is not None, int(ends.max()))
+        # Assisted decoding takes tokens back, so a later step replaces an earlier one.
+        step_of = {column: step for step in recorded for column in range(step.start, step.stop)}
+        final_of = {column: step for step in finals for column in range(step.start, step.stop)}
+        rows_at = None if beams is None else beams.cpu().numpy()
+
+        samples = [
+            Sample(first_number + row, np.concatenate([prompt.ids, new]), {})
+            for row, (prompt, new) in enumerate(results)
+        ]
+        table = Table(self.layout, samples, [np.arange(len(sample.ids)) for sample in samples])
+        wanted: dict[_Step, list[tuple[int, int, int, int]]] = defaultdict(list)
+        for row, sample in enumerate(samples):
+            for position in range(len(sample.ids)):
+                column = ends[row] - len(sample.ids) + position
+                is_final = column == ends[row] - 1 and column in final_of
+                step = final_of[column] if is_final else step_of[column]
+                source = row if is_final or rows_at is None else rows_at[row, max(0, column - width + 1)]
+                following = sample.ids[position + 1] if position + 1 < len(sample.ids) else -1
+                wanted[step].append((table.starts[row] + position, source, column - step.start, following))
+        for step, entries in wanted.items():
+            self._fill(table, step, *np.array(entries).T.copy())
+        return table.dataset(
+            generated=np.concatenate(
+                [np.arange(len(s.ids)) >= len(p.ids) for s, (p, _) in zip(samples, results, strict=True)]
+            ),
+            prompt=np.repeat([prompt.number for prompt, _ in results], table.counts),
+        ).pipe(_with_keys_to_each_end)
+
+    def _fill(
+        self,
+        table: Table,
+        step: _Step,
+        rows: np.ndarray,
+        sources: np.ndarray,
+        columns: np.ndarray,
+        following: np.ndarray,
+    ) -> None:
+        for point in self.layout.sites:
+            values = step.values[_LOGITS if point == LOSS else point][sources, columns]
+            if point == LOSS:
+                targets = torch.tensor(following, device=values.device)
+                values = F.cross_entropy(values.float(), targets, reduction="none", ignore_index=-1).where(
+                    targets >= 0, torch.nan
+                )
+            table.put(point, rows, values[..., : max(table.counts)] if point.variable in SCORES else values)
+
+    def _read_last_tokens(
+        self,
+        results: Sequence[tuple[Sample, np.ndarray]],
+        sequences: Tensor,
+        prompt_mask: Tensor,
+        is_beam: bool,
+        stop: int,
+    ) -> list[_Step]:
+        """Generation ends without reading its last token. These are the steps that do."""
+        recorded, call, self.steps = self.steps, self._last_call, []
+        last, cache, mask = recorded[-1], cache_among((), call), call.get("attention_mask")
+        takes_one_more = not is_beam and last.stop == stop - 1 and cache is not None and not cache.is_compileable
+        if takes_one_more and last.stop - last.start == 1 and (mask is None or mask.ndim == 2):
+            call = call | {"input_ids": sequences[:, stop - 1 : stop]}
+            if mask is not None and mask.shape[1] == last.stop:
+                call["attention_mask"] = F.pad(mask, (0, 1), value=1)
+            if call.get("position_ids") is not None:
+                call["position_ids"] = call["position_ids"] + 1
+            transformer_in(self.model)(**call)
+        else:
+            # The cache of a finished beam is gone, and a static one is full: go through the sequences again, step by step.
+            with changed_state(history=History(prompt_mask.bool(), [prompt.number for prompt, _ in results])):
+                self._retrace(sequences.clamp(min=0), prompt_mask, stop)
+        return self.steps
+
+    def _retrace(self, sequences: Tensor, prompt_mask: Tensor, stop: int) -> None:
+        def force(ids: Tensor, scores: Tensor) -> Tensor:
+            token = sequences[:, min(ids.shape[1], stop - 1), None].to(scores.device)
+            return torch.full_like(scores, -torch.inf).scatter_(1, token, 0)
+
+        width = prompt_mask.shape[1]
+        self.model.generate(
+            input_ids=sequences[:, :width],
+            attention_mask=prompt_mask,
+            max_new_tokens=stop - width + 1,
+            logits_processor=LogitsProcessorList([force]),
+            use_cache=self._last_call.get("use_cache", True),
+            **_PLAIN,
+        )
+
+
+_PLAIN = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "eos_token_id": None, "disable_compile": True}
+
+
+def _by_key_position(scores: Tensor, ctx: HookContext) -> Tensor:
+    """Scores (row, column, head, key) with each key at its position: padding goes, and keys that a cache dropped return."""
+    size = ctx.tokens.key_positions.shape[1]
+    unseen = {V.ATTN_PROBS: 0.0, V.POST_MASK_ATTN_WEIGHTS: -torch.inf}.get(V(ctx.variable), torch.nan)
+    index = ctx.key_positions.where(ctx.key_positions >= 0, size)[:, None, None].expand_as(scores)
+    return scores.new_full((*scores.shape[:-1], size + 1), unseen).scatter_(-1, index, scores)[..., :size]
+
+
+def _with_keys_to_each_end(acts: xr.Dataset) -> xr.Dataset:
+    """A key that did not exist yet is as good as masked. Past a sample's end there is none."""
+    if V.POST_MASK_ATTN_WEIGHTS in acts:
+        _, inverse, lengths = np.unique(acts["sample"], return_inverse=True, return_counts=True)
+        keys, scores = np.arange(acts.sizes["key"]), acts[V.POST_MASK_ATTN_WEIGHTS].values
+        is_there = ~np.isnan(scores[..., :1])  # not a layer or head that the model lacks
+        scores[is_there & (keys > acts["position"].values[:, None, None])] = -np.inf
+        np.copyto(scores, np.nan, where=keys >= lengths[inverse, None, None])
+    return acts
