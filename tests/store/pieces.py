@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from hypothesis import settings
 
 from workbench.store import StoreWriter, label_variable
 
@@ -69,3 +70,8 @@ def assert_same(actual: xr.Dataset, expected: xr.Dataset) -> None:
     for name, variable in expected.variables.items():
         assert (actual.variables[name].dims, actual.variables[name].dtype) == (variable.dims, variable.dtype), name
         np.testing.assert_array_equal(actual.variables[name].values, variable.values, err_msg=ascii(name), strict=True)
+
+
+def quick(examples: int) -> settings:
+    """Hypothesis settings that give the same examples on every run."""
+    return settings(max_examples=examples, derandomize=True, deadline=None, database=None)

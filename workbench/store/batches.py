@@ -63,7 +63,7 @@ def _choose_layers(array: xr.DataArray, layer: int | Sequence[int] | None) -> xr
     held = np.atleast_1d(array["layer"].values).tolist() if "layer" in array.coords else []
     for wanted in np.atleast_1d(layer).tolist():
         if wanted not in held:
-            raise unknown_name(f"layer of {array.name!r} numbered", wanted, held)
+            raise KeyError(f"{array.name!r} has no layer {wanted!r}. Its layers are {held}.")
     return array.sel(layer=np.asarray(layer)) if "layer" in array.dims else array
 
 

@@ -74,19 +74,20 @@ def _lay_out(
 
     def scale(dim: str, size: int) -> h5py.Dataset:
         if dim not in scales:
-            scales[dim] = h5.create_dataset(_hdf5_name(dim), (size,), "f4")
+            scales[dim] = h5.create_dataset(dim, (size,), "f4")
             scales[dim].make_scale(f"{_BARE_DIM}{size:10d}")
         return scales[dim]
 
     # Index coordinates first: they are the scales that the others refer to.
     for name in sorted(columns, key=lambda name: schema.fields[name].dims != [name]):
         column, field = columns[name], schema.fields[name]
-        dataset, offset = _place(h5, image, _hdf5_name(name), column.stored, column.kind)
-        place, dims, attrs = [column.kind, offset], field.dims, dict(field.attrs)
+        safe_name, dims = _hdf5_name(name), [_hdf5_name(dim) for dim in field.dims]
+        dataset, offset = _place(h5, image, safe_name, column.stored, column.kind)
+        place, attrs = [column.kind, offset], dict(field.attrs)
         if column.table is not None:
-            _, table_offset = _place(h5.require_group(".tables"), image, _hdf5_name(name), column.table, "uint8")
+            _, table_offset = _place(h5.require_group(".tables"), image, safe_name, column.table, "uint8")
             place += [table_offset, column.table.size]
-            attrs["text_table"] = f".tables/{_hdf5_name(name)}"
+            attrs["text_table"] = f".tables/{safe_name}"
         elif column.kind == "chars":
             place.append(column.stored.shape[-1])
             dims = [*dims, f".chars{column.stored.shape[-1]}"]
@@ -94,9 +95,9 @@ def _lay_out(
         elif column.kind == "bool":
             attrs["dtype"] = "bool"  # xarray's convention: netCDF has no bool
         _set_attrs(dataset, attrs)
-        if dims == [name]:
-            dataset.make_scale(_hdf5_name(name))
-            scales[name] = dataset
+        if dims == [safe_name]:
+            dataset.make_scale(safe_name)
+            scales[safe_name] = dataset
         else:
             for axis, (dim, size) in enumerate(zip(dims, column.stored.shape, strict=True)):
                 h5py.h5ds.attach_scale(dataset.id, scale(dim, size).id, axis)
@@ -130,9 +131,10 @@ def _hdf5_type(kind: str, raw: np.dtype) -> h5py.h5t.TypeID:
 
 
 def _hdf5_name(name: str) -> str:
-    """Percent-encode what HDF5 or netCDF would misread, such as `/` and spaces. The index keeps the true name."""
-    if name.startswith(".chars") and name[6:].isdigit():
-        return name
+    """Percent-encode what HDF5 or netCDF would misread, such as `/` and spaces. The index keeps the true name.
+
+    No result starts with a dot, which leaves such names for the format's own use.
+    """
     quoted = quote(name, safe="", errors="surrogatepass")
     return "%2E" + quoted[1:] if quoted.startswith(".") else quoted or "%"
 

@@ -84,7 +84,7 @@ class StoreWriter:
             self._thread.start()
         except BaseException as error:
             self._lock.release()
-            raise self._explained(error) from error.__cause__
+            raise self._explained(error)  # noqa: B904  (it is `error` itself, or has `error` as its cause)
         return self
 
     def append(self, piece: xr.Dataset, digest: str) -> None:

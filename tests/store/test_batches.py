@@ -1,0 +1,65 @@
+"""Shuffled batches: each row once, with its own labels, from every form of activations."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.store.pieces import make_pieces, write
+from workbench.store import batches, shuffled_batches
+
+
+@pytest.mark.parametrize("fetch", [1, 1 << 20])
+def test_each_row_comes_once_with_its_labels(acts, in_memory, monkeypatch, fetch):
+    monkeypatch.setattr(batches, "_FETCH_BYTES", fetch)
+    epoch = list(shuffled_batches(acts, "post_mlp", batch_size=5, layer=5, labels=["sample", "position", "topic"]))
+    assert [tuple(batch[0].shape) for batch in epoch] == [(5, 4), (5, 4), (5, 4), (2, 4)]
+    seen = set()
+    for batch in epoch:
+        for values, sample, position, topic in zip(*batch, strict=True):
+            row = in_memory.wb.select(sample=int(sample), position=int(position))
+            assert torch.equal(values, torch.from_numpy(row.post_mlp.values[1, 0]))
+            assert topic == row.topic.item()
+            seen.add((int(sample), int(position)))
+    assert len(seen) == 17
+
+
+def test_the_seed_alone_decides_the_order(store, in_memory):
+    def rows(acts, **options):
+        return torch.cat(list(shuffled_batches(acts, "post_mlp", **options)))
+
+    first, second = rows(store, batch_size=4, epochs=2).split(17)
+    assert first.shape == (17, 2, 4)
+    assert torch.equal(first, rows(in_memory, batch_size=7))
+    assert not torch.equal(first, second)
+    assert not torch.equal(first, rows(str(store), batch_size=4, seed=1))
+    assert torch.equal(first[:16], rows(store, batch_size=4, drop_last=True))
+
+
+def test_a_batch_draws_on_the_whole_store(tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, "_FETCH_BYTES", 1)
+    path = write(tmp_path / "acts", [piece[["post_mlp"]] for piece in make_pieces([[100]] * 8)])
+    _, samples = next(shuffled_batches(path, "post_mlp", batch_size=100, labels="sample"))
+    assert len(samples.unique()) == 8
+
+
+def test_selections_and_pooled_activations(acts):
+    for source in (acts.wb.select(position=-1), acts.wb.pool("mean")):
+        [(values, samples)] = shuffled_batches(source.sel(layer=[2]), "post_mlp", batch_size=9, labels="sample")
+        np.testing.assert_array_equal(values, source.post_mlp.values[0, samples], strict=True)
+    assert next(shuffled_batches(acts, "post_mlp", batch_size=3, layer=[5])).shape == (3, 1, 4)
+    assert next(shuffled_batches(acts, "unreduced_loss", batch_size=3)).shape == (3,)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"variable": "post_mpl"}, "Did you mean 'post_mlp'"),
+        ({"labels": "topics"}, "Did you mean 'topic'"),
+        ({"layer": 3}, "no layer 3.*2, 5"),
+        ({"variable": "model.norm", "layer": 2}, "no layer 2"),
+        ({"batch_size": 0}, "batch_size must be at least 1"),
+    ],
+)
+def test_bad_arguments_fail_at_the_call(in_memory, options, message):
+    with pytest.raises((KeyError, ValueError), match=message):
+        shuffled_batches(in_memory, **{"variable": "post_mlp", "batch_size": 2, **options})
