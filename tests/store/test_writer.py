@@ -7,8 +7,9 @@ import threading
 import pytest
 
 from tests.store.pieces import ORIGIN, assert_same, make_pieces, write
-from workbench.store import StoreError, StoreWriter, concat, open_store
+from workbench.store import StoreError, StoreWriter, concat, open_store, shard
 from workbench.store import writer as writer_module
+from workbench.store.manifest import write_atomically
 
 
 def contents(folder):
@@ -23,22 +24,18 @@ def write_then_interrupt(path, pieces, **options):
 
 
 @pytest.fixture
-def fill_disk_after(monkeypatch):
-    """Makes the disk report that it is full from some shard on."""
+def fill_disk_at(monkeypatch):
+    """Makes the disk report that it is full partway through the shard of some number, and only then."""
 
-    def fill(shards):
-        write_shard, calls = writer_module.write_shard, iter(range(shards))
+    def fill(number):
+        def parts_until_full(file, parts):
+            yield from parts
+            if f"-{number:06d}-" in file.name:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-        def full(_):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-        def write_or_fail(*arguments):
-            with monkeypatch.context() as patch:
-                if next(calls, None) is None:
-                    patch.setattr(os, "fsync", full)
-                return write_shard(*arguments)
-
-        monkeypatch.setattr(writer_module, "write_shard", write_or_fail)
+        monkeypatch.setattr(
+            shard, "write_atomically", lambda file, parts: write_atomically(file, parts_until_full(file, parts))
+        )
 
     return fill
 
@@ -140,27 +137,27 @@ def test_an_overwrite_shows_only_when_it_has_finished(store, in_memory):
     assert (store / "notes.txt").exists()
 
 
-def test_a_failed_overwrite_keeps_the_old_bytes(store, fill_disk_after):
+def test_a_failed_overwrite_keeps_the_old_bytes(store, fill_disk_at):
     before = contents(store)
     write_then_interrupt(store, make_pieces(seed=1), overwrite=True)
     assert contents(store) == before
-    fill_disk_after(1)
+    fill_disk_at(1)
     with pytest.raises(OSError, match=r"disk is full.*old store is unchanged"):
         write(store, make_pieces(seed=1), overwrite=True)
     assert contents(store) == before
 
 
-def test_a_full_disk_is_explained_and_loses_nothing(tmp_path, fill_disk_after):
-    fill_disk_after(1)
+def test_a_full_disk_is_explained_and_loses_nothing(tmp_path, fill_disk_at):
+    fill_disk_at(1)
     with pytest.raises(OSError, match=r"disk is full.*2 samples committed are safe.*resume=True") as raised:
         write(tmp_path / "acts", make_pieces())
     assert raised.value.errno == errno.ENOSPC
     assert_same(open_store(tmp_path / "acts"), make_pieces()[0])
-    assert not list((tmp_path / "acts").glob("*.tmp"))
+    assert len(list((tmp_path / "acts").glob("*.h5*"))) == 1
 
 
-def test_a_failure_stops_an_endless_capture(tmp_path, fill_disk_after):
-    fill_disk_after(0)
+def test_a_failure_stops_an_endless_capture(tmp_path, fill_disk_at):
+    fill_disk_at(0)
     with pytest.raises(OSError, match="disk is full"), StoreWriter(tmp_path / "acts", ORIGIN) as writer:  # noqa: PT012
         while True:
             writer.append(make_pieces()[0], "")

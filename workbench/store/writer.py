@@ -1,15 +1,17 @@
-"""Writing a store: who may write where, the background thread, and what each kind of ending leaves behind.
+"""Writing a store: who may write where, the background threads, and what each kind of ending leaves behind.
 
-A piece becomes a shard (`shard.write_shard`) and then a line of the index (`manifest.commit`). A kill between the two
-leaves a file that no reader sees and that the next writer deletes.
+A piece becomes a shard (`shard.write_shard`, two at a time) and then a line of the index (`manifest.commit`, in order).
+A kill between the two leaves a file that no reader sees and that the next writer deletes.
 """
 
 import errno
+import itertools
 import json
 import os
 import queue
 import threading
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,17 +22,20 @@ import filelock
 import xarray as xr
 
 from .errors import StoreError
-from .manifest import LOCK, MANIFEST, Index, Manifest, commit, is_blank, sweep
+from .manifest import LOCK, MANIFEST, Entry, Index, Manifest, commit, is_blank, sweep
 from .precision import check_dtype, presented_dtype
 from .reader import check_shards
-from .schema import Schema
+from .schema import Schema, row_dim
 from .shard import write_shard
 
-_PIECES_HELD = 2  # one being written and one waiting; `append` blocks beyond that, so memory stays constant
+# One piece is encoded while the other waits for the disk. `append` blocks beyond that, so memory stays constant.
+_PIECES_HELD = 2
+
+_Written = tuple[Entry, Schema]
 
 
 class StoreWriter:
-    """Appends pieces to a store from a background thread.
+    """Appends pieces to a store in the background.
 
         with StoreWriter("acts", origin={"model": "gpt2"}, resume=True) as writer:
             for piece, digest in pieces(skip=writer.samples):
@@ -64,9 +69,10 @@ class StoreWriter:
         self._shards = 0
         self._failure: BaseException | None = None
         self._is_new = self._is_replacing = self._made_folder = self._succeeded = False
-        self._pieces: queue.SimpleQueue[tuple[xr.Dataset, str] | None] = queue.SimpleQueue()
+        self._pool = ThreadPoolExecutor(_PIECES_HELD, "workbench-store-shard")
+        self._pending: queue.SimpleQueue[Future[_Written] | None] = queue.SimpleQueue()
         self._room = threading.Semaphore(_PIECES_HELD)  # not the queue's own bound: the closing None must never wait
-        self._thread = threading.Thread(target=self._write_pieces, name="workbench-store-writer", daemon=True)
+        self._thread = threading.Thread(target=self._commit_in_order, name="workbench-store-commit", daemon=True)
         self._lock = filelock.FileLock(self.path / LOCK, blocking=False, thread_local=False)
         self._existing()
 
@@ -81,6 +87,7 @@ class StoreWriter:
             ) from None
         try:
             self._begin()
+            self._numbers = itertools.count(self._shards)
             self._thread.start()
         except BaseException as error:
             self._lock.release()
@@ -93,13 +100,15 @@ class StoreWriter:
             raise self._failure
         if not self._thread.is_alive():
             raise RuntimeError("A StoreWriter takes pieces only inside its `with` block.")
-        self._room.acquire()
-        self._pieces.put((piece, digest))
+        if piece.sizes[row_dim(piece)]:
+            self._room.acquire()
+            name = self._manifest.shard_name(next(self._numbers))
+            self._pending.put(self._pool.submit(self._write, piece, name, digest))
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         self._succeeded = error is None
         # The thread does the closing too, so a second interrupt while we wait here cannot leave it half done.
-        self._pieces.put(None)
+        self._pending.put(None)
         self._thread.join()
         if self._failure is None or self._failure is error:
             return
@@ -136,50 +145,49 @@ class StoreWriter:
             index = Index.read(self.path, existing)
             check_shards(self.path, index.entries)
             os.truncate(self.path / existing.index_name, index.size)
-            sweep(self.path, {existing.index_name, *(entry.file for entry in index.entries)})
+            self._keep_committed(existing, index)
             self._manifest, self._schema, self._shards = existing, index.schema, len(index.entries)
             self.samples = sum(entry.samples for entry in index.entries)
             self.digest = index.entries[-1].digest if index.entries else ""
             return
         if existing is not None:
-            self._keep_only(existing)  # a killed overwrite may have left much behind
+            self._keep_generation(existing)  # a killed overwrite may have left much behind
         (self.path / self._manifest.index_name).touch()
         if existing is None:
             self._manifest.write(self.path)
 
-    def _write_pieces(self) -> None:
-        while (item := self._pieces.get()) is not None:
-            if self._failure is None:  # after a failure, later pieces would leave a gap in the samples
-                try:
-                    self._write(*item)
-                except Exception as error:
-                    self._failure = self._explained(error)
-            del item
+    def _write(self, piece: xr.Dataset, name: str, digest: str) -> _Written:
+        schema, dtype = Schema.of(piece), self._manifest.dtype
+        for variable, field in schema.fields.items():
+            if field.dtype.startswith("float") and not field.is_coord:
+                schema.fields[variable] = replace(field, dtype=presented_dtype(dtype))
+        return write_shard(self.path / name, piece, schema, dtype, self._manifest.attrs, digest), schema
+
+    def _commit_in_order(self) -> None:
+        while (pending := self._pending.get()) is not None:
+            try:
+                entry, schema = pending.result()
+                if self._failure is None:  # after a failure, later pieces would leave a gap in the samples
+                    self._commit(entry, schema)
+            except Exception as error:
+                self._failure = self._failure or self._explained(error)
             self._room.release()
         try:
+            self._pool.shutdown()
             self._end()
         except Exception as error:
             self._failure = self._failure or self._explained(error)
         finally:
             self._lock.release()
 
-    def _write(self, piece: xr.Dataset, digest: str) -> None:
-        own = Schema.of(piece)
-        if not piece.sizes[own.row_dim]:
-            return
-        presented = presented_dtype(self._manifest.dtype)
-        for name, field in own.fields.items():
-            if field.dtype.startswith("float") and not field.is_coord:
-                own.fields[name] = replace(field, dtype=presented)
+    def _commit(self, entry: Entry, own: Schema) -> None:
         schema = self._schema.merged(own) if self._schema else own
         if self._manifest.shards is not None:  # a finished store grows again
             self._manifest = replace(self._manifest, shards=None)
             self._manifest.write(self.path)
-        file = self.path / self._manifest.shard_name(self._shards)
-        entry = write_shard(file, piece, own, self._manifest.dtype, self._manifest.attrs, digest)
         commit(self.path, self._manifest, entry, schema if schema != self._schema else None)
         self._schema, self._shards = schema, self._shards + 1
-        self.samples, self.digest = self.samples + entry.samples, digest
+        self.samples, self.digest = self.samples + entry.samples, entry.digest
 
     def _end(self) -> None:
         try:
@@ -187,11 +195,16 @@ class StoreWriter:
                 replace(self._manifest, shards=self._shards).write(self.path)
             elif self._is_new and not self._shards:
                 self._remove()
+            elif not self._is_replacing:
+                self._keep_committed(self._manifest, Index.read(self.path, self._manifest))
         finally:
             if self._is_replacing:
-                self._keep_only(Manifest.read(self.path))
+                self._keep_generation(Manifest.read(self.path))
 
-    def _keep_only(self, manifest: Manifest) -> None:
+    def _keep_committed(self, manifest: Manifest, index: Index) -> None:
+        sweep(self.path, {manifest.index_name, *(entry.file for entry in index.entries)})
+
+    def _keep_generation(self, manifest: Manifest) -> None:
         sweep(self.path, {file.name for file in self.path.glob(f"{manifest.generation}*")})
 
     def _remove(self) -> None:
