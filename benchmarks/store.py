@@ -99,8 +99,8 @@ def random_rows(folder: Path, pieces: list[xr.Dataset], batch_size: int) -> list
         def h5py_rows(rows: np.ndarray) -> np.ndarray:
             return contiguous[np.sort(rows)]  # h5py takes only ascending rows; it is not charged for unsorting them
 
-        def batches(**options: str) -> Iterable:
-            return shuffled_batches(acts, "post_mlp", batch_size=batch_size, **options)
+        def batches(labels: str | tuple[()] = ()) -> Iterable:
+            return shuffled_batches(acts, "post_mlp", batch_size=batch_size, labels=labels)
 
         array, picks = acts.post_mlp, []
         for (values, sample), (_, position) in zip(batches(labels="sample"), batches(labels="position"), strict=True):
