@@ -37,7 +37,9 @@ class Description:
         tables = tables.replace("<td>", '<td style="text-align: left">').replace(
             "<th>", '<th style="text-align: left">'
         )
-        return f"<p><b>{html.escape(self.name)}</b></p>{tables}{''.join(f'<p>{html.escape(n)}</p>' for n in self._notes())}"
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
+        # The classes keep Jupyter from reading a $ in a name as the start of a formula.
+        return f'<div class="tex2jax_ignore mathjax_ignore"><b>{html.escape(self.name)}</b>{tables}{notes}</div>'
 
     def _tables(self) -> list[pd.DataFrame]:
         found = {
@@ -45,7 +47,7 @@ class Description:
         }
         missing = {str(variable): {"missing, because": reason} for variable, reason in self.missing.items()}
         parts = {
-            part: {"parameters": f"{count:,}", "size": f"{size / 1e6:,.1f} MB"}
+            part: {"parameters": f"{count:,}", "size": f"{int(size) / 1e6:,.1f} MB"}
             for part, count, size in (*self.parts.itertuples(), ("total", *self.parts.sum()))
         }
         return [pd.DataFrame.from_dict(table, orient="index") for table in (found, missing, parts) if table]

@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import nn
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers.utils import cached_file
 
 from .hooks.scope import accept_pctx
 
@@ -71,7 +72,7 @@ def _from_pretrained(name: str, dtype: Any, device: Any, source: dict[str, Any],
         config = options.get("config") or AutoConfig.from_pretrained(name, **source)
     except (OSError, ValueError) as error:
         raise (OSError if isinstance(error, OSError) else ValueError)(
-            f"Cannot load the model {name!r}. It must be a folder with a config.json, or a name on the Hugging Face hub "
+            f"Cannot load the model {name!r}. It must be a folder with a config.json, or a Hugging Face hub name "
             f"such as 'openai-community/gpt2'; for a gated or private model, pass token=.\nThe cause: {error}"
         ) from error
     placement = options.get("device_map", device) or "cpu"
@@ -83,6 +84,11 @@ def _from_pretrained(name: str, dtype: Any, device: Any, source: dict[str, Any],
     if dtype is None:
         dtype = torch.float32 if on_cpu and config.dtype != torch.float64 else "auto"
     model = _class_for(config).from_pretrained(name, dtype=dtype, **source, **options).eval()
+    if not Path(name).is_dir():
+        # The hub's cache keeps each commit's files in a folder named after it.
+        where = {key: value for key, value in source.items() if key in ("revision", "cache_dir", "subfolder")}
+        file = cached_file(name, "config.json", local_files_only=True, **where)
+        model.revision = Path(str(file)).parents[len(Path(where.get("subfolder", "")).parts)].name
     return model if device is None else model.to(device)
 
 

@@ -5,7 +5,6 @@ which gives our registered name to the listening thread alone. The model's own c
 stay as they are.
 """
 
-import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator
@@ -101,7 +100,7 @@ class InterfaceCall:
 
     def run(self) -> tuple[Tensor, Tensor | None]:
         """Call the function that the model was loaded with: (weighted values as b n h c, pattern or None)."""
-        function: Any = _FUNCTIONS.get(self.implementation) or _eager_function(type(self.module))
+        function: Any = _FUNCTIONS.get(self.implementation) or _eager_function(self.module)
         return function(self.module, self.query, self.key, self.value, self.mask, **self.options)
 
     def unmasked(self) -> Attention:
@@ -189,13 +188,12 @@ AttentionInterface.register(NAME, _dispatch)
 
 
 def uses_interface(module: nn.Module) -> bool:
-    return "config" in vars(module) and _eager_function(type(module)) is not None
+    return "config" in vars(module) and _eager_function(module) is not None
 
 
-@functools.cache
-def _eager_function(kind: type[nn.Module]) -> Callable[..., Any] | None:
+def _eager_function(module: nn.Module) -> Callable[..., Any] | None:
     """The model's own attention function: the fallback that its `forward` offers to the interface."""
-    forward = inspect.unwrap(kind.forward)
+    forward = inspect.unwrap(type(module).forward)
     names = getattr(getattr(forward, "__code__", None), "co_names", ())
     if ATTENTION_SETTING not in names:
         return None

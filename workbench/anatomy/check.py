@@ -111,7 +111,7 @@ class Check:
                 self._refuse([V.POST_FINAL_LAYER_NORM], None, "the unembedding does not make the logits of it")
 
     def _check_edits(self) -> None:
-        """Each variable is spoilt in a batch row of its own. NaN gets through any weights, zero-initialised ones too."""
+        """Each variable is spoilt in a batch row of its own. NaN gets through any weights, even zeros."""
         points = self._tappable()
         rows = {variable: row for row, variable in enumerate(dict.fromkeys(p.variable for p in points), start=1)}
 

@@ -116,7 +116,7 @@ def _head_finders(trace: Trace, anatomy: Anatomy) -> dict[Point, Finder]:
     while unembedding.op not in ops.PRODUCTS and len(unembedding.inputs) == 1:  # a scale, a soft cap
         unembedding = unembedding.inputs[0]
     head = _head(trace, unembedding)
-    anatomy.head = head and head.path
+    anatomy.head = None if head is None else head.path
     return {
         Point(V.POST_FINAL_LAYER_NORM): partial(_head_input, trace, head),
         Point(V.LOGITS): partial(where_made, trace, logits),

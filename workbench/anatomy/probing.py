@@ -39,7 +39,8 @@ def vocabulary_size(model: nn.Module) -> int | None:
     transformer = transformer_in(model)
     if isinstance(transformer, PreTrainedModel):
         try:
-            return transformer.get_input_embeddings().weight.shape[0]
+            embedding: Any = transformer.get_input_embeddings()
+            return embedding.weight.shape[0]
         except (NotImplementedError, AttributeError):
             pass
     return next((module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)), None)

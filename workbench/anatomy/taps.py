@@ -198,7 +198,7 @@ class Taps:
 
 
 class _Frame(TorchFunctionMode):
-    """Sees the operations in one module's own code. It steps out while that module calls others, to cost nothing there."""
+    """Sees the operations in one module's own code. It steps out while the module calls others."""
 
     def __init__(self, taps: Taps) -> None:
         super().__init__()

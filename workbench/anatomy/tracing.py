@@ -172,7 +172,7 @@ class Trace(TorchFunctionMode):
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         call = self._stack[-1]
-        if call.inputs and isinstance(output, Tensor) and output not in self._live and list(module.parameters()):
+        if call.inputs and isinstance(output, Tensor) and output not in self._live and _has_weights(module):
             self._as_one(ops.OPAQUE, [value for _, value in call.inputs], [output])
         call.outputs = self._operands(item for item in ops.items_of(output) if isinstance(item[1], Tensor))
         call.returns = len(output) if isinstance(output, tuple | list) else None
@@ -206,3 +206,7 @@ class Trace(TorchFunctionMode):
         result = self._unseen(call.run)
         self._as_one(ops.ATTENTION, [self._live.get(x) for x in (call.query, call.key, call.value)], result[:1])
         return result
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None

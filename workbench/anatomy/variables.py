@@ -78,7 +78,7 @@ TRANSFORMER_LENS = {
 
 
 class Point(NamedTuple):
-    """One variable at one layer. The variable may be a module path; `layer` is None for that, and outside the blocks."""
+    """One variable at one layer. `layer` is None outside the blocks, and where the variable is a module path."""
 
     variable: str
     layer: int | None = None

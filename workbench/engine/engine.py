@@ -27,8 +27,8 @@ _BATCH_TOKENS_ELSEWHERE = 4096
 class Engine:
     """Runs a job that reads or edits `points`, under the hooks that hold when the engine is made.
 
-    A shortcut is taken only if it passed its check on this model, and no hook could tell. Our own hooks treat each token
-    alone. A user's function, or a torch hook, might do anything: it gets whole rows of plain batches.
+    A shortcut is taken only if it passed its check on this model, and no hook could tell. Our own hooks treat each
+    token alone. A user's function, or a torch hook, might do anything: it gets whole rows of plain batches.
     """
 
     def __init__(self, model: nn.Module, points: Collection[Point], batch_tokens: int | None = None) -> None:
@@ -113,7 +113,7 @@ class Engine:
                     raise
                 if stop == start + 1:
                     raise MemoryError(
-                        f"Sample {rows[start].sample} ({len(rows[start].ids)} tokens) does not fit in memory even alone. "
+                        f"Sample {rows[start].sample} ({len(rows[start].ids)} tokens) alone runs out of memory. "
                         "Ask for fewer variables or layers, or cut it with max_length=."
                     ) from error
                 self.batch_tokens = max(1, min(self.batch_tokens, sum(len(row.ids) for row in rows[start:stop])) // 2)

@@ -63,7 +63,7 @@ def forward(
     if start:
         wiring = wiring.only(lambda point: point.layer is None or point.layer >= start)
     run = Pass(model, wiring, batch.tokens)
-    options = {}
+    options: dict[str, Any] = {}
     if faster_kernels:
         run.taps.wrappers |= fused_activations(model)
     run.taps.wrappers |= {

@@ -153,16 +153,18 @@ class Shortcuts:
         return self._matches(self._run_plain(logits=Logits(tokens)), lambda x: x.flatten(0, 1)[tokens])
 
     def _try_few_logits(self) -> bool:
-        head = self.model.get_submodule(self.anatomy.head or "")
+        head: Any = self.model.get_submodule(self.anatomy.head or "")
         _require(type(head) is nn.Linear and not head.weight.is_meta, "the unembedding is not a plain linear layer")
-        tokens, ids = torch.tensor([8, 17, 3]), torch.arange(min(len(head.weight), 64)).flip(0)[::2]
+        tokens, ids = torch.tensor([8, 17, 3]), torch.arange(min(head.out_features, 64)).flip(0)[::2]
         return self._matches(self._run_plain(logits=Logits(tokens, ids)), lambda x: x.flatten(0, 1)[tokens][:, ids])
 
     def _try_left_padding(self) -> bool:
         ids = torch.from_numpy(self._probe()[0]).to(made_up_tokens(self.model, 1, 1).device)
         ids[1], mask = ids[1].roll(3), torch.ones_like(ids)
         mask[1, :3] = 0
-        positions = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)} if takes(self.model, "position_ids") else {}
+        positions: dict[str, Any] = (
+            {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)} if takes(self.model, "position_ids") else {}
+        )
         output = main_output(run_on(self.model, ids, attention_mask=mask, **positions))
         return self._matches(output[1, 3:], lambda x: x[1, :6])
 

@@ -136,7 +136,7 @@ class _Job:
         """Where the inputs can be read twice, meet bad ones and a lack of room before any long work."""
         if not self.source.can_be_read_twice:
             return
-        self.total_tokens = rows = longest = size = 0
+        self.total_tokens = rows = longest = 0
         for sample in itertools.islice(self.source, done, None):
             self.total_tokens += len(sample.ids)
             rows, longest = rows + self.choice.rows(sample), max(longest, len(sample.ids))
@@ -148,7 +148,7 @@ class _Job:
             )
 
     def pieces(self, done: int = 0, done_digest: str = "") -> Iterator[tuple[xr.Dataset, str]]:
-        """Each window's Dataset, with a digest of all the inputs so far. The first `done` samples are only compared."""
+        """Each window's Dataset, with a digest of the inputs so far. The first `done` samples are only compared."""
         samples, seen = iter(self.source), hashlib.sha256()
 
         def note(window: Iterable[Sample]) -> str:

@@ -110,7 +110,7 @@ class _Settings:
             raise TypeError("Pass the mask with its ids, as the prompts: {'input_ids': ids, 'attention_mask': mask}.")
         self.criteria = list(options.pop("stopping_criteria", None) or ())
         self.stop_strings = self["stop_strings"]
-        self.tokenizer = options.pop("tokenizer", None) or getattr(model, "tokenizer", None)
+        self.tokenizer: Any = options.pop("tokenizer", None) or getattr(model, "tokenizer", None)
         options["stop_strings"] = None
         if self.given("max_length") is None:
             options["max_new_tokens"] = next(n for n in (self["max_new_tokens"], _NEW_TOKENS) if n is not None)

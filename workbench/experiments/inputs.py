@@ -88,7 +88,7 @@ class Inputs:
             source = source.to_dict("records")
         if isinstance(source, Mapping):
             yield from self._row_entries(source)
-        elif isinstance(source, bytes) or not isinstance(source, Iterable):
+        elif isinstance(source, bytes) or not hasattr(source, "__iter__"):
             raise TypeError(f"A prompt is a text, a list of chat messages or a list of token ids, not {source!r}.")
         elif not (
             isinstance(source, str)

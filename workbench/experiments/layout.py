@@ -70,7 +70,7 @@ class Layout:
 
 
 class Table:
-    """The values of some samples, filled in as they are computed: a row for each of `positions`, or one for each sample."""
+    """The values of some samples, filled in as they are computed. Without `positions`, a sample has one row."""
 
     def __init__(self, layout: Layout, samples: Sequence[Sample], positions: Sequence[np.ndarray] | None) -> None:
         self.layout, self.samples, self.positions = layout, samples, positions

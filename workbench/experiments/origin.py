@@ -19,7 +19,7 @@ def origin(model: nn.Module, layout: Layout, **settings: Any) -> dict[str, Any]:
     hooks = [hook for scope in active_scopes() if scope.wiring(model).sites for hook in scope.hooks]
     return {
         "model": getattr(transformer, "name_or_path", "") or type(transformer).__name__,
-        "revision": getattr(getattr(transformer, "config", None), "_commit_hash", None) or "",
+        "revision": getattr(transformer, "revision", ""),
         "model_dtype": "" if weight is None else str(weight.dtype).removeprefix("torch."),
         "variables": list(map(str, layout.variables)),
         "layers": layout.layers,

@@ -1,4 +1,4 @@
-"""Capture during generation: keep what each step computes, then follow the returned sequences back through the steps."""
+"""Capture during generation: keep what each step computes, then follow each returned sequence back."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -83,7 +83,7 @@ class Recorder:
         beams: Tensor | None,
         first_number: int,
     ) -> xr.Dataset:
-        """`results` has the prompt and new tokens of each row of `sequences`; `beams` the row that it was at each step."""
+        """For each row of `sequences`: its prompt and new tokens in `results`, its row at each step in `beams`."""
         width, recorded = prompt_mask.shape[1], self.steps
         ends = np.array([width + len(new) for _, new in results])
         finals = self._read_last_tokens(results, sequences, prompt_mask, beams is not None, int(ends.max()))
@@ -153,7 +153,7 @@ class Recorder:
                 call["position_ids"] = call["position_ids"] + 1
             transformer_in(self.model)(**call)
         else:
-            # The cache of a finished beam is gone, and a static one is full: go through the sequences again, step by step.
+            # The cache of a finished beam is gone, and a static one is full: go through the sequences again.
             with changed_state(history=History(prompt_mask.bool(), [prompt.number for prompt, _ in results])):
                 self._retrace(sequences.clamp(min=0), prompt_mask, stop)
         return self.steps
@@ -178,7 +178,7 @@ _PLAIN = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "eos_to
 
 
 def _by_key_position(scores: Tensor, ctx: HookContext) -> Tensor:
-    """Scores (row, column, head, key) with each key at its position: padding goes, and keys that a cache dropped return."""
+    """Scores (row, column, head, key) with each key at its position, whatever was padding or left the cache."""
     size = ctx.tokens.key_positions.shape[1]
     unseen = {V.ATTN_PROBS: 0.0, V.POST_MASK_ATTN_WEIGHTS: -torch.inf}.get(V(ctx.variable), torch.nan)
     index = ctx.key_positions.where(ctx.key_positions >= 0, size)[:, None, None].expand_as(scores)

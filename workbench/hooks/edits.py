@@ -103,7 +103,8 @@ def ablate(
             ablated = ablated.where(chosen.view(-1, *[1] * (x.ndim - 1 - axis)), x)
         return where.blend(ablated, x, ctx)
 
-    shown = {f"{unit}s": units.get(None) or [(layer, i) for layer, indices in units.items() for i in indices] or None}
+    pairs = [(layer, index) for layer, indices in units.items() for index in indices]
+    shown: dict[str, Any] = {f"{unit}s": units.get(None, pairs or None)}
     options = {"positions": where.given, "method": None if method == "zero" else method}
     text = call_text("ablate", repr(str(variable)), layers=layers, **shown, **options)
     return where.hook(variable, knock_out, layers, text, data, per_sample=method == "resample")
@@ -197,7 +198,7 @@ def _replacement(
         if "layer" in values.coords and layer not in np.atleast_1d(values["layer"]):
             raise ValueError(f"The reference has layers {values['layer'].values.tolist()}, and not layer {layer}.")
         found = values.sel(layer=layer) if "layer" in values.dims else values
-        return found if method == "resample" else found.chunk(token=8192).astype(float).mean("token").compute()
+        return found if method == "resample" else found.chunk({"token": 8192}).astype(float).mean("token").compute()
 
     def mean(x: Tensor, ctx: HookContext) -> Tensor:
         return _for_one_token(torch.tensor(at(ctx.layer).values)[..., : x.shape[-1]], x, ctx)

@@ -92,10 +92,7 @@ class Pass:
         if self._replay is not None:
             return next(self._replay)(x)
         self.visited.add(point)
-        if self._script is None:
-            x = self._run_chain(point, x)
-        else:
-            x = self._run_for_replay(self._script, point, x)
+        x = self._run_chain(point, x) if self._script is None else self._run_for_replay(self._script, point, x)
         self.after_visit(point)
         return x
 

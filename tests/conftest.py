@@ -1,0 +1,43 @@
+import functools
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import workbench as wb
+from tests.tiny import tiny_model
+
+settings.register_profile(
+    "quick", max_examples=20, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@functools.cache
+def _pretrained(name):
+    return wb.load(name)
+
+
+@pytest.fixture
+def gpt2():
+    return _pretrained("openai-community/gpt2")
+
+
+@pytest.fixture
+def smollm():
+    return _pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture
+def llama():
+    return wb.load(tiny_model("llama"))
+
+
+@pytest.fixture(params=["gpt2", "opt", "gpt_neox", "llama"])
+def family(request):
+    return wb.load(tiny_model(request.param))

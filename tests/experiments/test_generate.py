@@ -1,0 +1,108 @@
+import pytest
+import torch
+from transformers import StoppingCriteria, TextIteratorStreamer
+
+import workbench as wb
+from tests.by_hand import close
+from tests.tiny import random_ids, tiny_model
+
+PROMPTS = [random_ids(1, length, seed)[0].tolist() for seed, length in enumerate([4, 9, 6])]
+VARIABLES = ["post_mlp", "key_states", "attn_probs", "post_mask_attn_weights", "logits", "unreduced_loss"]
+ENDS = list(range(3, 128, 9))  # so many that sequences end at different steps
+
+
+def assert_activations_are_those_of_the_sequences(model, out, prompts, variables=VARIABLES, hooks=None):
+    repeats = len(out.token_ids) // len(prompts)
+    rows = [prompts[i // repeats] + new for i, new in enumerate(out.token_ids)]
+    expected = wb.capture(model, rows, variables, hooks=hooks)
+    for name in (*variables, "token_id", "position", "sample"):
+        close(out.activations[name], expected[name])
+    assert out.activations["token_id"].values[out.activations["generated"].values].tolist() == sum(out.token_ids, [])  # noqa: RUF017
+    assert (out.activations["prompt"] == out.activations["sample"] // repeats).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"repetition_penalty": 3.0}])
+def test_a_batch_gives_what_transformers_gives_for_each_prompt(family, options):
+    options = options | {"max_new_tokens": 8, "eos_token_id": ENDS}
+    alone = [family.generate(torch.tensor([row]), **options)[0, len(row) :].tolist() for row in PROMPTS]
+    assert wb.generate(family, PROMPTS, **options).token_ids == alone
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "mistral"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"max_new_tokens": 1},
+        {"batch_size": 2},
+        {"use_cache": False},
+        {"cache_implementation": "static"},
+        {"do_sample": True, "seed": 1, "num_return_sequences": 2},
+        {"num_beams": 4, "num_return_sequences": 3},
+        {"num_beams": 2, "use_cache": False},
+        {"prompt_lookup_num_tokens": 3, "batch_size": 1, "eos_token_id": None, "max_new_tokens": 20},
+    ],
+    ids=str,
+)
+def test_activations_cover_each_returned_sequence(kind, options):
+    model, hook = tiny_model(kind), wb.steer("post_mlp", torch.linspace(-1, 1, 64), 1, positions=[2, 7, 10])
+    out = wb.generate(model, PROMPTS, hook, VARIABLES, **{"max_new_tokens": 7, "eos_token_id": ENDS} | options)
+    assert_activations_are_those_of_the_sequences(model, out, PROMPTS, hooks=hook)
+
+
+@pytest.mark.parametrize("kind", ["mamba", "rwkv", "qwen3_next", "bloom", "bart", "deepseek_v3"])
+def test_activations_on_models_with_other_caches(kind):
+    model = tiny_model(kind)
+    out = wb.generate(model, PROMPTS, capture="post_mlp", max_new_tokens=4)
+    assert_activations_are_those_of_the_sequences(model, out, PROMPTS, ["post_mlp"])
+
+
+def test_a_seed_repeats_a_sample_and_leaves_the_random_state(llama):
+    state = torch.get_rng_state()
+    first, again, other = (wb.generate(llama, PROMPTS, do_sample=True, seed=seed).token_ids for seed in (1, 1, 2))
+    assert first == again != other
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_rows_end_where_a_stopping_criterion_says(llama):
+    class StopFirstRow(StoppingCriteria):
+        def __call__(self, ids, scores, **kwargs):
+            return (torch.arange(len(ids)) == 0) & (ids.shape[1] >= 11)
+
+    out = wb.generate(
+        llama, PROMPTS, capture=VARIABLES, stopping_criteria=[StopFirstRow()], max_new_tokens=5, eos_token_id=None
+    )
+    assert list(map(len, out.token_ids)) == [2, 5, 5]
+    assert out.timing.tokens == 12
+    assert_activations_are_those_of_the_sequences(llama, out, PROMPTS)
+
+
+def test_streaming_a_chat(smollm):
+    streamer = TextIteratorStreamer(smollm.tokenizer, skip_prompt=True, skip_special_tokens=True)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    out = wb.generate(
+        smollm, chat, capture="post_mlp", layers=3, streamer=streamer, max_new_tokens=12, stop_strings="Paris"
+    )
+    assert out.texts == ["".join(streamer)]
+    assert out.texts[0].endswith("Paris")
+    assert 0 < out.timing.first_token < out.timing.total
+
+
+def test_a_hook_on_logits_steers_generation(llama):
+    shapes = []
+
+    def force(x, ctx):
+        shapes.append(x.shape[1])
+        x[..., 77] = 100
+
+    assert wb.generate(llama, PROMPTS[0], wb.Hook("logits", force), max_new_tokens=3).token_ids == [[77] * 3]
+    assert shapes == [4, 1, 1]
+
+
+def test_bad_requests_are_refused_before_generating(llama):
+    with pytest.raises(ValueError, match=r"Prompt 1 has 9 tokens.*max_new_tokens=247"):
+        wb.generate(llama, PROMPTS, max_new_tokens=250)
+    with pytest.raises(ValueError, match="one prompt"):
+        wb.generate(llama, PROMPTS, streamer=object())
+    with pytest.raises(TypeError, match="cannot generate"):
+        wb.generate(llama.model, PROMPTS)

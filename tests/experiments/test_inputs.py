@@ -1,0 +1,69 @@
+import copy
+
+import datasets
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from tokenizers.processors import TemplateProcessing
+
+import workbench as wb
+
+TEXTS = ["One two", "Three<|endoftext|> four five"]
+CHAT = [{"role": "user", "content": "Hello"}]
+
+
+def fed(model, inputs, **options):
+    acts = wb.capture(model, inputs, "post_tok_embeddings", **options)
+    return [rows["token_id"].values.tolist() for _, rows in acts.groupby("sample")]
+
+
+def test_all_forms_of_input_give_the_tokenizers_ids(gpt2):
+    ids = gpt2.tokenizer(TEXTS)["input_ids"]
+    table = datasets.Dataset.from_dict({"text": TEXTS, "other": ["a", "b"]})
+    forms = [TEXTS, iter(TEXTS), np.array(TEXTS), pd.Series(TEXTS), pd.DataFrame({"text": TEXTS}), table, table["text"]]
+    forms += [
+        table.to_iterable_dataset(),
+        ids,
+        gpt2.tokenizer(TEXTS),
+        [TEXTS[0], torch.tensor(ids[1])],
+        [[t] for t in TEXTS],
+    ]
+    for form in forms:
+        assert fed(gpt2, form) == ids
+    assert fed(gpt2, TEXTS[1]) == fed(gpt2, ids[1]) == ids[1:]
+    assert fed(gpt2, TEXTS, max_length=3) == [row[:3] for row in ids]
+    assert fed(gpt2, table, column="other") == gpt2.tokenizer(["a", "b"])["input_ids"]
+    assert wb.capture(gpt2, table, "pre_block", 0, labels=["other"], tokens="last")["other"].values.tolist() == [
+        "a",
+        "b",
+    ]
+    with pytest.raises(ValueError, match=r"no column 'txt', only \['text', 'other'\]"):
+        fed(gpt2, table, column="txt")
+    with pytest.raises(ValueError, match="Sample 1 is empty"):
+        fed(gpt2, ["a", ""])
+    with pytest.raises(ValueError, match="no chat template"):
+        fed(gpt2, CHAT)
+
+
+def test_a_tokenizer_without_a_pad_token_is_left_as_it_was(gpt2):
+    out = wb.generate(gpt2, TEXTS, capture="post_mlp", layers=0, max_new_tokens=2)
+    assert (gpt2.tokenizer.pad_token, gpt2.tokenizer.padding_side) == (None, "right")
+    assert out.activations.wb.select(sample=1)["token_id"].values.tolist()[:-2] == gpt2.tokenizer(TEXTS[1])["input_ids"]
+
+
+def test_a_chat_gets_one_bos(smollm, monkeypatch):
+    tokenizer = copy.deepcopy(smollm.tokenizer)
+    bos = tokenizer.bos_token, tokenizer.bos_token_id
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(single=f"{bos[0]} $A", special_tokens=[bos])
+    monkeypatch.setattr(smollm, "tokenizer", tokenizer)
+    text = tokenizer.apply_chat_template(CHAT, tokenize=False, add_generation_prompt=True)
+    ids = tokenizer(text, add_special_tokens=False)["input_ids"]
+    assert ids[0] == bos[1] != ids[1]
+    assert fed(smollm, CHAT) == fed(smollm, text) == [ids]
+    assert fed(smollm, [CHAT, "Hello"]) == [ids, tokenizer("Hello")["input_ids"]]
+
+
+def test_token_text_shows_odd_bytes(gpt2, tmp_path):
+    acts = wb.capture(gpt2, "a\0 😀\n<b>", "post_tok_embeddings", to=tmp_path / "acts")
+    assert acts["token_text"].values.tolist() == ["a", "␀", " \\xf0\\x9f\\x98", "\\x80", "\n", "<", "b", ">"]

@@ -1,0 +1,136 @@
+import numpy as np
+import pytest
+import torch
+
+import workbench as wb
+from tests.by_hand import by_hand, close, variables_by_hand
+from tests.tiny import random_ids, tiny_model
+
+IDS = random_ids(3, 8)
+VECTOR = torch.linspace(-1, 1, 64)
+
+
+def logits_with(model, hook):
+    return model(IDS, pctx=wb.PrecomputeContext(hooks=hook)).logits
+
+
+def by_hand_with(model, variable, edit):
+    def at(name, layer, x):
+        if name == variable:
+            edit(x := x.clone(), layer)
+        return x
+
+    with torch.no_grad():
+        return by_hand(model, IDS, at)[0]
+
+
+@pytest.mark.parametrize(
+    ("positions", "columns"),
+    [(None, slice(None)), ([0, -2], [0, 6]), (3, [3]), ("prompt", slice(None)), ("response", [7])],
+)
+def test_steer_adds_the_vector_at_the_positions(llama, positions, columns):
+    def add(x, layer):
+        x[:, columns] += 4 * VECTOR * (layer == 1)
+
+    hook = wb.steer("post_mlp", VECTOR.numpy(), layers=[1], strength=4.0, positions=positions)
+    close(logits_with(llama, hook), by_hand_with(llama, "post_mlp", add))
+
+
+def test_steer_takes_a_vector_for_each_layer_and_a_strength_for_each_sample(llama):
+    vectors = wb.capture(llama, IDS, "attn_weighted_values", layers=[0, 2])["attn_weighted_values"].mean("token")
+
+    def add(x, layer):
+        if layer in (0, 2):
+            x += torch.tensor([0, 1, -3]).view(3, 1, 1, 1) * torch.tensor(vectors.sel(layer=layer).values)[:, None]
+
+    hook = wb.steer("attn_weighted_values", vectors, strength=[0, 1, -3])
+    close(logits_with(llama, hook), by_hand_with(llama, "attn_weighted_values", add))
+
+
+def test_a_steering_vector_can_be_trained(llama):
+    ours, theirs = (torch.zeros(64, requires_grad=True) for _ in range(2))
+    logits_with(llama, wb.steer("post_mlp", ours, 1)).square().mean().backward()
+    by_hand(llama, IDS, lambda *at: at[2] + theirs * (at[:2] == ("post_mlp", 1)) if at[0] == "post_mlp" else at[2])[
+        0
+    ].square().mean().backward()
+    close(ours.grad, theirs.grad, 1e-6)
+
+
+def test_steering_the_response_moves_the_first_new_token(llama):
+    hook = wb.steer("post_mlp", VECTOR, 3, strength=30, positions="response")
+    assert (
+        wb.generate(llama, IDS, hook, max_new_tokens=1).token_ids != wb.generate(llama, IDS, max_new_tokens=1).token_ids
+    )
+
+
+@pytest.mark.parametrize("positions", [[1, -1, 9], "prompt", "response"])
+@pytest.mark.parametrize("kind", ["gpt2", "mistral", "mamba"])
+def test_steering_is_the_same_with_and_without_a_cache(kind, positions):
+    model, hook = tiny_model(kind), wb.steer("post_mlp", VECTOR, 1, positions=positions)
+    prompts = [IDS[0], IDS[1, :5]]
+    cached, uncached = (
+        wb.generate(model, prompts, hook, "logits", max_new_tokens=4, use_cache=use, eos_token_id=None)
+        for use in (True, False)
+    )
+    close(cached.activations["logits"], uncached.activations["logits"])
+
+
+def test_ablate_zeroes_heads_and_neurons(llama):
+    def heads(x, layer):
+        x[:, {1: [0, 3], 2: [1]}.get(layer, [])] = 0
+
+    def neurons(x, layer):
+        x[:, 2, [5, 95]] = 0
+
+    pairs = wb.ablate("attn_weighted_values", heads=[(1, 0), (2, 1), (1, 3)])
+    close(logits_with(llama, pairs), by_hand_with(llama, "attn_weighted_values", heads))
+    close(
+        logits_with(llama, wb.ablate("post_act", neurons=[5, -1], positions=2)),
+        by_hand_with(llama, "post_act", neurons),
+    )
+
+
+def test_mean_ablation_takes_the_mean_of_the_reference(llama, tmp_path):
+    others = random_ids(4, 5, seed=1)
+    reference = wb.capture(llama, others, "attn_weighted_values", to=tmp_path / "reference")
+
+    def put_mean(x, layer):
+        if layer == 2:
+            x[:, 1] = variables_by_hand(llama, others)["attn_weighted_values", 2][:, 1].mean((0, 1))
+
+    hook = wb.ablate("attn_weighted_values", 2, heads=1, method="mean", reference=reference)
+    close(logits_with(llama, hook), by_hand_with(llama, "attn_weighted_values", put_mean))
+
+
+def test_resampling_takes_another_sample_however_the_batches_are_cut(llama):
+    reference = wb.capture(llama, IDS, "mlp_residual", layers=1)
+    hook = wb.ablate("mlp_residual", 1, method="resample", reference=reference)
+    whole, cut = (wb.capture(llama, IDS, "mlp_residual", 1, hooks=hook, batch_tokens=n) for n in (100, 1))
+    close(whole["mlp_residual"], cut["mlp_residual"])
+    taken, given = (acts["mlp_residual"].values.reshape(3, -1) for acts in (whole, reference))
+    donors = [next(i for i in range(3) if np.array_equal(row, given[i])) for row in taken]
+    assert donors in ([1, 2, 0], [2, 0, 1])
+
+
+def test_an_edit_that_no_row_reaches_warns(llama):
+    with pytest.warns(UserWarning, match="changed nothing"):
+        logits_with(llama, wb.steer("post_mlp", VECTOR, positions=8))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: wb.steer("post_mlp", VECTOR[:8]), r"shape \(8,\), but one token of post_mlp has \(64,\)"),
+        (lambda: wb.steer("post_mlp", VECTOR / 0), "NaN or infinity"),
+        (lambda: wb.steer("post_mlp", VECTOR, positions="answer"), "'prompt' or 'response'"),
+        (lambda: wb.steer("post_mlp", VECTOR, positions=-9), "no position -9 in a prompt of 8"),
+        (lambda: wb.steer("post_mlp", VECTOR, strength=[1, 2]), "2 values"),
+        (lambda: wb.steer("post_mlp", VECTOR, layers=[]), "empty"),
+        (lambda: wb.ablate("post_mlp", heads=1), "has no heads"),
+        (lambda: wb.ablate("key_states", heads=2), "no head 2: there are 2"),
+        (lambda: wb.ablate("post_mlp", method="mean"), "reference="),
+    ],
+)
+def test_a_bad_edit_is_told_why(llama, make, message):
+    with pytest.raises(ValueError, match=message):
+        logits_with(llama, make())
