@@ -34,3 +34,8 @@ def test_too_few_or_scattered_tokens_are_refused(along_tokens):
         wb.views.power_spectrum(along_tokens(wave(4, 2)))
     with pytest.raises(ValueError, match="consecutive positions"):
         wb.views.power_spectrum(along_tokens(wave(20, 4)).isel(token=slice(None, None, 2)))
+
+
+def test_masked_scores_are_refused(along_tokens):
+    with pytest.raises(ValueError, match="holds infinities"):
+        wb.views.power_spectrum(along_tokens(np.where(np.tri(6), 1, -np.inf), ["token", "key"]))

@@ -33,6 +33,8 @@ def power_along_positions(array: xr.DataArray, *, skip_first: bool = True) -> xr
     total = np.zeros(())
     for rows in samples:  # one at a time, so that a store of any size streams
         values = read_values(array.isel(token=rows)).reshape(array.sizes.get("layer", 1), len(rows), -1)
+        if np.isinf(values).any():
+            raise ValueError("This array holds infinities, as masked scores do, so it has no spectrum.")
         spectrum = np.fft.rfft(values - values.mean(axis=1, keepdims=True), n=length, axis=1)[:, 1:]
         total = total + np.nanmean(np.abs(spectrum) ** 2, axis=2) / len(rows)  # NaN pads the narrower layers
 
