@@ -1,0 +1,55 @@
+"""The workbench, and the plain transformers and bare matrix products that it is held against."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+import workbench as wb
+from workbench.anatomy import anatomy_of
+from workbench.engine.kernels import linear
+
+
+class Contender:
+    def __init__(self, name: str) -> None:
+        self.model = wb.load(name)
+        # The same weights, in a model that the workbench has never touched.
+        self.plain = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        self.plain.load_state_dict(self.model.state_dict(), assign=True)
+
+    def facts(self, texts: list[str]) -> tuple[list[list[int]], int, int]:
+        """The texts' tokens, the number of layers, and the stream's width."""
+        return (
+            self.model.tokenizer(texts)["input_ids"],
+            self.model.config.num_hidden_layers,
+            self.model.config.hidden_size,
+        )
+
+    def capture(self, texts: list[str], layer: int, path: str) -> Callable[[], np.ndarray]:
+        acts = wb.capture(self.model, texts, "post_mlp", layers=layer, to=path, overwrite=True, progress=False)
+        return lambda: acts["post_mlp"].values[0]
+
+    @torch.no_grad()
+    def products(self, tokens: int, layer: int, kernel: str) -> None:
+        """Only the blocks' weight products, for this many tokens."""
+        blocks = map(self.model.get_submodule, anatomy_of(self.model).blocks[: layer + 1])
+        modules = [module for block in blocks for module in block.modules() if hasattr(module, "weight")]
+        weights = [m.weight if isinstance(m, torch.nn.Linear) else m.weight.T for m in modules if m.weight.ndim == 2]
+        inputs = {size: torch.ones(1024, size) for size in {weight.shape[1] for weight in weights}}
+        product = linear if kernel == "fastest" else torch.nn.functional.linear
+        for start in range(0, tokens, 1024):
+            for weight in weights:
+                product(inputs[weight.shape[1]][: tokens - start], weight)
+
+    @torch.no_grad()
+    def forward(self, ids: list[int], is_plain: bool) -> np.ndarray:
+        return (self.plain if is_plain else self.model)(torch.tensor([ids])).logits[0, -1].numpy()
+
+    def unhooked(self, prompt: str, new_tokens: int) -> None:
+        inputs = self.model.tokenizer(prompt, return_tensors="pt")
+        self.plain.generate(**inputs, max_new_tokens=new_tokens, eos_token_id=None, pad_token_id=0)
+
+    def steered(self, prompt: str, layer: int, vector: np.ndarray, new_tokens: int) -> list[int]:
+        hook = wb.steer("post_mlp", vector, layer)
+        return wb.generate(self.model, prompt, [hook], max_new_tokens=new_tokens, eos_token_id=None).token_ids[0]

@@ -1,0 +1,106 @@
+"""Run each library in a process of its own, take turns, and report medians.
+
+The peers cap the version of transformers, so they get their own environment: `.venv-peers`, made on first use, or the
+one whose Python `WORKBENCH_PEERS` names. Run as a script, this file is such a process.
+"""
+
+import importlib
+import os
+import pickle
+import statistics
+import subprocess
+import sys
+import time
+import venv
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+HERE = Path(__file__).resolve().parent
+MODELS = {"GPT-2": "openai-community/gpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+PEERS = {"TransformerLens": "with_transformer_lens", "nnsight": "with_nnsight"}
+
+
+def peers_python() -> str:
+    if chosen := os.environ.get("WORKBENCH_PEERS"):
+        return chosen
+    folder = HERE.parent / ".venv-peers"
+    if not (folder / "ready").exists():
+        venv.create(folder, with_pip=True)
+        subprocess.run([folder / "bin/python", "-m", "pip", "install", "-r", HERE / "peers.txt"], check=True)
+        (folder / "ready").touch()
+    return str(folder / "bin/python")
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds: float
+    value: Any
+
+
+class Worker:
+    """A process that holds one model in one library. `worker.method(...)` is a call that `race` can time."""
+
+    def __init__(self, library: str, model: str) -> None:
+        python = peers_python() if library in PEERS else sys.executable
+        command = [python, __file__, PEERS.get(library, "with_workbench"), model]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.process.communicate()
+
+    def __getattr__(self, method: str) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Result:
+            pickle.dump((method, args, kwargs), self.process.stdin)
+            self.process.stdin.flush()
+            return Result(*pickle.load(self.process.stdout))
+
+        return lambda *args, **kwargs: lambda: call(*args, **kwargs)
+
+
+def race(calls: Mapping[Any, Any], repeats: int) -> dict[Any, Result]:
+    """Each call's median time, and its last value."""
+    rounds = [{name: call() for name, call in calls.items()} for _ in range(repeats)]
+    return {name: Result(statistics.median(r[name].seconds for r in rounds), rounds[-1][name].value) for name in calls}
+
+
+def check_equal(results: Mapping[Any, Result], tolerance: float) -> None:
+    """To this fraction of the largest value in each vector."""
+    (_, first), *others = results.items()
+    for name, result in others:
+        error = np.abs(result.value - first.value) / np.abs(first.value).max(-1, keepdims=True).clip(min=1)
+        assert error.max() <= tolerance, f"{name} differs by {error.max()}"
+
+
+def print_table(title: str, header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
+    header = list(header)
+    print(
+        f"\n{title}\n",
+        *(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)),
+        sep="\n",
+        flush=True,
+    )
+
+
+def serve(module: str, model: str) -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever the libraries print must stay out of the replies
+    contender = importlib.import_module(f"contenders.{module}").Contender(model)
+    while sys.stdin.buffer.peek(1):
+        method, args, kwargs = pickle.load(sys.stdin.buffer)
+        started = time.perf_counter()
+        value = getattr(contender, method)(*args, **kwargs)
+        seconds = time.perf_counter() - started
+        # A method may leave reading its result back, which is not timed, to a function.
+        pickle.dump((seconds, value() if callable(value) else value), replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])
