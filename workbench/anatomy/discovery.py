@@ -48,6 +48,7 @@ def _block_finders(model: nn.Module, trace: Trace, anatomy: Anatomy) -> dict[Poi
         if trace.calls_of[path]:
             in_block, stream = block_finders(trace, trace.calls_of[path][0])
             finders.setdefault(Point(V.POST_POS_EMBEDDINGS), in_block[V.PRE_BLOCK])
+            anatomy.has_unnamed_branches |= stream is None or not stream.has_named_branches
             if stream is not None:
                 anatomy.plain_layers |= {layer} if stream.is_plain else set()
                 for part, branches in (("attention", stream.mixers), ("MLP", stream.mlps)):

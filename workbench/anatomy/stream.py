@@ -48,11 +48,11 @@ class Stream:
         """Whether the output is the input plus one mixer and one MLP at most, with no norm or scale on the way."""
         adds = {branch.add for branch in self.branches}
         untouched = all(value in adds or value.op in ops.PLUMBING or self._adds(value) for value in self.path[1:])
-        return (
-            untouched
-            and max(len(self.mixers), len(self.mlps)) == 1
-            and len(self.branches) == len(self.mixers + self.mlps)
-        )
+        return untouched and self.has_named_branches
+
+    @property
+    def has_named_branches(self) -> bool:
+        return max(len(self.mixers), len(self.mlps)) == 1 and len(self.branches) == len(self.mixers + self.mlps)
 
     def _like_stream(self, value: Value) -> bool:
         return self.trace.fits(value) and value.shape[-1] == self.leaving.shape[-1]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -32,10 +33,13 @@ class Engine:
     """
 
     def __init__(self, model: nn.Module, points: Collection[Point], batch_tokens: int | None = None) -> None:
+        if batch_tokens is not None and batch_tokens < 1:
+            raise ValueError(f"batch_tokens must be at least 1, not {batch_tokens}.")
         self.model, self.anatomy = model, anatomy_of(model)
         self.shortcuts = Shortcuts(model, self.anatomy)
         self.device = input_device(model)
         self.batch_tokens = batch_tokens or _BATCH_TOKENS.get(self.device.type, _BATCH_TOKENS_ELSEWHERE)
+        self.has_shrunk = False
         self.wiring = active_wiring(model)
         self.users_points = {point for point, hook in self.wiring.hooks() if not isinstance(hook, Edit)}
         self.has_torch_hooks = has_torch_hooks(model)
@@ -78,7 +82,7 @@ class Engine:
             self.model,
             self.anatomy,
             batch,
-            first + self.wiring + last,
+            first + self.wiring.only(lambda point: point.layer is None or point.layer >= start) + last,
             start=start,
             until=until if stop_early and runs_once and not self.has_torch_hooks else None,
             logits=logits,
@@ -88,16 +92,27 @@ class Engine:
         note_pass(self.model, reached, max(len(row.ids) for row in batch.rows))
         return output
 
-    def in_plain_batches(self, rows: Sequence[Row], work: Callable[[Batch, slice], T]) -> Iterator[T]:
-        """`work(batch, which of the rows)` over runs of neighbouring rows of one length."""
+    def in_plain_batches(
+        self, rows: Sequence[Row], work: Callable[[Batch, slice], T], size: int | None = None
+    ) -> Iterator[T]:
+        """`work(batch, which of the rows)` over runs of neighbouring rows of one length, `size` of them if possible."""
 
         def step(start: int) -> tuple[int, Callable[[], T]]:
             length, stop = len(rows[start].ids), start + 1
-            while (
-                stop < len(rows) and len(rows[stop].ids) == length and (stop + 1 - start) * length <= self.batch_tokens
-            ):
+            end = min(len(rows), start + (size if size and not self.has_shrunk else self.batch_tokens // length))
+            while stop < end and len(rows[stop].ids) == length:
                 stop += 1
             return stop, lambda: work(plain_batch(rows[start:stop], self.device), slice(start, stop))
+
+        return self.in_batches(rows, step)
+
+    def in_packed_batches(self, rows: Sequence[Row], bank: Bank, work: Callable[[Batch, slice], T]) -> Iterator[T]:
+        """The same for packed rows, whose known tokens are all in the bank."""
+        before = np.cumsum([0, *(len(row.ids) - len(row.known) for row in rows)])
+
+        def step(start: int) -> tuple[int, Callable[[], T]]:
+            stop = max(start + 1, int(np.searchsorted(before, before[start] + self.packed_tokens, "right")) - 1)
+            return stop, lambda: work(self.pack(rows[start:stop], bank), slice(start, stop))
 
         return self.in_batches(rows, step)
 
@@ -116,6 +131,7 @@ class Engine:
                         f"Sample {rows[start].sample} ({len(rows[start].ids)} tokens) alone runs out of memory. "
                         "Ask for fewer variables or layers, or cut it with max_length=."
                     ) from error
+                self.has_shrunk = True
                 self.batch_tokens = max(1, min(self.batch_tokens, sum(len(row.ids) for row in rows[start:stop])) // 2)
             else:
                 start = stop

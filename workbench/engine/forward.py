@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from ..anatomy.attention import InterfaceCall
-from ..anatomy.probing import input_device, main_output, run_on
+from ..anatomy.probing import input_device, made_up_tokens, main_output, run_on
 from ..anatomy.sites import Anatomy, ModuleInput
-from ..anatomy.variables import PER_HEAD, Point, V
+from ..anatomy.variables import Point, V
 from ..hooks.context import PrecomputeContext
 from ..hooks.hook import Edit, HookFunction
 from ..hooks.passes import LOSS, Pass, Wiring
-from .batches import Batch, Packing
+from .batches import Batch, Packing, Row, plain_batch
 from .kernels import HAS_FASTER_PRODUCTS, FasterProducts, fused_activations, linear
 
 _NO_CONTEXT = PrecomputeContext()
@@ -39,11 +39,6 @@ def own_wiring(sites: dict[Point, Any], fn: HookFunction) -> Wiring:
     return Wiring(sites, {point: ((Edit(point.variable, fn), _NO_CONTEXT),) for point in sites})
 
 
-def token_major(variable: str, x: Tensor) -> Tensor:
-    """A hook's tensor with one row for each token."""
-    return (x.transpose(1, 2) if variable in PER_HEAD else x).flatten(0, 1)
-
-
 def forward(
     model: nn.Module,
     anatomy: Anatomy,
@@ -60,8 +55,6 @@ def forward(
     The blocks before `start` pass their input on untouched, so a hook must put the true stream in. The pass ends once
     every point of `until` has been visited. With `logits`, the output is (tokens, vocabulary).
     """
-    if start:
-        wiring = wiring.only(lambda point: point.layer is None or point.layer >= start)
     run = Pass(model, wiring, batch.tokens)
     options: dict[str, Any] = {}
     if faster_kernels:
@@ -88,6 +81,20 @@ def forward(
             run.losses(output, None)
         return (output if logits is None else output[0]), run.visited
     return None, run.visited
+
+
+def unembed(
+    model: nn.Module, anatomy: Anatomy, streams: Tensor, skip_blocks: bool, faster_kernels: bool = False
+) -> Tensor:
+    """The logits (token, vocab) of (token, hidden) streams, by all that the model does after its last block."""
+    point = Point(V.POST_MLP, anatomy.layers(V.POST_MLP)[-1])
+    token = made_up_tokens(model, 1, 1)
+    batch = plain_batch([Row(0, token[0].cpu().numpy())] * len(streams), token.device)
+    put_in = own_wiring({point: anatomy.sites[point]}, lambda x, _: streams[:, None].to(x))
+    start = len(anatomy.blocks) if skip_blocks else 0
+    logits, _ = forward(model, anatomy, batch, put_in, start=start, faster_kernels=faster_kernels)
+    assert logits is not None
+    return logits[:, 0]
 
 
 def skip_block(anatomy: Anatomy, layer: int, _: Any, *args: Any, **kwargs: Any) -> Any:

@@ -9,19 +9,17 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..anatomy.sites import Anatomy, Site
-from ..anatomy.variables import Point, V
+from ..anatomy.sites import Site
+from ..anatomy.variables import Point
 from ..hooks.context import HookContext
 from ..hooks.passes import differentiable
 from .batches import NO_SLOTS, Bank, Batch, Row
 from .engine import Engine
-from .forward import own_wiring, token_major
-
-# The model's output and the batch that gave it -> one number for each row.
-Objective = Callable[[Tensor, Batch], Tensor]
+from .forward import own_wiring
+from .scoring import Scorer
+from .token_rows import to_rows
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class _Prefix:
 class Reader:
     """Reads `sites`, and with an `objective` its gradients there. A shared prefix is remembered between calls."""
 
-    def __init__(self, engine: Engine, sites: dict[Point, Site], objective: Objective | None = None) -> None:
+    def __init__(self, engine: Engine, sites: dict[Point, Site], objective: Scorer | None = None) -> None:
         self.engine, self.sites, self.objective = engine, sites, objective
         self._prefix = _Prefix()
 
@@ -106,39 +104,24 @@ class Reader:
 
         def by_token(tensors: dict[Point, Tensor]) -> dict[Point, Tensor]:
             return {
-                p: rows_of(self.engine.anatomy, p.variable, x.detach(), batch.tokens.shape) for p, x in tensors.items()
+                p: to_rows(self.engine.anatomy, p.variable, x.detach(), batch.tokens.shape) for p, x in tensors.items()
             }
 
-        with torch.set_grad_enabled(self.objective is not None):
-            output = self.engine.run(batch, last=own_wiring(self.sites, keep), stop_early=self.objective is None)
+        with torch.inference_mode(False), torch.set_grad_enabled(self.objective is not None):
+            wiring = own_wiring(self.sites, keep)
+            if self.objective is None:
+                self.engine.run(batch, last=wiring, stop_early=True)
+            else:
+                total = self.objective.of(self.objective.logits(self.engine, batch, last=wiring), batch).sum()
             if missed := self.sites.keys() - seen.keys():
                 raise ValueError(f"{missed.pop()} cannot be captured: the model ran without computing it.")
             gradients = {}
-            if self.objective is not None and output is not None:
-                total = self.objective(output, batch).sum()
+            if self.objective is not None:
+                if not total.requires_grad:
+                    raise ValueError("The metric has no gradient: compute it from the logits with torch operations.")
                 found = torch.autograd.grad(total, list(seen.values()), materialize_grads=True)
                 gradients = dict(zip(seen, found, strict=True))
         return Reading(batch.rows, batch.slots, by_token(seen), by_token(gradients))
-
-
-def rows_of(anatomy: Anatomy, variable: str, x: Tensor, shape: tuple[int, int]) -> Tensor:
-    """What a hook got, with one row for each token of a batch of this shape."""
-    if variable == V.UNREDUCED_LOSS:
-        x = F.pad(x, (0, 1), value=torch.nan)  # the last token has no next one
-    if isinstance(variable, V):
-        return token_major(variable, x)
-    batch, length = shape
-    axis = anatomy.token_axes.get(variable, x.shape.index(length, 1) if length in x.shape[1:] else 1)
-    if x.ndim > axis and (x.shape[0], x.shape[axis]) == shape and (x.ndim > 2 or variable in anatomy.token_axes):
-        return x.movedim(axis, 1).flatten(0, 1)
-    if x.ndim > 0 and len(x) == batch * length:
-        return x
-    if x.ndim > 1 and x.shape[:2] in (shape, (1, length)):  # position embeddings have one row for the whole batch
-        return x.expand(batch, *x.shape[1:]).flatten(0, 1)
-    raise ValueError(
-        f"{variable} gave shape {tuple(x.shape)} for {batch} rows of {length} tokens, which is not one entry for each "
-        "token. Read it with a Hook."
-    )
 
 
 def common_prefix(first: np.ndarray, second: np.ndarray) -> int:

@@ -16,7 +16,7 @@ from ..anatomy.taps import Taps
 from ..anatomy.variables import Point, V
 from ..hooks.passes import Wiring
 from .batches import Bank, Row, packed_batch, plain_batch
-from .forward import Logits, forward, is_out_of_memory, own_wiring, skip_block
+from .forward import Logits, forward, is_out_of_memory, own_wiring, skip_block, unembed
 
 # Longer rows fill a batch by themselves. The cap also keeps a batch below the 8,192 tokens past which Llama 4 scales
 # attention by a token's place in the batch rather than by its position.
@@ -145,7 +145,19 @@ class Shortcuts:
         point = Point(V.PRE_BLOCK, self.anatomy.layers(V.PRE_BLOCK)[-1])
         sites, streams = {point: self.anatomy.sites[point]}, []
         self._run_plain(own_wiring(sites, lambda x, _: streams.append(x.clone())), until=[point])
-        return self._matches(self._run_plain(own_wiring(sites, lambda *_: streams[0]), start=point.layer))
+        resumed = self._run_plain(own_wiring(sites, lambda *_: streams[0]), start=point.layer)
+        return self._matches(resumed) and self._unembeds(skip_blocks=True)
+
+    def _try_lens(self) -> bool:
+        _require(self.anatomy.has(V.POST_MLP) and self.anatomy.has(V.LOGITS), "it has no blocks or no logits")
+        return self._unembeds(skip_blocks=False)
+
+    def _unembeds(self, skip_blocks: bool) -> bool:
+        point, streams = Point(V.POST_MLP, self.anatomy.layers(V.POST_MLP)[-1]), []
+        self._run_plain(
+            own_wiring({point: self.anatomy.sites[point]}, lambda x, _: streams.append(x.clone())), until=[point]
+        )
+        return self._matches(unembed(self.model, self.anatomy, streams[0][0], skip_blocks), lambda x: x[0])
 
     def _try_few_positions(self) -> bool:
         _require(self.anatomy.head is not None, "the unembedding is not a module of its own")

@@ -26,9 +26,10 @@ from ..engine.batches import Row
 from ..engine.engine import Engine
 from ..engine.reading import Reader, Reading
 from ..hooks.hook import Indices, integers
-from ..hooks.scope import Hooks, for_this_call
+from ..hooks.scope import Hooks, for_this_call, hooks_of_call
 from .inputs import Inputs, Labels, Sample
 from .layout import GRADIENT, Layout, Table
+from .metrics import AnyMetric, scorer_for
 from .origin import as_attrs, origin, weights_digest
 
 # A window ends at either limit. A kill loses the work on one window at most.
@@ -45,6 +46,7 @@ def capture(
     *,
     tokens: Literal["all", "last", "mean"] | Indices = "all",
     hooks: Hooks = None,
+    metric: AnyMetric | None = None,
     column: str = "text",
     labels: Labels = None,
     max_length: int | None = None,
@@ -64,6 +66,8 @@ def capture(
     names to one value a sample, or lists columns of the table. `tokens` keeps all tokens, the last, chosen positions
     or each sample's mean. `dtype` is the precision to store; values always read as float32 or wider. An existing
     store needs `resume=True` or `overwrite=True`. `batch_tokens` replaces the engine's own choice of batch size.
+
+    With a `metric`, such as `logit_diff(correct, wrong)`, each variable comes with its gradient, `<variable>_grad`.
     """
     if to is None and (resume or overwrite):
         raise ValueError("resume= and overwrite= are about a store. Name one with to=.")
@@ -73,13 +77,23 @@ def capture(
     if choice.is_mean and layout.has_keys:
         raise ValueError("tokens='mean' does not apply to attention scores, whose keys differ from token to token.")
     dtype = _storage_dtype(model, dtype)
+    scorer = (
+        None
+        if metric is None
+        else scorer_for(metric, model, sum(1 for _ in source) if source.can_be_read_twice else None)
+    )
+    if scorer is not None and (scorer.needs_clean or "unreduced_loss" in layout.variables):
+        raise ValueError("A gradient needs a metric of this run's logits, and variables that come no later than those.")
 
     with for_this_call(hooks, model), evaluating(model):
         engine = Engine(model, layout.sites, batch_tokens)
+        if scorer is None and any(hook.backward for hook in hooks_of_call()):
+            raise ValueError("A backward hook fires only if there is a backward pass. Pass metric= to capture.")
         if batch_tokens is None:
             engine.batch_tokens = max(1, min(engine.batch_tokens, _BATCH_BYTES // (4 * layout.values_per_token(256))))
-        job = _Job(Reader(engine, layout.sites), layout, choice, source, progress)
+        job = _Job(Reader(engine, layout.sites, scorer), layout, choice, source, progress)
         settings = origin(model, layout, tokens=choice.text, max_length=max_length, labels=source.label_names)
+        settings |= {} if scorer is None else {"metric": scorer.fingerprint}
         if to is None:
             job.survey(4, psutil.virtual_memory().available, "memory", "Write it to disk with to=")
             pieces = [store.narrow(piece, dtype) for piece, _ in job.pieces()]

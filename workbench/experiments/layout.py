@@ -17,6 +17,7 @@ from .inputs import Sample
 from .token_text import TokenTexts
 
 GRADIENT = "_grad"
+_NUMBERED = ("head", "kv_head", "neuron", "expert")  # so that a selection keeps their numbers
 _COORDINATES = {"layer", "token", "sample", "position", "token_id", "token_text", "generated", "prompt"}
 
 
@@ -130,9 +131,10 @@ class Table:
         for name in self.samples[0].labels:
             columns[name] = np.repeat(label_values(name, [sample.labels[name] for sample in self.samples]), self.counts)
         coords = {name: store.label_variable(self._row_dim, x) for name, x in (columns | token_coordinates).items()}
-        layers = {"layer": self.layout.layers} if self.layout.layers else {}
+        numbered: dict[str, Any] = {"layer": self.layout.layers} if self.layout.layers else {}
+        numbered |= {dim: np.arange(size) for dim, size in self.layout.sizes.items() if dim in _NUMBERED}
         names = [f"{variable}{suffix}" for suffix in ("", GRADIENT) for variable in self.layout.variables]
-        return xr.Dataset({name: self._arrays[name] for name in names if name in self._arrays}, layers | coords)
+        return xr.Dataset({name: self._arrays[name] for name in names if name in self._arrays}, numbered | coords)
 
 
 def label_values(name: str, values: list[Any]) -> np.ndarray:

@@ -17,7 +17,7 @@ from ..anatomy.attention import cache_among
 from ..anatomy.overrides import wrapped
 from ..anatomy.probing import transformer_in
 from ..anatomy.variables import SCORES, Point, V
-from ..engine.reading import rows_of
+from ..engine.token_rows import to_rows
 from ..hooks.context import HookContext
 from ..hooks.hook import Edit
 from ..hooks.passes import LOSS
@@ -71,7 +71,7 @@ class Recorder:
             # Without a cache, each step goes over all the columns again.
             self.steps.append(_Step(tokens, self.steps[-1].stop if self.steps and not start else start, stop))
         step = self.steps[-1]
-        x = rows_of(self.layout.anatomy, ctx.variable, x, tokens.shape).unflatten(0, tokens.shape)
+        x = to_rows(self.layout.anatomy, ctx.variable, x, tokens.shape).unflatten(0, tokens.shape)
         x = x[:, tokens.shape[1] - (step.stop - step.start) :]
         step.values[Point(ctx.variable, ctx.layer)] = _by_key_position(x, ctx) if ctx.variable in SCORES else x.clone()
 

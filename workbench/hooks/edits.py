@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..anatomy.variables import DIMS, PER_HEAD, SCORES, V
 from .context import HookContext
-from .hook import Edit, Indices, call_text, digest, in_range, integers, variable_name
+from .hook import Edit, Indices, call_text, digest, in_range, integers, tensor_bytes, variable_name
 
 Positions = Indices | Literal["prompt", "response"]
 
@@ -63,7 +63,7 @@ def steer(
 
     layers = integers(layers, "layers")
     text = call_text("steer", repr(str(variable)), layers=layers, strength=strengths.tolist(), positions=where.given)
-    data = digest(*(part.detach().double().cpu().numpy().tobytes() for part in by_layer.values()))
+    data = digest(*map(tensor_bytes, by_layer.values()))
     return where.hook(variable, add, layers, text, data, per_sample=strengths.ndim > 0)
 
 

@@ -1,5 +1,6 @@
 """A hook is a function, and the variable and layers that it is called on."""
 
+import functools
 import hashlib
 import operator
 from collections.abc import Callable, Iterable
@@ -41,15 +42,8 @@ class Hook:
         return call_text("Hook", repr(str(self.variable)), name, layers=self.layers, backward=self.backward or None)
 
     def fingerprint(self) -> str:
-        """Text that changes with the hook's code and the plain numbers that it names. Stores record it."""
-        code = getattr(self.fn, "__code__", None)
-        if code is None:
-            return repr(self)
-        named_values = [self.fn.__globals__.get(name) for name in code.co_names]
-        values = [*code.co_consts, *(self.fn.__defaults__ or ()), *named_values]
-        values += [cell.cell_contents for cell in self.fn.__closure__ or ()]
-        numbers = [value for value in values if isinstance(value, int | float | str)]
-        return f"{self!r} {digest(code.co_code, repr((code.co_names, numbers)).encode())}"
+        """What a store records of the hook, to resume only with the same."""
+        return f"{self!r} {function_digest(self.fn)}"
 
 
 class Edit(Hook):
@@ -139,6 +133,24 @@ def sites_of(model: nn.Module, variable: str, layers: tuple[int, ...] | None) ->
 def call_text(function: str, *args: str, **options: Any) -> str:
     shown = {name: list(value) if isinstance(value, tuple) else value for name, value in options.items()}
     return f"{function}({', '.join([*args, *(f'{k}={v!r}' for k, v in shown.items() if v is not None)])})"
+
+
+def function_digest(fn: Callable[..., Any]) -> str:
+    """Changes with a function's code, and with the numbers, texts and tensors that it names."""
+    bound = [*fn.args, *fn.keywords.values()] if isinstance(fn, functools.partial) else []
+    fn = getattr(fn, "func", fn)
+    code = getattr(fn, "__code__", None)
+    if code is None:
+        return digest(type(fn).__qualname__.encode())
+    named_values = [*map(fn.__globals__.get, code.co_names), *(cell.cell_contents for cell in fn.__closure__ or ())]
+    values = [*code.co_consts, *(fn.__defaults__ or ()), *bound, *named_values]
+    plain = [value for value in values if isinstance(value, int | float | str)]
+    tensors = [tensor_bytes(value) for value in values if isinstance(value, Tensor)]
+    return digest(code.co_code, ascii((code.co_names, plain)).encode(), *tensors)
+
+
+def tensor_bytes(tensor: Tensor) -> bytes:
+    return tensor.detach().cpu().double().numpy().tobytes()
 
 
 def digest(*parts: bytes) -> str:

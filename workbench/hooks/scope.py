@@ -80,6 +80,11 @@ def active_scopes() -> list[Scope]:
     return scopes
 
 
+def hooks_of_call() -> tuple[Hook, ...]:
+    """Those passed to the innermost call."""
+    return state.get().scopes[-1].hooks
+
+
 def active_wiring(model: nn.Module) -> Wiring:
     return sum((scope.wiring(model) for scope in active_scopes()), Wiring())
 

@@ -1,0 +1,164 @@
+"""Run pairs of prompts once, then run the corrupt one again many times, computing only what an edit can reach.
+
+A rerun starts at the edited layer, from the stream of the first run. In a packed batch it also starts at the first
+edited token: the keys and values of those before it come from the first run's bank.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..anatomy.sites import Site
+from ..anatomy.variables import Point, V
+from ..hooks.context import HookContext
+from ..hooks.passes import Wiring
+from .batches import Bank, Batch, Row, plain_batch
+from .engine import Engine
+from .forward import own_wiring
+from .reading import common_prefix
+from .scoring import Scorer
+from .token_rows import from_rows, to_rows
+
+Sites = dict[Point, Site]
+
+_WHOLE_LOGITS_TOKENS = 4096  # a user's function gets all samples of one length at once, up to this many tokens
+
+
+@dataclass(frozen=True)
+class Pair:
+    sample: int
+    clean: np.ndarray
+    corrupt: np.ndarray
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """One batch of reruns. For each of its tokens: which rerun it is in, and which token of the first run it stands for."""
+
+    batch: Batch
+    which: slice  # of the reruns asked for
+    pairs: np.ndarray
+    rerun_of: Tensor
+    token_of: Tensor
+
+
+class Baseline:
+    """The clean and the corrupt run of a group of pairs. Values have one row for each token, pair after pair."""
+
+    def __init__(
+        self, engine: Engine, pairs: Sequence[Pair], scorer: Scorer, sites: Sites, also_corrupt: Sites, packed: bool
+    ) -> None:
+        self.engine, self.pairs, self.scorer, self.packed = engine, pairs, scorer, packed
+        self.lengths = np.array([len(pair.corrupt) for pair in pairs])
+        self.starts = np.cumsum(self.lengths) - self.lengths
+        self.clean: dict[Point, Tensor] = {}
+        self.corrupt: dict[Point, Tensor] = {}
+        self._streams: dict[Point, Tensor] = {}  # as they enter each block, before any hook
+
+        batch = self._batch([Row(pair.sample, pair.clean) for pair in pairs])
+        logits = scorer.logits(engine, batch, last=self.reading(sites, self.clean))
+        self._clean_logits = logits if scorer.needs_clean else None
+        self.clean_scores = scorer.of(logits, batch, self._clean_logits).cpu().numpy()
+
+        self.starts_late = engine.takes("late_start")
+        entries = {
+            p: site for p, site in engine.anatomy.sites.items() if p.variable == V.PRE_BLOCK and self.starts_late
+        }
+        batch = self._batch([Row(pair.sample, pair.corrupt) for pair in pairs])
+        if batch.packing is not None:
+            batch.packing.keep = np.arange(self.lengths.sum())
+        first, last = self.reading(entries, self._streams), self.reading(sites | also_corrupt, self.corrupt)
+        logits = scorer.logits(engine, batch, first, last)
+        self.corrupt_scores = scorer.of(logits, batch, self._clean_logits).cpu().numpy()
+        self._bank = Bank() if batch.packing is None else batch.packing.kept
+
+    def _batch(self, rows: list[Row]) -> Batch:
+        return self.engine.pack(rows, Bank()) if self.packed else plain_batch(rows, self.engine.device)
+
+    def reading(self, sites: Sites, into: dict[Point, Tensor]) -> Wiring:
+        def keep(x: Tensor, ctx: HookContext) -> None:
+            rows = to_rows(self.engine.anatomy, ctx.variable, x, ctx.tokens.shape)
+            into[Point(ctx.variable, ctx.layer)] = rows.clone(memory_format=torch.contiguous_format)
+
+        return own_wiring(sites, keep)
+
+    def editing(self, sites: Sites, edit: Callable[[Point, Tensor], Tensor]) -> Wiring:
+        """`edit(point, values)` takes and returns one row for each token of the batch."""
+
+        def replace(x: Tensor, ctx: HookContext) -> Tensor:
+            place = self.engine.anatomy, ctx.variable, x, ctx.tokens.shape
+            return from_rows(*place, edit(Point(ctx.variable, ctx.layer), to_rows(*place)))
+
+        return own_wiring(sites, replace)
+
+    def restoring(self, sites: Sites, rerun: Rerun, values: dict[Point, Tensor]) -> Wiring:
+        """Put back values of the first run."""
+        return self.editing(sites, lambda point, _: values[point][rerun.token_of.to(values[point].device)])
+
+    def may_differ(self) -> np.ndarray:
+        """Which tokens can differ between the two runs at all. In a causal model, none before the prompts part."""
+        is_causal = self.engine.anatomy.causal and not self.engine.is_watched
+        firsts = [common_prefix(pair.clean, pair.corrupt) if is_causal else 0 for pair in self.pairs]
+        return np.concatenate([np.arange(length) >= first for length, first in zip(self.lengths, firsts, strict=True)])
+
+    def rerun(
+        self, pairs: np.ndarray, firsts: np.ndarray, work: Callable[[Rerun], Tensor]
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """`work` over batches of reruns: of these pairs (by index), each unchanged before its first position."""
+        firsts = firsts if self.packed else np.zeros_like(firsts)
+        rows = [
+            Row(self.pairs[pair].sample, self.pairs[pair].corrupt, self.starts[pair] + np.arange(first))
+            for pair, first in zip(pairs, firsts, strict=True)
+        ]
+
+        def run(batch: Batch, which: slice) -> tuple[slice, Tensor]:
+            rerun_of = np.repeat(np.arange(which.start, which.stop), self.lengths[pairs[which]] - firsts[which])
+            token_of = torch.from_numpy(self.starts[pairs[rerun_of]]) + batch.tokens.positions.flatten().cpu()
+            return which, work(Rerun(batch, which, pairs[which], torch.from_numpy(rerun_of), token_of))
+
+        if self.packed:
+            return self.engine.in_packed_batches(rows, self._bank, run)
+        return self.engine.in_plain_batches(rows, run, len(self.pairs) if self.scorer.reads_all_positions else None)
+
+    def entry(self, rerun: Rerun, point: Point) -> tuple[int, Wiring]:
+        """The layer at which a rerun can start if its first edit is at `point`, and the hook that puts the stream in."""
+        anatomy = self.engine.anatomy
+        is_after = point.variable in (V.POST_FINAL_LAYER_NORM, V.LOGITS)
+        if not self.starts_late or (point.layer is None and not is_after):
+            return 0, Wiring()
+        layer = anatomy.layers(V.PRE_BLOCK)[-1] if point.layer is None else point.layer
+        if point.variable == V.POST_MLP:
+            return layer + 1, self.restoring({point: anatomy.sites[point]}, rerun, self.corrupt)
+        entrance = Point(V.PRE_BLOCK, layer)
+        return layer, self.restoring({entrance: anatomy.sites[entrance]}, rerun, self._streams)
+
+    def score(self, rerun: Rerun, edits: Wiring, first_edit: Point) -> Tensor:
+        start, entry = self.entry(rerun, first_edit)
+        logits = self.scorer.logits(self.engine, rerun.batch, entry, edits, start=start)
+        return self.scorer.of(
+            logits, rerun.batch, None if self._clean_logits is None else self._clean_logits[rerun.pairs]
+        )
+
+
+def baselines(
+    engine: Engine, pairs: Sequence[Pair], scorer: Scorer, sites: Sites, also_corrupt: Sites, may_pack: bool = True
+) -> Iterator[Baseline]:
+    """The pairs in groups of about one batch, which bounds the memory of a sweep."""
+    pairs = sorted(pairs, key=lambda pair: len(pair.corrupt))
+    rows = [Row(pair.sample, pair.corrupt) for pair in pairs]
+    packs = [may_pack and not scorer.reads_all_positions and engine.packs(len(row.ids)) for row in rows]
+
+    def step(start: int) -> tuple[int, Callable[[], Baseline]]:
+        room = engine.packed_tokens if packs[start] else engine.batch_tokens
+        room = max(room, _WHOLE_LOGITS_TOKENS) if scorer.reads_all_positions and not engine.has_shrunk else room
+        stop, room = start + 1, room - len(rows[start].ids)
+        while stop < len(rows) and (room := room - len(rows[stop].ids)) >= 0:
+            if not packs[stop] and len(rows[stop].ids) != len(rows[start].ids):
+                break
+            stop += 1
+        return stop, lambda: Baseline(engine, pairs[start:stop], scorer, sites, also_corrupt, packs[start])
+
+    return engine.in_batches(rows, step)

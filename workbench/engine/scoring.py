@@ -1,0 +1,55 @@
+"""Score a batch, computing only the logits that the metric reads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..anatomy.variables import Point, V
+from ..hooks.passes import Wiring
+from .batches import Batch
+from .engine import Engine
+from .forward import Logits
+
+_READERS_OF_LOGITS = (Point(V.LOGITS), Point(V.UNREDUCED_LOSS))
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """`score(logits, samples, the clean run's logits)` gives one number a row.
+
+    The logits are (rows, vocab) at the last position, of just the ids in `vocabulary` if that is set. With
+    `reads_all_positions` they are (rows, position, vocab).
+    """
+
+    name: str
+    fingerprint: str
+    score: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    vocabulary: Tensor | None = None
+    reads_all_positions: bool = False
+    needs_clean: bool = False
+
+    def logits(
+        self, engine: Engine, batch: Batch, first: Wiring | None = None, last: Wiring | None = None, **options: Any
+    ) -> Tensor:
+        """Run the batch, for the logits that `score` takes."""
+        ends = torch.tensor([slots[-1] for slots in batch.slots]) - (batch.packing.bank.size if batch.packing else 0)
+        hooked = {point for wiring in (first, engine.wiring, last) if wiring is not None for point in wiring.sites}
+        wanted = None
+        if not self.reads_all_positions and hooked.isdisjoint(_READERS_OF_LOGITS) and engine.takes("few_positions"):
+            wanted = Logits(
+                ends, self.vocabulary if self.vocabulary is not None and engine.takes("few_logits") else None
+            )
+        logits = engine.run(batch, first=first, last=last, logits=wanted, **options)
+        assert logits is not None
+        if not self.reads_all_positions:
+            if wanted is None:
+                logits = logits.flatten(0, 1)[ends]
+            if self.vocabulary is not None and (wanted is None or wanted.vocabulary is None):
+                logits = logits[:, self.vocabulary]
+        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+    def of(self, logits: Tensor, batch: Batch, clean: Tensor | None = None) -> Tensor:
+        return self.score(logits, torch.tensor([row.sample for row in batch.rows], device=logits.device), clean)

@@ -1,0 +1,94 @@
+"""The logit lens: what the model would predict if it stopped after each layer."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor, nn
+
+from ..anatomy import anatomy_of
+from ..anatomy.internals import torch_hooks_muted
+from ..anatomy.probing import evaluating
+from ..anatomy.variables import Point, V
+from ..engine.forward import unembed
+from ..engine.shortcuts import Shortcuts
+from ..hooks.hook import Indices, variable_name
+from ..hooks.scope import Hooks
+from .capture import capture
+from .metrics import Answers, answer_ids, for_samples
+from .token_text import TokenTexts
+
+_STREAMS = (V.PRE_BLOCK, V.POST_ATTN, V.POST_MLP)
+_LOGITS_AT_ONCE = 1 << 23
+
+
+def logit_lens(
+    model: nn.Module,
+    inputs: Any,
+    target: Answers | None = None,
+    *,
+    top_k: int = 5,
+    variable: str = V.POST_MLP,
+    layers: Indices = None,
+    tokens: Literal["all", "last"] | Indices = "all",
+    hooks: Hooks = None,
+    progress: bool = True,
+) -> xr.Dataset:
+    """Pass each layer's stream through the model's own final norm and unembedding.
+
+        lens = logit_lens(model, "The Eiffel Tower is in", target=" Paris")
+
+    `top_id`, `top_text`, `top_logit` and `top_prob` are (layer, token, rank). With a `target`, one token for all
+    samples or one for each, `target_rank` (0 is the top), `target_logit` and `target_prob` are (layer, token).
+    """
+    variable, anatomy = variable_name(variable), anatomy_of(model)
+    if variable not in _STREAMS or tokens == "mean":
+        raise ValueError(f"The lens reads single tokens of the residual stream: {', '.join(_STREAMS)}.")
+    shortcuts = Shortcuts(model, anatomy)
+    if fault := shortcuts.fault("lens"):
+        raise ValueError(
+            f"The lens does not work on this model: unembedding a stream on its own was tried, and {fault}."
+        )
+    vocabulary = anatomy.widths[Point(V.LOGITS)][0]
+    if not 1 <= top_k <= vocabulary:
+        raise ValueError(f"top_k must be from 1 to the vocabulary's {vocabulary}, not {top_k}.")
+    if target is not None:
+        target = answer_ids(model, target, None).tolist()  # a bad one is met before any work
+    streams = capture(model, inputs, variable, layers, tokens=tokens, hooks=hooks, progress=progress)
+    array, samples = streams[variable], torch.tensor(streams["sample"].values)
+    rows, targets = torch.from_numpy(array.values).flatten(0, 1), None
+    if target is not None:
+        targets = for_samples(answer_ids(model, target, int(samples[-1]) + 1), samples).repeat(array.sizes["layer"])
+
+    def parts() -> Iterator[dict[str, Tensor]]:
+        size = max(1, _LOGITS_AT_ONCE // vocabulary)
+        for start in range(0, len(rows), size):
+            logits = unembed(model, anatomy, rows[start : start + size], skips, faster).float()
+            yield _summary(logits, top_k, None if targets is None else targets[start : start + size])
+
+    skips, faster = shortcuts.allows("late_start"), shortcuts.allows("faster_kernels")
+    with torch.no_grad(), evaluating(model), torch_hooks_muted(model):
+        found = list(parts())
+    values = {
+        name: torch.cat([part[name] for part in found]).unflatten(0, array.shape[:2]).numpy() for name in found[0]
+    }
+    values["top_text"] = TokenTexts(getattr(model, "tokenizer", None))(values["top_id"].ravel()).reshape(
+        values["top_id"].shape
+    )
+    data = {name: (("layer", "token", "rank")[: x.ndim], x) for name, x in sorted(values.items(), reverse=True)}
+    return streams.drop_vars(variable).assign(data).assign_coords(rank=np.arange(top_k))
+
+
+def _summary(logits: Tensor, top_k: int, targets: Tensor | None) -> dict[str, Tensor]:
+    top, total = logits.topk(top_k), logits.logsumexp(-1, keepdim=True)
+    found = {"top_id": top.indices, "top_logit": top.values, "top_prob": (top.values - total).exp()}
+    if targets is not None:
+        own = logits.gather(-1, targets[:, None].to(logits.device))
+        found |= {
+            "target_logit": own[:, 0],
+            "target_prob": (own - total).exp()[:, 0],
+            "target_rank": (logits > own).sum(-1),
+        }
+    return {name: x.cpu() for name, x in found.items()}

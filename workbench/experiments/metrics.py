@@ -1,0 +1,158 @@
+"""Metrics: one number for each sample, from the model's logits."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..anatomy.probing import vocabulary_size
+from ..engine.scoring import Scorer
+from ..hooks.hook import digest, function_digest
+
+Answers = str | int | Iterable[str | int]
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A function that also needs to know which samples it is scoring.
+
+        Metric(lambda logits, samples: logits[:, -1].gather(1, answers[samples, None])[:, 0])
+
+    `logits` is (batch, position, vocab), without padding, and `samples` has each row's number among the inputs. A
+    function of the logits alone can be passed as a metric just as it is.
+    """
+
+    fn: Callable[[Tensor, Tensor], Tensor]
+    name: str = "metric"
+
+    def scorer(self, model: nn.Module, count: int | None) -> Scorer:
+        """The metric made ready for `count` samples (None if that is not known yet)."""
+
+        def score(logits: Tensor, samples: Tensor, _: Tensor | None) -> Tensor:
+            scores = self.fn(logits, samples)
+            if not isinstance(scores, Tensor) or scores.shape != samples.shape:
+                found = f"shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else f"a {type(scores).__name__}"
+                raise ValueError(
+                    f"The metric returned {found} for logits of shape {tuple(logits.shape)}. It must return a tensor "
+                    "with one number for each row. If it differs from sample to sample, use wb.Metric."
+                )
+            return scores
+
+        return Scorer(self.name, f"{self.name} {function_digest(self.fn)}", score, reads_all_positions=True)
+
+
+@dataclass(frozen=True)
+class NextTokenMetric:
+    """One of our own metrics, which read the logits at each sample's last position only."""
+
+    name: str
+    answers: tuple[Any, ...]
+    fn: Callable[..., Tensor]  # of the logits, the clean run's, and each answer's column
+    is_linear: bool = False  # in the answers' logits, so that no others are needed
+
+    def scorer(self, model: nn.Module, count: int | None) -> Scorer:
+        columns, vocabulary = [answer_ids(model, answers, count) for answers in self.answers], None
+        if self.is_linear:
+            vocabulary = torch.cat(columns).unique()
+            columns = [torch.searchsorted(vocabulary, ids) for ids in columns]
+
+        def score(logits: Tensor, samples: Tensor, clean: Tensor | None) -> Tensor:
+            return self.fn(logits, clean, *(for_samples(ids, samples.cpu()).to(logits.device) for ids in columns))
+
+        return Scorer(
+            self.name,
+            f"{self.name} {digest(ascii(self.answers).encode())}",
+            score,
+            vocabulary,
+            needs_clean=not self.answers,
+        )
+
+
+AnyMetric = Metric | NextTokenMetric | Callable[[Tensor], Tensor]
+
+
+def logit_diff(correct: Answers, wrong: Answers) -> NextTokenMetric:
+    """The logit of `correct` less that of `wrong`. Each is one token (text or id) for all samples, or one a sample."""
+    answers = _listed(correct), _listed(wrong)
+    return NextTokenMetric("logit_diff", answers, lambda x, _, right, other: _at(x, right) - _at(x, other), True)
+
+
+def logit(answer: Answers) -> NextTokenMetric:
+    """The logit of `answer` as the next token."""
+    return NextTokenMetric("logit", (_listed(answer),), lambda x, _, column: _at(x, column), True)
+
+
+def log_prob(answer: Answers) -> NextTokenMetric:
+    """The natural log of the probability of `answer` as the next token."""
+    return NextTokenMetric("log_prob", (_listed(answer),), lambda x, _, column: _at(x.log_softmax(-1), column))
+
+
+def kl_divergence() -> NextTokenMetric:
+    """KL(clean run || this run) of the next token, in nats."""
+
+    def divergence(logits: Tensor, clean: Tensor) -> Tensor:
+        reference = clean.log_softmax(-1)
+        return (reference.exp() * (reference - logits.log_softmax(-1)).where(reference.isfinite(), 0)).sum(-1)
+
+    return NextTokenMetric("kl_divergence", (), divergence)
+
+
+def scorer_for(metric: AnyMetric, model: nn.Module, count: int | None) -> Scorer:
+    if isinstance(metric, Metric | NextTokenMetric):
+        return metric.scorer(model, count)
+    if not callable(metric) or metric in (logit_diff, logit, log_prob, kl_divergence):
+        raise TypeError(
+            f"A metric is made by a call such as wb.logit_diff(correct, wrong), or is a function of the logits; got {metric!r}."
+        )
+    name = getattr(metric, "__name__", "metric").replace("<lambda>", "metric")
+    scorer = Metric(lambda logits, _: metric(logits), name).scorer(model, count)
+    return replace(scorer, fingerprint=f"{name} {function_digest(metric)}")
+
+
+def answer_ids(model: nn.Module, answers: Answers, count: int | None) -> Tensor:
+    """One id for all samples, as a scalar in a tensor of one, or one for each."""
+    listed = _listed(answers)
+    if count is not None and len(listed) not in (1, count):
+        raise ValueError(f"There are {len(listed)} answers for {count} samples. Give one for all, or one for each.")
+    return torch.tensor([_token_id(model, answer) for answer in listed])
+
+
+def for_samples(ids: Tensor, samples: Tensor) -> Tensor:
+    if 1 < len(ids) <= samples.max():
+        raise ValueError(f"There are {len(ids)} answers, and more samples than that.")
+    return ids.expand(len(samples)) if len(ids) == 1 else ids[samples]
+
+
+def _listed(answers: Any) -> tuple[Any, ...]:
+    answers = answers.tolist() if isinstance(answers, Tensor | np.ndarray | np.generic) else answers
+    return (answers,) if isinstance(answers, str) or not isinstance(answers, Iterable) else tuple(answers)
+
+
+def _token_id(model: nn.Module, answer: Any) -> int:
+    tokenizer: Any = getattr(model, "tokenizer", None)
+    if isinstance(answer, str):
+        if tokenizer is None:
+            raise ValueError(f"The model has no tokenizer, so give the answer {answer!r} as a token id.")
+        ids = tokenizer(answer, add_special_tokens=False)["input_ids"]
+        # SentencePiece puts a space before a text, so one that begins with a space gets a token too many.
+        if len(ids) == 2 and answer.startswith(" ") and tokenizer.convert_ids_to_tokens(ids[0]) == "▁":
+            ids = ids[1:] if tokenizer.convert_ids_to_tokens(ids[1]).startswith("▁") else ids
+        if len(ids) != 1:
+            pieces = [tokenizer.decode([token]) for token in ids]
+            raise ValueError(
+                f"The answer {answer!r} is {len(ids)} tokens, {pieces}, and must be one. Mind its leading space."
+            )
+        return ids[0]
+    if np.ndim(answer) != 0 or not hasattr(answer, "__index__"):
+        raise ValueError(f"An answer is one token, as a text or an id, and not {answer!r}.")
+    size = vocabulary_size(model)
+    if answer < 0 or (size is not None and answer >= size):
+        raise ValueError(f"The answer {answer} is outside the model's vocabulary of {size}.")
+    return int(answer)
+
+
+def _at(logits: Tensor, columns: Tensor) -> Tensor:
+    return logits.gather(-1, columns[:, None])[:, 0]

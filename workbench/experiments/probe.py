@@ -1,0 +1,133 @@
+"""Linear probes: how well each layer's activations tell a label, on samples that the probe has not seen."""
+
+from typing import Any, Literal
+
+import numpy as np
+import psutil
+import xarray as xr
+from sklearn.base import clone
+from sklearn.dummy import DummyClassifier, DummyRegressor
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from tqdm.auto import tqdm
+
+from ..hooks.hook import Indices, integers
+from .labelled import labelled_rows
+
+_COPIES = 4  # of one layer's values, that fitting holds at once
+
+
+def probe(
+    acts: Any,
+    label: str,
+    *,
+    variable: str | None = None,
+    layers: Indices = None,
+    task: Literal["classify", "regress"] | None = None,
+    folds: int = 5,
+    penalty: float = 1.0,
+    seed: int = 0,
+    progress: bool = True,
+) -> xr.Dataset:
+    """Cross-validate a linear probe for `label` at each layer of a capture or a store.
+
+        probes = probe(capture(model, texts, "post_mlp", tokens="last", labels={"true": truths}), "true")
+
+    Float labels are regressed (ridge, scored by R²) and others classified (logistic, scored by accuracy), on
+    standardised features with an L2 `penalty`. All tokens of a sample fall in one fold. The result has `score` (layer,
+    fold), the `baseline` of ignoring the activations, and the `weights` and `intercept` of a probe fitted to all rows,
+    in the activations' own units. With two classes, they are those of the second against the first.
+    """
+    array, rows, targets = labelled_rows(acts, label, variable)
+    task = task or ("regress" if targets.dtype.kind == "f" else "classify")
+    if task not in ("classify", "regress") or penalty <= 0:
+        raise ValueError(f"`task` is 'classify' or 'regress', and `penalty` is positive; got {task!r} and {penalty}.")
+    has_layers = "layer" in array.dims
+    if (chosen := integers(layers, "layers")) is not None:
+        if not has_layers or not set(chosen) <= set(array["layer"].values):
+            raise ValueError(
+                f"The capture has layers {array['layer'].values.tolist() if has_layers else []}, not {list(chosen)}."
+            )
+        array = array.sel(layer=list(chosen))
+    features = [dim for dim in array.dims if dim not in ("layer", rows)]
+    by_layer = [array.isel(layer=index) for index in range(array.sizes["layer"])] if has_layers else [array]
+    if (needed := _COPIES * by_layer[0].nbytes) > psutil.virtual_memory().available:
+        raise MemoryError(
+            f"Probing one layer needs {needed / 1e9:.1f} GB of memory. Pool, or select fewer samples first."
+        )
+
+    classes = None
+    if task == "classify":
+        classes, targets = np.unique(targets, return_inverse=True)
+    splits = _splits(array["sample"].values, targets, classes, label, folds, seed)
+    estimator = Ridge(penalty) if classes is None else LogisticRegression(C=1 / penalty, max_iter=1000)
+    pipeline, results = make_pipeline(StandardScaler(), estimator), []
+    for layer in tqdm(by_layer, "probe", unit="layer", delay=1, disable=not progress):
+        results.append(_fit(pipeline, layer.transpose(rows, *features), targets, splits))
+
+    scores, weights, intercepts = map(np.stack, zip(*results, strict=True))
+    outputs = [] if weights.shape[1] == 1 else ["class"]
+    shape = (len(by_layer), *weights.shape[1 : 1 + len(outputs)])
+    guess = DummyRegressor() if classes is None else DummyClassifier()
+    result = xr.Dataset(
+        {
+            "score": (("layer", "fold"), scores),
+            "weights": (
+                ("layer", *outputs, *features),
+                weights.reshape(*shape, *(array.sizes[dim] for dim in features)),
+            ),
+            "intercept": (("layer", *outputs), intercepts.reshape(shape)),
+        },
+        {"fold": np.arange(folds), "baseline": cross_val_score(guess, targets[:, None], targets, cv=splits).mean()}
+        | {name: array[name].variable for name in ("layer", *features) if name in array.coords and name in array.dims}
+        | ({"class": classes} if outputs else {}),
+        {"label": label, "variable": str(array.name)},
+    )
+    result["score"].attrs["measure"] = "R²" if classes is None else "accuracy"
+    return (
+        result
+        if has_layers
+        else result.squeeze("layer").assign_coords({k: v for k, v in array.coords.items() if not v.ndim})
+    )
+
+
+def _splits(
+    samples: np.ndarray, targets: np.ndarray, classes: np.ndarray | None, label: str, folds: int, seed: int
+) -> list[Any]:
+    count = len(np.unique(samples))
+    if not 2 <= folds <= count:
+        raise ValueError(
+            f"{folds} folds need at least that many samples, and at least 2 folds; there are {count} samples."
+        )
+    if classes is None:
+        if targets.dtype.kind not in "biuf" or not np.isfinite(targets).all():
+            raise ValueError(f"To regress {label!r}, it must be a finite number in every row.")
+        return list(GroupKFold(folds, shuffle=True, random_state=seed).split(targets, targets, samples))
+    support = np.bincount(np.unique(np.stack([targets, samples]), axis=1)[0])
+    if len(classes) < 2 or support.min() < 2:
+        raise ValueError(
+            f"Classifying {label!r} takes two classes or more, each in two samples or more. {classes.tolist()[support.argmin()]!r} "
+            f"is in {support.min()}, of {len(classes)} classes. If the label is a quantity, pass task='regress'."
+        )
+    return list(StratifiedGroupKFold(folds, shuffle=True, random_state=seed).split(targets, targets, samples))
+
+
+def _fit(
+    pipeline: Any, layer: xr.DataArray, targets: np.ndarray, splits: list[Any]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The folds' scores, then the weights (output, feature) and intercepts of a fit to all rows."""
+    values = layer.values.reshape(len(targets), -1)
+    present = ~np.isnan(values).all(0)  # a layer may be narrower than others, or lack the variable
+    outputs = 1 if isinstance(pipeline[-1], Ridge) or targets.max() == 1 else targets.max() + 1
+    weights = np.full((outputs, values.shape[1]), np.nan, np.float32)
+    if not present.any():
+        return np.full(len(splits), np.nan), weights, np.full(outputs, np.nan)
+    values = values if present.all() else values[:, present]
+    if not np.isfinite(values).all():
+        raise ValueError(f"{layer.name} holds NaN or infinity in some rows. Select the others first.")
+    scores = cross_val_score(pipeline, values, targets, cv=splits, error_score="raise")
+    scaler, fitted = clone(pipeline).fit(values, targets)
+    weights[:, present] = fitted.coef_ / scaler.scale_
+    return scores, weights, fitted.intercept_ - weights[:, present] @ scaler.mean_

@@ -1,0 +1,84 @@
+"""Find a steering vector in a capture, and try it at several strengths at once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ..hooks.edits import Positions, steer
+from ..hooks.hook import Hook, Indices
+from .generate import generate
+from .inputs import Prompts
+from .labelled import labelled_rows
+from .token_text import TokenTexts
+
+_ROWS_AT_ONCE = 4096
+
+
+def difference_of_means(
+    acts: Any, label: str, positive: Any = True, negative: Any = None, *, variable: str | None = None
+) -> xr.DataArray:
+    """The mean of the rows whose `label` is `positive`, less that of the `negative` ones (by default, all others).
+
+        acts = capture(model, texts, "post_mlp", tokens="last", labels={"mood": moods})
+        hook = steer("post_mlp", difference_of_means(acts, "mood", "happy").sel(layer=12), strength=2)
+
+    `acts` is a capture or a store, which is read in bounded memory. Every row counts equally.
+    """
+    array, rows, values = labelled_rows(acts, label, variable)
+    means = []
+    for wanted, chosen in (
+        (positive, values == positive),
+        (negative, values != positive if negative is None else values == negative),
+    ):
+        if not chosen.any():
+            which = f"other than {positive!r}" if wanted is None else repr(wanted)
+            raise ValueError(f"No row has {label} {which}. Its values are {list(dict.fromkeys(values.tolist()))[:10]}.")
+        parts = np.array_split(np.flatnonzero(chosen), -(-chosen.sum() // _ROWS_AT_ONCE))
+        means.append(
+            sum(array.isel({rows: part}).sum(rows, dtype=float, skipna=False) for part in parts) / chosen.sum()
+        )
+    return (means[0] - means[1]).astype(np.float32)
+
+
+def steering_sweep(
+    model: Any,
+    prompts: Any,
+    variable: str,
+    vector: Any,
+    strengths: Sequence[float],
+    layers: Indices = None,
+    *,
+    positions: Positions = None,
+    hooks: Sequence[Hook] = (),
+    **options: Any,
+) -> xr.Dataset:
+    """Generate from each prompt at each strength, all in one batch. Other keywords go to `generate`.
+
+    `text` is (prompt, strength). `token_id` and `token_text` are (prompt, strength, step), with -1 and "" past an end.
+    """
+    strengths = np.asarray(strengths, float).tolist()
+    if np.ndim(strengths) != 1 or not strengths:
+        raise ValueError(f"`strengths` is a list of numbers, not {strengths!r}.")
+    if options.get("capture") or options.get("num_return_sequences", 1) != 1:
+        raise ValueError(
+            "A sweep gives one text for each strength. For more, pass wb.generate a wb.steer with a list of strengths."
+        )
+    samples = list(Prompts(model, prompts))
+    hook = steer(variable, vector, layers, strengths * len(samples), positions)
+    out = generate(model, [sample.ids for sample in samples for _ in strengths], [*hooks, hook], **options)
+    steps, shape = max(map(len, out.token_ids)), (len(samples), len(strengths))
+    ids = np.array([new + [-1] * (steps - len(new)) for new in out.token_ids])
+    texts = np.where(
+        ids >= 0, TokenTexts(getattr(model, "tokenizer", None))(ids.clip(0).ravel()).reshape(ids.shape), ""
+    )
+    dims = ("prompt", "strength", "step")
+    return xr.Dataset(
+        {
+            "text": (dims[:2], np.array(out.texts, object).reshape(shape)),
+            "token_id": (dims, ids.reshape(*shape, steps)),
+            "token_text": (dims, texts.reshape(*shape, steps)),
+        },
+        {"prompt": np.arange(len(samples)), "strength": strengths, "step": np.arange(steps)},
+    )

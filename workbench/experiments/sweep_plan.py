@@ -1,0 +1,156 @@
+"""From the arguments of a patching sweep to its pairs and cells, and from its scores to a labelled array."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from torch import nn
+from tqdm.auto import tqdm
+
+from ..anatomy import anatomy_of
+from ..anatomy.variables import IN_BLOCKS, PER_HEAD, V
+from ..engine.reruns import Baseline, Pair, Sites
+from ..engine.scoring import Scorer
+from ..engine.sweeps import Advance, Cells
+from ..hooks.hook import Indices, in_range, integers
+from .inputs import Inputs
+from .metrics import AnyMetric, scorer_for
+from .token_text import TokenTexts
+
+_AXES = ("layer", "position", "head", "neuron")
+
+
+@dataclass(frozen=True)
+class Sweep:
+    variable: str
+    over: list[str]
+    pairs: list[Pair]
+    scorer: Scorer
+    cells: Cells
+    layer_cells: list[Sites]  # the sites that are patched together
+    token_texts: TokenTexts
+
+    @classmethod
+    def plan(
+        cls,
+        model: nn.Module,
+        clean: Any,
+        corrupt: Any,
+        sites: Sites,
+        over: list[str],
+        metric: AnyMetric,
+        positions: Indices,
+        heads: Indices,
+        neurons: Indices,
+    ) -> "Sweep":
+        variable = next(iter(sites)).variable
+        if variable == V.UNREDUCED_LOSS:
+            raise ValueError(
+                "Metrics read the logits, which come before unreduced_loss, so patching it changes nothing."
+            )
+        if len(set(over)) < len(over) or not set(over) <= set(_AXES):
+            raise ValueError(f"`over` lists some of {', '.join(_AXES)}, each once; got {over}.")
+        if "layer" in over and variable not in IN_BLOCKS:
+            raise ValueError(f"{variable} is not a variable of each block. Leave 'layer' out: over=['position'].")
+        texts = TokenTexts(getattr(model, "tokenizer", None))
+        pairs = _pairs(model, clean, corrupt, texts)
+        chosen = integers(positions, "positions")
+        longest = max(len(pair.clean) for pair in pairs)
+        in_range(chosen or (), longest, "position")
+        units, unit_axis = _units(model, sites, over, heads, neurons)
+        cells = Cells(
+            chosen or tuple(range(longest)), "position" in over, units, "head" in over or "neuron" in over, unit_axis
+        )
+        layer_cells = [{point: site} for point, site in sites.items()] if "layer" in over else [sites]
+        return cls(variable, over, pairs, scorer_for(metric, model, len(pairs)), cells, layer_cells, texts)
+
+    def run(
+        self, groups: Iterable[Baseline], score_all: Callable[[Baseline, Advance], list[np.ndarray]], progress: bool
+    ) -> xr.DataArray:
+        """`score_all(baseline, advance)` gives each layer cell's scores, and advances by one for each."""
+        cells, count = self.cells, len(self.pairs)
+        unit = "head" if cells.unit_axis == 1 else "neuron"
+        coords: dict[str, Any] = {
+            "layer": [next(iter(sites)).layer for sites in self.layer_cells],
+            "position": list(cells.positions),
+            unit: list(cells.units or ()),
+        }
+        scores = np.empty(
+            (*(len(values) if dim in self.over else 1 for dim, values in coords.items()), count), np.float32
+        )
+        unpatched = np.empty((2, count), np.float32)
+        form = "{l_bar}{bar}| {elapsed}<{remaining}"
+        with tqdm(desc="patch", total=1.0, bar_format=form, delay=1, disable=not progress) as bar:
+            for baseline in groups:
+                samples = [pair.sample for pair in baseline.pairs]
+                share = len(samples) / count / len(self.layer_cells)
+                scores[..., samples] = score_all(
+                    baseline, lambda done, share=share: bar.update(min(done * share, 1 - bar.n))
+                )  # type: ignore[misc]
+                unpatched[:, samples] = baseline.clean_scores, baseline.corrupt_scores
+        array = xr.DataArray(
+            scores, dims=[*coords, "sample"], name=self.scorer.name, attrs={"variable": str(self.variable)}
+        )
+        array = array.squeeze([dim for dim in coords if dim not in self.over]).transpose(*self.over, "sample")
+        labels = {"sample": np.arange(count), "clean": ("sample", unpatched[0]), "corrupt": ("sample", unpatched[1])}
+        return array.assign_coords({dim: coords[dim] for dim in self.over} | labels | self._token_coordinates())
+
+    def _token_coordinates(self) -> dict[str, Any]:
+        """The clean and the corrupt token at each (position, sample): -1 and "" where a pair has no such position."""
+        if not self.cells.by_position:
+            return {}
+        found = {}
+        for prefix, side in (("", "clean"), ("corrupt_", "corrupt")):
+            rows = [getattr(pair, side) for pair in self.pairs]
+            ids = np.array(
+                [[row[at] if -len(row) <= at < len(row) else -1 for row in rows] for at in self.cells.positions]
+            )
+            texts = np.where(ids >= 0, self.token_texts(ids.clip(0).ravel()).reshape(ids.shape), "")
+            found |= {
+                f"{prefix}token_id": (("position", "sample"), ids),
+                f"{prefix}token_text": (("position", "sample"), texts),
+            }
+        return found
+
+
+def _pairs(model: nn.Module, clean: Any, corrupt: Any, texts: TokenTexts) -> list[Pair]:
+    sides = [list(Inputs(model, source)) for source in (clean, corrupt)]
+    if len(sides[0]) != len(sides[1]):
+        raise ValueError(f"There are {len(sides[0])} clean prompts and {len(sides[1])} corrupt ones. They go in pairs.")
+    pairs = [Pair(first.number, first.ids, second.ids) for first, second in zip(*sides, strict=True)]
+    for pair in pairs:
+        if len(pair.clean) != len(pair.corrupt):
+            raise ValueError(
+                f"The two prompts of pair {pair.sample} must have equally many tokens, so that positions line up.\n"
+                f"  clean,   {len(pair.clean)} tokens: {texts(pair.clean).tolist()}\n"
+                f"  corrupt, {len(pair.corrupt)} tokens: {texts(pair.corrupt).tolist()}"
+            )
+    return pairs
+
+
+def _units(
+    model: nn.Module, sites: Sites, over: Sequence[str], heads: Indices, neurons: Indices
+) -> tuple[tuple[int, ...] | None, int]:
+    """The heads or neurons to patch (None: all of the value), and their axis in a variable's token rows."""
+    variable = next(iter(sites)).variable
+    by_head, by_neuron = "head" in over or heads is not None, "neuron" in over or neurons is not None
+    if by_head and variable not in PER_HEAD:
+        raise ValueError(f"{variable} has no heads. To patch heads, use 'attn_weighted_values'.")
+    if by_neuron and variable in PER_HEAD:
+        raise ValueError(f"{variable} has no neurons. To patch neurons, use 'post_act'.")
+    if not (by_head or by_neuron):
+        return None, -1
+    what = "head" if by_head else "neuron"
+    chosen, axis = integers(heads if by_head else neurons, f"{what}s"), 1 if by_head else -1
+    if not isinstance(variable, V):
+        if chosen is None or min(chosen) < 0:
+            raise ValueError("For a module path, name the entries of its last axis: neurons=range(width).")
+        return chosen, axis
+    widths = {anatomy_of(model).widths[point][0] for point in sites}
+    if len(widths) > 1 and (chosen is None or min(chosen) < 0):
+        raise ValueError(
+            f"These layers have different numbers of {what}s ({sorted(widths)}). Narrow `layers` to equal ones."
+        )
+    return tuple(in_range(chosen or range(min(widths)), min(widths), what)), axis
