@@ -11,6 +11,8 @@ settings.register_profile(
     "quick", max_examples=20, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+# Tiny models gain nothing from a second thread, and threads that wait on a busy machine slow everything down.
+torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

@@ -94,7 +94,11 @@ class Taps:
     def rerun(self, path: str, body: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run a module's code again after the pass has ended, as gradient checkpointing does."""
         with self.installed(under=path):
-            return self._frames[path].run(body, *args, **kwargs) if path in self._frames else body(*args, **kwargs)
+            return self.run_body(path, body, *args, **kwargs)
+
+    def run_body(self, path: str, body: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run the code of a module whose call began before the taps went on."""
+        return self._frames[path].run(body, *args, **kwargs) if path in self._frames else body(*args, **kwargs)
 
     def visit(self, point: Point, x: Tensor) -> Tensor:
         shape = hook_shape(point.variable, x.shape, *self.shape) if _has_fixed_axes(point) else x.shape

@@ -192,7 +192,7 @@ def _forward(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwa
     kept = kwargs.pop("logits_to_keep", 0) if reads_head else 0
     wants_tuple = reads_head and kwargs.pop("return_dict", None) is False
     with run.running():
-        output = forward(*args, **kwargs)
+        output = run.taps.run_body("", forward, *args, **kwargs)
         if LOSS in wiring.sites:
             run.put_loss(output, arguments.get("labels"), kwargs.get("num_items_in_batch"))
     if isinstance(kept, Tensor) or kept:

@@ -1,0 +1,138 @@
+"""What fails the check is refused, a shortcut that fails is not taken, and checking leaves no mark."""
+
+import pytest
+import torch
+from torch import nn
+from transformers.models.llama import modeling_llama
+
+import workbench as wb
+from tests.architectures import compare_engine
+from tests.by_hand import close
+from tests.tiny import random_ids, tiny_model
+from workbench.anatomy import internals
+
+IDS = random_ids(2, 8)
+
+
+def test_the_check_is_a_few_passes_once_and_leaves_no_mark(monkeypatch):
+    model, passes = tiny_model("gpt2").train(), []
+    model.transformer.h[1].eval()
+    modes, weights = [m.training for m in model.modules()], [w.clone() for w in model.parameters()]
+    forward = type(model.transformer.wte).forward
+    monkeypatch.setattr(
+        nn.Embedding, "forward", lambda *args: passes.append(args[0] is model.transformer.wte) or forward(*args)
+    )
+    state = torch.get_rng_state()
+    for _ in range(2):
+        with wb.PrecomputeContext(hooks=wb.Hook("post_mlp", print)).attach(model):
+            assert sum(passes) == 3
+    wb.describe(model)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert [m.training for m in model.modules()] == modes
+    assert all(torch.equal(a, b) and a.grad is None for a, b in zip(model.parameters(), weights, strict=True))
+
+
+def test_attention_with_an_unknown_twist_is_refused(monkeypatch):
+    eager = modeling_llama.eager_attention_forward
+    monkeypatch.setattr(
+        modeling_llama, "eager_attention_forward", lambda module, q, *rest, **kw: eager(module, 2 * q, *rest, **kw)
+    )
+    model = tiny_model("llama", attn_implementation="eager")
+    described = wb.describe(model)
+    assert "pattern times the values" in described.missing["attn_probs"]
+    assert described.shortcuts["packing"]
+    with pytest.raises(ValueError, match="no attn_probs: failed the check"):
+        wb.capture(model, IDS, "attn_probs")
+    compare_engine(model)
+
+
+def test_residuals_that_do_not_sum_are_refused(monkeypatch):
+    def forward(self, x, **kwargs):
+        x = x.add(self.self_attn(self.input_layernorm(x), **kwargs)[0], alpha=0.5)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+    monkeypatch.setattr(modeling_llama.LlamaDecoderLayer, "forward", forward)
+    assert "do not sum" in wb.describe(tiny_model("llama")).missing["attn_residual"]
+
+
+def test_packing_is_not_taken_where_an_mlp_mixes_tokens(monkeypatch):
+    forward = modeling_llama.LlamaMLP.forward
+    monkeypatch.setattr(
+        modeling_llama.LlamaMLP, "forward", lambda self, x: forward(self, x + nn.functional.pad(x, (0, 0, 1, -1)))
+    )
+    model = tiny_model("llama")
+    assert wb.describe(model).shortcuts["packing"] == "it changes the output"
+    compare_engine(model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("mistral", {"sliding_window": 30}),
+        ("llama4_text", {"attention_chunk_size": 30}),
+        (
+            "phi3",
+            {
+                "original_max_position_embeddings": 30,
+                "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [9.0] * 8},
+            },
+        ),
+    ],
+)
+def test_what_only_long_rows_show_is_respected(kind, options):
+    model, ids = tiny_model(kind, **options), random_ids(1, 70)[0]
+    rows = [ids[:20], ids, ids[:50], ids[5:12]]
+    assert wb.describe(model).shortcuts["packing"] is None
+    close(wb.capture(model, rows, "logits")["logits"], torch.cat([model(row[None]).logits[0] for row in rows]).detach())
+
+
+def test_weights_that_start_at_zero_hide_nothing():
+    model = tiny_model("gpt2")
+    for block in model.transformer.h:
+        for projection in (block.attn.c_proj, block.mlp.c_proj):
+            nn.init.zeros_(projection.weight)
+    assert wb.describe(model).missing.keys() == {"router_logits"}
+
+
+def test_a_changed_model_is_checked_again(llama):
+    assert wb.describe(llama).layers["post_mlp"] == (0, 1, 2, 3)
+    del llama.model.layers[3]
+    assert wb.describe(llama).layers["post_mlp"] == (0, 1, 2)
+
+
+def test_layers_that_lack_a_variable_or_are_narrower_read_as_nan():
+    acts = wb.capture(tiny_model("jamba"), IDS, ["post_mlp", "attn_probs"])
+    assert acts["attn_probs"].notnull().all(["token", "head", "key"]).values.tolist() == [False, True, False, True]
+    with pytest.raises(ValueError, match=r"no attn_probs at layer 0.*Layers \[1, 3\] have it"):
+        wb.capture(tiny_model("jamba"), IDS, "attn_probs", layers=0)
+    acts = wb.capture(tiny_model("deepseek_v3", v_head_dim=12), IDS, ["key_states", "value_states"], layers=0)
+    assert (
+        acts["value_states"].notnull().all(["layer", "token", "kv_head"]).values.tolist() == [True] * 12 + [False] * 4
+    )
+
+
+def test_describe_as_text_and_table():
+    model = tiny_model("gpt_neox")
+    model.name_or_path = "<b>mine</b>"
+    described, block = wb.describe(model), model.gpt_neox.layers[0]
+    assert "(batch, head 4, position, head_dim 16)" in repr(described)
+    assert "run in parallel" in repr(described)
+    assert "&lt;b&gt;mine" in described._repr_html_()
+    assert described.parts["parameters"].sum() == model.num_parameters() == described.parts["bytes"].sum() / 4
+    mlp = sum(w.numel() for part in (block.mlp, block.post_attention_layernorm) for w in part.parameters())
+    assert described.parts.loc["MLP", "parameters"] == 4 * mlp
+
+
+def test_the_private_names_that_we_use_are_still_there(llama):
+    llama.gradient_checkpointing_enable()
+    assert internals.CHECKPOINT_FUNCTION in vars(llama.model.layers[0])
+    assert hasattr(llama, internals.REPLICATE)
+    assert getattr(llama.config, internals.ATTENTION_SETTING) == "sdpa"
+    x, weight = torch.randn(8, 16), torch.randn(4, 16)
+    assert internals.view_base(x[1:]) is x
+    assert internals.write_count(x.clone().add_(1)) == 1
+    if torch.backends.mkldnn.is_available():
+        close(internals.onednn_linear(x, weight, None), x @ weight.T)
+    assert not internals.has_torch_hooks(llama)
+    llama.lm_head.register_forward_pre_hook(print)
+    assert internals.has_torch_hooks(llama)
