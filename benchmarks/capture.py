@@ -1,20 +1,19 @@
 """Capture of a middle layer to disk, against the peers and the machine's limit: `python benchmarks/capture.py`."""
 
 import argparse
-import os
 import tempfile
 from contextlib import ExitStack
 
 import prose
 from harness import MODELS, PEERS, Worker, check_equal, print_table, race
 
-BATCH_SIZES = (2, 4, 8, 16, 32)
+BATCH_SIZES = (2, 4, 8, 16)
 
 
 def compare(title: str, ours: Worker, peers: dict[str, Worker], texts: list[str], folder: str, repeats: int) -> None:
     rows, layers, _ = ours.facts(texts)().value
     tokens, layer = sum(map(len, rows)), layers // 2
-    shared = len(os.path.commonprefix(rows))
+    shared = next(i for i, column in enumerate(zip(*rows, strict=False)) if len(set(column)) > 1)
     calls = {"workbench": ours.capture(texts, layer, f"{folder}/store")}
     calls["workbench"]()  # every library has run before it is timed
     for name, peer in peers.items():
@@ -39,7 +38,7 @@ def compare(title: str, ours: Worker, peers: dict[str, Worker], texts: list[str]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--texts", type=int, default=128)
+    parser.add_argument("--texts", type=int, default=96)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     for title, model in MODELS.items():

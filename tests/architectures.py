@@ -100,11 +100,14 @@ def compare_attention(model_type, found):
     if not patterns:
         return
     eager = tiny_model(model_type, attn_implementation="eager")(IDS, output_attentions=True, use_cache=False)
-    reported = [x for x in eager.get("attentions") or () if x is not None and x.shape[-2:] == (10, 10)]
+    reported = [
+        x / x.sum(-1, keepdim=True) for x in eager.get("attentions") or () if x is not None and x.shape[-2:] == (10, 10)
+    ]
     for layer, probs in patterns.items():
-        assert len(reported) < len(patterns) or is_among(probs, reported), f"the pattern of layer {layer}"
+        shares = probs / probs.sum(-1, keepdim=True)  # without what a sink takes
+        assert len(reported) < len(patterns) or is_among(shares, reported), f"the pattern of layer {layer}"
         scores = found["post_mask_attn_weights", layer]
-        close(scores.softmax(-1), probs / probs.sum(-1, keepdim=True))  # sinks take a share
+        close(scores.softmax(-1), shares)
         if ("value_states", layer) in found:
             key, value = (found[name, layer] for name in ("key_states", "value_states"))
             key, value = (x.repeat_interleave(probs.shape[1] // x.shape[1], 1) for x in (key, value))

@@ -45,7 +45,6 @@ SMALL = {
 }
 # What the settings above leave inconsistent, or leave without the kind of layer that is the point of the type.
 PARTICULAR = {
-    "bailing_hybrid": {"n_group": 1, "topk_group": 1},
     "bamba": {"attn_layer_indices": [1, 3]},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0},
@@ -57,7 +56,7 @@ PARTICULAR = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "kimi_linear": {"num_experts_per_token": 2},
+    "kimi_linear": {"num_experts_per_token": 2, "layer_types": ["linear_attention", "full_attention"] * 2},
     "lfm2": {"full_attn_idxs": [1, 3]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8},
@@ -65,7 +64,7 @@ PARTICULAR = {
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 4},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 6, "attn_layer_period": 2, "attn_layer_offset": 0, "attention_hidden_size": 128},
-    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "attention_hidden_size": 128},
     "zaya": {"num_experts_per_tok": 1},
 }
 

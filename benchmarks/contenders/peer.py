@@ -34,3 +34,10 @@ class Peer:
             file.flush()
             os.fsync(file.id.get_vfd_handle())
         return lambda: h5py.File(path)["stream"][:]
+
+
+def logit_diff(logits: torch.Tensor, task: dict[str, np.ndarray]) -> torch.Tensor:
+    """For a batch that holds all the pairs, once or several times over."""
+    last = logits[:, -1].unflatten(0, (-1, len(task["right"])))
+    pairs = np.arange(len(task["right"]))
+    return last[:, pairs, task["right"]] - last[:, pairs, task["wrong"]]

@@ -1,9 +1,13 @@
+import itertools
+
 import numpy as np
+import pandas as pd
 import torch
+from transformer_lens import patching
 from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoTokenizer
 
-from .peer import Peer
+from .peer import Peer, logit_diff
 
 
 class Contender(Peer):
@@ -23,3 +27,22 @@ class Contender(Peer):
                 ids, max_new_tokens=new_tokens, do_sample=False, stop_at_eos=False, verbose=False
             )
         return output[0, ids.shape[1] :].tolist()
+
+    @torch.no_grad()
+    def patch(self, axis: str, layers: range, indices: range, **task: np.ndarray) -> np.ndarray:
+        name, setter = ("resid_pre", patching.layer_pos_patch_setter)
+        if axis == "head":
+            name, setter = ("z", patching.layer_head_vector_patch_setter)
+        _, cache = self.model.run_with_cache(torch.tensor(task["clean"]))
+        cells = pd.DataFrame(itertools.product(layers, indices), columns=["layer", axis])
+        scores = patching.generic_activation_patch(
+            self.model,
+            torch.tensor(task["corrupt"]),
+            cache,
+            lambda logits: logit_diff(logits, task)[0],
+            setter,
+            name,
+            index_df=cells,
+            reduce="none",
+        )
+        return scores.values.view(len(layers), len(indices), -1).numpy()

@@ -53,3 +53,20 @@ class Contender:
     def steered(self, prompt: str, layer: int, vector: np.ndarray, new_tokens: int) -> list[int]:
         hook = wb.steer("post_mlp", vector, layer)
         return wb.generate(self.model, prompt, [hook], max_new_tokens=new_tokens, eos_token_id=None).token_ids[0]
+
+    def strengths(
+        self, prompt: str, layer: int, vector: np.ndarray, strengths: range, at_once: bool
+    ) -> list[list[int]]:
+        if not at_once:
+            return [self.steered(prompt, layer, strength * vector, 32) for strength in strengths]
+        sweep = wb.steering_sweep(
+            self.model, prompt, "post_mlp", vector, strengths, layer, max_new_tokens=32, eos_token_id=None
+        )
+        return sweep["token_id"].values[0].tolist()
+
+    def patch(self, axis: str, layers: range, indices: range, **task: np.ndarray) -> np.ndarray:
+        variable = "pre_block" if axis == "position" else "attn_weighted_values"
+        options = {"metric": wb.logit_diff(task["right"], task["wrong"]), "layers": layers, f"{axis}s": indices}
+        return wb.patch(
+            self.model, task["clean"], task["corrupt"], variable, ["layer", axis], progress=False, **options
+        ).values

@@ -10,6 +10,7 @@ from .in_block import block_finders, stream_ends
 from .locating import Finder, Found, absent, returned_by, where_made
 from .probing import vocabulary_size
 from .sites import Anatomy, Loss, ModuleOutput, NotFoundError, hook_shape
+from .stream import is_scan
 from .tracing import Call, Trace, Value
 from .variables import AFTER_BLOCKS, IN_BLOCKS, PER_HEAD, Point, V
 
@@ -48,6 +49,7 @@ def _block_finders(model: nn.Module, trace: Trace, anatomy: Anatomy) -> dict[Poi
         if trace.calls_of[path]:
             in_block, stream = block_finders(trace, trace.calls_of[path][0])
             finders.setdefault(Point(V.POST_POS_EMBEDDINGS), in_block[V.PRE_BLOCK])
+            anatomy.has_scans |= stream is not None and any(map(is_scan, stream.used))
             anatomy.has_unnamed_branches |= stream is None or not stream.has_named_branches
             if stream is not None:
                 anatomy.plain_layers |= {layer} if stream.is_plain else set()

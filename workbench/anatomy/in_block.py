@@ -39,7 +39,7 @@ def block_finders(trace: Trace, block: Call) -> tuple[dict[V, Finder], Stream | 
     try:
         stream = Stream(trace, block, entering, leaving)
     except NotFoundError as reason:
-        return dict.fromkeys(IN_BLOCKS, absent(str(reason))) | finders, None
+        return dict.fromkeys(IN_BLOCKS, absent(str(reason))), None
     if len(stream.mixers) == 1:
         mixer = stream.mixers[0]
         finders |= attention_finders(trace, mixer) | {
@@ -49,7 +49,9 @@ def block_finders(trace: Trace, block: Call) -> tuple[dict[V, Finder], Stream | 
         }
     else:
         finders |= dict.fromkeys(_OF_MIXER, absent(f"the block has {len(stream.mixers) or 'no'} attention layers"))
-    if len(stream.mlps) == 1:
+    if len(stream.mixers) > 1:
+        finders |= dict.fromkeys(_OF_MLP, absent("the block holds several layers"))
+    elif len(stream.mlps) == 1:
         mlp = stream.mlps[0]
         finders |= {
             V.PRE_MLP: partial(_branch_input, stream, mlp),
@@ -70,6 +72,9 @@ def _latest_first(values: set[Value]) -> list[Value]:
 def _branch_input(stream: Stream, branch: Branch) -> Found:
     """The output of the branch's norm, or the stream itself where there is no norm first."""
     assert branch.read is not None
+    result = branch.result.source()
+    if result.op == "mul" and len(result.inputs) == 2 and all(x.shape != result.shape for x in result.inputs):
+        raise NotFoundError("the branch reads a learned mix of several streams, and is spread over them again")
     norms = [
         v
         for v in _latest_first(branch.values & stream.unmixed)

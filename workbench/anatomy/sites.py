@@ -85,6 +85,7 @@ class Anatomy:
     token_axes: dict[str, int] = field(default_factory=dict)  # of the outputs of modules that run once a pass
     causal: bool = False
     has_unnamed_branches: bool = False  # blocks add to the stream what is neither of the two residuals
+    has_scans: bool = False  # blocks mix tokens by other means than attention
     shares_state: bool = False  # blocks hand on more than the stream
     block_returns: dict[int, int | None] = field(default_factory=dict)  # how many things; None for a lone tensor
     parts: dict[str, str] = field(default_factory=dict)  # the modules that belong to attention, and to MLPs

@@ -11,7 +11,6 @@ from .sites import NotFoundError
 from .tracing import Call, Trace, Value
 
 _ATTENDS = {ops.ATTENTION, ops.SDPA}
-_SCANS = {"conv1d", "cumsum"}
 
 
 @dataclass(eq=False)
@@ -95,7 +94,7 @@ class Stream:
         return any(value.op in _ATTENDS or is_pattern(self.trace, value) for value in branch.values)
 
     def _mixes(self, branch: Branch) -> bool:
-        return self._attends(branch) or any(value.op in _SCANS and value.floating for value in branch.values)
+        return self._attends(branch) or any(map(is_scan, branch.values))
 
     def _has_other_input(self, branch: Branch) -> bool:
         """As where a block adds its own embedding of each token."""
@@ -109,6 +108,11 @@ class Stream:
             mixers = branches[:1]
         mlps = [branch for branch in branches if branch not in mixers]
         return mixers, mlps if len(mlps) < 2 else [branch for branch in mlps if not self._has_other_input(branch)]
+
+
+def is_scan(value: Value) -> bool:
+    """Whether it mixes tokens as state-space layers, convolutions and linear attention do."""
+    return value.op in ("conv1d", "cumsum") and value.floating
 
 
 def is_pattern(trace: Trace, value: Value) -> bool:

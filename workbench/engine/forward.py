@@ -17,7 +17,7 @@ from ..hooks.context import PrecomputeContext
 from ..hooks.hook import Edit, HookFunction
 from ..hooks.passes import LOSS, Pass, Wiring
 from .batches import Batch, Packing, Row, plain_batch
-from .kernels import HAS_FASTER_PRODUCTS, FasterProducts, fused_activations, linear
+from .kernels import faster_products, fused_activations, linear
 
 _NO_CONTEXT = PrecomputeContext()
 
@@ -73,8 +73,8 @@ def forward(
 
     with ExitStack() as stack, suppress(_Done):
         stack.enter_context(run.running())
-        if faster_kernels and HAS_FASTER_PRODUCTS and input_device(model).type == "cpu":
-            stack.enter_context(FasterProducts())
+        if faster_kernels:
+            stack.enter_context(faster_products(input_device(model)))
         assert batch.tokens.ids is not None
         output = main_output(run_on(model, batch.tokens.ids, **options))
         if LOSS in wiring.sites:

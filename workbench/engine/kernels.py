@@ -1,5 +1,6 @@
-"""Faster kernels for the same float32 arithmetic, on this thread and for the engine's own passes only."""
+"""Faster kernels for the same float32 arithmetic, on this thread and for our own calls only."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,12 +12,20 @@ from transformers.activations import FastGELUActivation, NewGELUActivation
 from ..anatomy.internals import onednn_linear
 from ..anatomy.overrides import Wrapper
 
-# torch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN uses it on any.
-HAS_FASTER_PRODUCTS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-_LEAST_WORK = 1 << 22  # multiplications; below this, setting oneDNN up costs more than it saves
+# torch sends float32 products to MKL. On AMD processors that leaves AVX-512 unused, and multiplies a single row on one
+# thread. oneDNN does neither.
+_CPU = torch.cpu.get_capabilities()
+_HAS_FASTER_PRODUCTS = (
+    torch.backends.mkldnn.is_available() and "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f")
+)
+_LEAST_WEIGHTS = 1 << 16  # below this, setting oneDNN up costs more than it saves
 
 
-class FasterProducts(TorchFunctionMode):
+def faster_products(device: torch.device) -> AbstractContextManager[Any]:
+    return _FasterProducts() if _HAS_FASTER_PRODUCTS and device.type == "cpu" else nullcontext()
+
+
+class _FasterProducts(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if func is F.linear and not kwargs:
             return linear(*args)
@@ -28,9 +37,11 @@ class FasterProducts(TorchFunctionMode):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     operands = [x, weight] if bias is None else [x, weight, bias]
     if (
-        HAS_FASTER_PRODUCTS
+        _HAS_FASTER_PRODUCTS
         and weight.ndim == 2
-        and x.numel() * len(weight) >= _LEAST_WORK
+        and weight.numel() >= _LEAST_WEIGHTS
+        and x.ndim > 1
+        and x.numel() > 0
         and all(type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in operands)
         and (weight.is_contiguous() or weight.T.is_contiguous())
         and not (torch.is_grad_enabled() and any(t.requires_grad for t in operands))

@@ -95,6 +95,7 @@ class Shortcuts:
     def _try_packing(self) -> bool:
         anatomy = self.anatomy
         _require(anatomy.causal and bool(anatomy.blocks), "tokens see later tokens, or the model has no blocks")
+        _require(not anatomy.has_scans, "blocks mix tokens by other means than attention")
         for layer in range(len(anatomy.blocks)):
             site = anatomy.sites.get(Point(V.QUERY_STATES, layer))
             is_mlp = (
@@ -140,7 +141,7 @@ class Shortcuts:
         return {layer: earliest[id(mask)] for layer, mask in masks.items() if earliest[id(mask)].any()}
 
     def _try_late_start(self) -> bool:
-        _require(self.anatomy.has(V.PRE_BLOCK), "the model has no blocks")
+        _require(self.anatomy.has(V.PRE_BLOCK), "the model has no residual stream")
         _require(not self.anatomy.shares_state, "its blocks hand on more than the stream")
         point = Point(V.PRE_BLOCK, self.anatomy.layers(V.PRE_BLOCK)[-1])
         sites, streams = {point: self.anatomy.sites[point]}, []
@@ -190,7 +191,13 @@ def context_length(model: nn.Module) -> int | None:
     lengths = (
         getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions")
     )
-    return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+    length = next((length for length in lengths if isinstance(length, int) and length > 0), None)
+    # RoBERTa counts positions from just past its padding index.
+    tables = [module for path, module in model.named_modules() if path.endswith(".position_embeddings")]
+    unused = [
+        table.padding_idx + 1 for table in tables if isinstance(table, nn.Embedding) and table.padding_idx is not None
+    ]
+    return length and length - max(unused, default=0)
 
 
 def _require(condition: bool, reason: str) -> None:

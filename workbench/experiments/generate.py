@@ -16,6 +16,7 @@ from transformers import StoppingCriteria, StoppingCriteriaList, StopStringCrite
 from .. import store
 from ..anatomy import anatomy_of
 from ..anatomy.probing import evaluating, forked_random_state, input_device
+from ..engine.kernels import faster_products
 from ..engine.shortcuts import Shortcuts, context_length
 from ..hooks.hook import Indices
 from ..hooks.scope import Hooks, active_wiring, for_this_call
@@ -76,17 +77,20 @@ def generate(
     layout = None if nothing_captured or capture is None else Layout(model, capture, layers)
     settings = _Settings(model, options)
     settings.check(samples, batch_size)
+    shortcuts = Shortcuts(model, anatomy_of(model))
 
     results: list[tuple[Sample, np.ndarray]] = []
     pieces = []
     with for_this_call(hooks, model), evaluating(model), torch.no_grad(), ExitStack() as stack:
         if layout is not None or active_wiring(model).sites:
             options["disable_compile"] = True
+        if shortcuts.allows("faster_kernels"):
+            stack.enter_context(faster_products(input_device(model)))
         if seed is not None:
             stack.enter_context(forked_random_state(model))
             torch.manual_seed(seed)
         first_token, started = None, time.perf_counter()
-        for batch in _batches(model, samples, batch_size):
+        for batch in _batches(shortcuts, samples, batch_size):
             recorder = None if layout is None else Recorder(model, layout)
             watch = _Watch(settings.stopping_criteria())
             found, piece = _generate_batch(model, batch, settings, watch, recorder, len(results))
@@ -158,12 +162,9 @@ class _Watch(StoppingCriteria):
         return done
 
 
-def _batches(model: Any, samples: Sequence[Sample], size: int) -> Iterator[Sequence[Sample]]:
+def _batches(shortcuts: Shortcuts, samples: Sequence[Sample], size: int) -> Iterator[Sequence[Sample]]:
     lengths = {len(sample.ids) for sample in samples}
-    pads = len(lengths) == 1 or size == 1
-    if not pads:
-        shortcuts = Shortcuts(model, anatomy_of(model))
-        pads = shortcuts.allows("left_padding")
+    pads = len(lengths) == 1 or size == 1 or shortcuts.allows("left_padding")
     for _, run in itertools.groupby(samples, key=lambda sample: pads or len(sample.ids)):
         alike = list(run)
         yield from (alike[start : start + size] for start in range(0, len(alike), size))
