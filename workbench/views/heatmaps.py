@@ -5,58 +5,91 @@ import math
 import matplotlib as mpl
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.colorbar import Colorbar
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 
 from .figures import new_figure
-from .labels import MOST_LABELS, label_axis, plain_text, slice_title
+from .labels import MOST_LABELS, label_axis, plain_text, set_title, slice_title
+
+MISSING_COLOUR = "#cfcfcf"  # darker than zero, which on the diverging scale is a light grey
 
 _MOST_CELLS = 1024  # along one axis; a figure has no more pixels than about this
 _MOST_VALUES = 2**27  # half a gigabyte of float32
 _INCHES_A_LABEL = 0.17
 
 
-def heatmap(array: xr.DataArray, *, limit: float | None = None, label: str = "", square: bool = False) -> Figure:
+def heatmap(
+    array: xr.DataArray, *, limit: float | None = None, label: str = "", square: bool = False, signed: bool = False
+) -> Figure:
     """Draw a 2-D array, its first dim downwards, with `label` on the colour bar.
 
     Signed values go from blue through white to red, others from white to blue, and NaN is grey. The scale ends at
     `limit`, by default the largest magnitude, and an arrow on the colour bar shows that values lie beyond it.
-    `square` makes the cells square, for a pattern of tokens against tokens.
+    `square` makes the cells square, for a pattern of tokens against tokens. `signed` keeps the scale centred on
+    zero even if no value is negative.
     """
     if array.ndim != 2:
         raise ValueError(f"A heatmap needs two dims, but this array has ({', '.join(map(str, array.dims))}).")
-    if limit is not None and not 0 < limit < math.inf:
-        raise ValueError(f"limit is where the colour scale ends, so it must be a positive number, not {limit}.")
     values = read_values(array)
-    finite = values[np.isfinite(values)]
-    low, high = float(finite.min(initial=0)), float(finite.max(initial=0))
-    limit = limit or max(-low, high) or 1.0
     rows, columns = values.shape
 
     height = 1.3 + _INCHES_A_LABEL * np.clip(rows, 10, MOST_LABELS) + (0.5 if square else 0)
     width = 2.7 + _INCHES_A_LABEL * np.clip(columns, 10, MOST_LABELS) if square else 7.5
     figure = new_figure(width, height)
     axes = figure.subplots()
-    image = axes.imshow(
+    image = draw_cells(
+        axes, values, scale_limit(values, limit), signed or bool((values[np.isfinite(values)] < 0).any())
+    )
+    label_axis(axes.yaxis, array, str(array.dims[0]))
+    label_axis(axes.xaxis, array, str(array.dims[1]))
+    set_title(axes, slice_title(array))
+    add_colour_bar(figure, image, values, label)
+    return figure
+
+
+def scale_limit(values: np.ndarray, limit: float | None) -> float:
+    """Where the colour scale ends: at the user's `limit`, or else at the largest magnitude."""
+    if limit is not None and not 0 < limit < math.inf:
+        raise ValueError(f"limit is where the colour scale ends, so it must be a positive number, not {limit}.")
+    return limit or float(np.abs(values[np.isfinite(values)]).max(initial=0)) or 1.0
+
+
+def draw_cells(axes: Axes, values: np.ndarray, limit: float, signed: bool) -> AxesImage:
+    """Colour a cell for each value, with row i at y = i and column j at x = j."""
+    rows, columns = values.shape
+    axes.tick_params(length=2, color="#999999")
+    axes.spines[:].set_visible(False)
+    return axes.imshow(
         _keep_peaks(_keep_peaks(values).T).T,
-        cmap=mpl.colormaps["RdBu_r" if low < 0 else "Blues"].with_extremes(bad="#e9e9e9"),
-        vmin=-limit if low < 0 else 0,
+        cmap=mpl.colormaps["RdBu_r" if signed else "Blues"].with_extremes(bad=MISSING_COLOUR if signed else "#e9e9e9"),
+        vmin=-limit if signed else 0,
         vmax=limit,
         extent=(-0.5, columns - 0.5, rows - 0.5, -0.5),
         aspect="auto",
         interpolation="nearest",
     )
-    label_axis(axes.yaxis, array, str(array.dims[0]))
-    label_axis(axes.xaxis, array, str(array.dims[1]))
-    axes.set_title(slice_title(array), loc="left", fontsize=11, **plain_text())
-    axes.tick_params(length=2, color="#999999")
-    axes.spines[:].set_visible(False)
 
-    beyond = ("neither", "max", "min", "both")[(high > limit) + 2 * (low < -limit)]
-    bar = figure.colorbar(image, extend=beyond, fraction=0.04, pad=0.02, aspect=30)
+
+def write_in_cells(image: AxesImage, texts: np.ndarray) -> None:
+    """Write each text that is not empty in its cell, in white where the cell is dark."""
+    lightness = image.to_rgba(np.ma.asarray(image.get_array()))[..., :3] @ (0.3, 0.59, 0.11)
+    for row, column in np.argwhere(texts != ""):
+        colour = "white" if lightness[row, column] < 0.5 else "#1a1a1a"
+        style = {"ha": "center", "va": "center", "fontsize": 8, "color": colour, **plain_text()}
+        image.axes.text(column, row, texts[row, column], in_layout=False, **style)
+
+
+def add_colour_bar(figure: Figure, image: AxesImage, values: np.ndarray, label: str) -> Colorbar:
+    """The scale of `image`, to the right of all axes, with an arrow at each end that some of `values` lie beyond."""
+    finite, (low, high) = values[np.isfinite(values)], image.get_clim()
+    beyond = ("neither", "max", "min", "both")[int((finite > high).any()) + 2 * int((finite < low).any())]
+    bar = figure.colorbar(image, ax=figure.axes, extend=beyond, fraction=0.04, pad=0.02, aspect=30)
     bar.set_label(label, **plain_text())
     bar.ax.tick_params(labelsize=9, length=2, color="#999999")
     bar.ax.spines[:].set_visible(False)
-    return figure
+    return bar
 
 
 def read_values(array: xr.DataArray) -> np.ndarray:

@@ -7,21 +7,28 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib import font_manager
+from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import MaxNLocator
 
 MOST_LABELS = 40
 GENERATED_COLOUR = "#0b63b8"
+SLANTED: dict[str, Any] = {"rotation": 50, "ha": "right", "rotation_mode": "anchor"}
 
 _LONGEST_LABEL = 18
 _WHITESPACE = {" ": "␣", "\n": "↵", "\t": "⇥"}
 _CJK_FONTS = ("Noto Sans CJK JP", "Noto Sans CJK SC", "Hiragino Sans", "Arial Unicode MS", "Microsoft YaHei")
 
 
-def token_label(text: str) -> str:
+def token_label(text: str, longest: int = _LONGEST_LABEL) -> str:
     """`text` with its whitespace made visible, escapes for what no installed font can draw, and a bounded length."""
     label = "".join(_WHITESPACE.get(character) or _drawable(character) for character in text) or "∅"
-    return label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 1] + "…"
+    return label if len(label) <= longest else label[: longest - 1] + "…"
+
+
+def running_text(text: str) -> str:
+    """`text` to be read as prose: like a token's label, but whole, and with its spaces left as they are."""
+    return "".join(character if character == " " else token_label(character) for character in text)
 
 
 def plain_text() -> dict[str, Any]:
@@ -59,10 +66,26 @@ def label_axis(axis: Axis, array: xr.DataArray, dim: str) -> None:
         _set_words(axis, ticks, [token_label(str(value)) for value in along.values[ticks]])
 
 
+def set_title(axes: Axes, *parts: str) -> None:
+    """Title `axes` with those of `parts` that are not empty."""
+    axes.set_title(" · ".join(filter(None, parts)), loc="left", fontsize=11, **plain_text())
+
+
+def picked(result: xr.DataArray | xr.Dataset, *dims: str) -> list[str]:
+    """Those of `dims` that were narrowed to one index, as in ["layer 5"]."""
+    return [f"{dim} {result[dim].item()}" for dim in dims if dim in result.coords and result[dim].ndim == 0]
+
+
+def samples_title(result: xr.DataArray | xr.Dataset) -> str:
+    """Which samples a mean is over."""
+    samples = result["sample"]
+    return f"sample {samples.item()}" if samples.size == 1 else f"mean of {samples.size} samples"
+
+
 def slice_title(array: xr.DataArray) -> str:
     """What `array` is a slice of, such as "attn_probs · layer 5 · head 1"."""
-    picked = [f"{name} {coord.values}" for name, coord in array.coords.items() if coord.ndim == 0]
-    return " · ".join(picked if array.name is None else [str(array.name), *picked])
+    scalars = [f"{name} {coord.values}" for name, coord in array.coords.items() if coord.ndim == 0]
+    return " · ".join(scalars if array.name is None else [str(array.name), *scalars])
 
 
 def _lies_along(along: xr.DataArray, name: str) -> bool:

@@ -2,6 +2,8 @@
 
 A visualizer names the dims that it draws. An array fits if it has them all, and whoever shows it picks one index of
 each dim that is left over. That is all a panel needs to know to offer a visualizer and its sliders.
+
+The visualizer of an experiment takes its result whole, and knows it by the variables and coordinates that it holds.
 """
 
 import functools
@@ -32,9 +34,9 @@ class Visualizer:
     def __repr__(self) -> str:
         return f"<visualizer {self.name}({', '.join(self.dims)})>"
 
-    def fits(self, array: xr.DataArray) -> bool:
+    def fits(self, array: xr.DataArray | xr.Dataset) -> bool:
         """Whether this can draw `array`, once one index is picked along each of `dims_to_pick(array)`."""
-        return self._drawn_dims(array) is not None
+        return isinstance(array, xr.DataArray) and self._drawn_dims(array) is not None
 
     def dims_to_pick(self, array: xr.DataArray) -> list[str]:
         """The dims of `array` that this does not draw."""
@@ -51,8 +53,7 @@ class Visualizer:
             names = list(array.data_vars) if isinstance(array, xr.Dataset) else []
             remedy = f" Pick one variable, as in acts[{names[0]!r}]." if names else ""
             raise TypeError(f"{self.name} draws an xarray DataArray, not a {type(array).__name__}.{remedy}")
-        if empty := [str(dim) for dim, size in array.sizes.items() if size == 0]:
-            raise ValueError(f"{self.name} has nothing to draw: the array is empty along {', '.join(empty)}.")
+        self._refuse_empty(array)
         extra = self.dims_to_pick(array)
         if unpicked := [dim for dim in extra if array.sizes[dim] > 1]:
             example = ", ".join(f"{dim}={array[dim].values[:1].tolist()[0]!r}" for dim in unpicked)
@@ -64,6 +65,10 @@ class Visualizer:
             raise TypeError(f"{self.name} must return a matplotlib Figure, but returned {type(figure).__name__}.")
         return displayable(figure)
 
+    def _refuse_empty(self, array: xr.DataArray | xr.Dataset) -> None:
+        if empty := [str(dim) for dim, size in array.sizes.items() if size == 0]:
+            raise ValueError(f"{self.name} has nothing to draw: the array is empty along {', '.join(empty)}.")
+
     def _drawn_dims(self, array: xr.DataArray) -> list[str] | None:
         present = [str(dim) for dim in array.dims]
         unnamed = [dim for dim in present if dim not in (*self.dims, *self.optional)]
@@ -72,6 +77,49 @@ class Visualizer:
         if not set(drawn) <= set(present):
             return None
         return [dim for dim in self.optional if dim in present] + drawn
+
+
+class ResultVisualizer(Visualizer):
+    """Draws what `source` returns: a `kind` that `holds` these variables and coordinates. It picks no dims."""
+
+    def __init__(self, draw: Callable[..., Figure], source: str, kind: type, holds: Sequence[str]) -> None:
+        super().__init__(draw, (), (), draw.__name__)
+        self._source, self._kind, self._holds = source, kind, tuple(holds)
+
+    def __repr__(self) -> str:
+        return f"<visualizer {self.name}(result of {self._source})>"
+
+    def fits(self, array: xr.DataArray | xr.Dataset) -> bool:
+        return isinstance(array, self._kind) and not self._lacking(array)
+
+    def dims_to_pick(self, array: xr.DataArray | xr.Dataset) -> list[str]:
+        return []
+
+    def __call__(self, array: xr.DataArray | xr.Dataset, **options: Any) -> Figure:
+        rule = f"{self.name} draws the {self._kind.__name__} that {self._source} returns"
+        if not isinstance(array, self._kind):
+            raise TypeError(f"{rule}, not a {type(array).__name__}.")
+        if lacking := self._lacking(array):
+            raise ValueError(f"{rule}, or a selection from it, but this one lacks {', '.join(lacking)}.")
+        # A model without attention has no heads, yet its other parts are there to draw.
+        self._refuse_empty(array.drop_dims("head", errors="ignore") if isinstance(array, xr.Dataset) else array)
+        return self._draw(array, **options)
+
+    def _lacking(self, array: xr.DataArray | xr.Dataset) -> list[str]:
+        held = array.variables if isinstance(array, xr.Dataset) else array.coords
+        return [name for name in self._holds if name not in held]
+
+
+def result_visualizer(
+    source: str, kind: type, holds: Sequence[str]
+) -> Callable[[Callable[..., Figure]], ResultVisualizer]:
+    """Register a function that draws an experiment's result. No activation fits it, whatever its dims."""
+
+    def register(draw: Callable[..., Figure]) -> ResultVisualizer:
+        made = _registered[draw.__name__] = ResultVisualizer(draw, source, kind, holds)
+        return made
+
+    return register
 
 
 def visualizer(
@@ -102,6 +150,6 @@ def visualizer(
     return register
 
 
-def visualizers(array: xr.DataArray | None = None) -> list[Visualizer]:
+def visualizers(array: xr.DataArray | xr.Dataset | None = None) -> list[Visualizer]:
     """Every visualizer, or those that fit `array`, in the order of their first registration."""
     return [each for each in _registered.values() if array is None or each.fits(array)]

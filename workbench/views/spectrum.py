@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from .figures import new_figure
 from .heatmaps import positions_of, read_values
-from .labels import plain_text, slice_title
+from .labels import set_title, slice_title
 from .registry import visualizer
 
 _FEWEST_TOKENS = 4
@@ -66,7 +66,7 @@ def power_spectrum(array: xr.DataArray, *, skip_first: bool = True) -> Figure:
     else:
         axes.plot(power["frequency"], power.values, linewidth=1.6)
 
-    axes.set_title(slice_title(power), loc="left", fontsize=11, **plain_text())
+    set_title(axes, slice_title(power))
     axes.set(
         xlabel="frequency (cycles per token)",
         ylabel="mean power, without the first token" if skip_first else "mean power",

@@ -1,0 +1,76 @@
+"""The logit lens as a table: a row for each token, a column for each layer, and the predicted token in each cell."""
+
+from typing import Literal
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+from .figures import new_figure
+from .heatmaps import add_colour_bar, draw_cells, read_values, write_in_cells
+from .labels import plain_text, set_title, token_label
+from .registry import result_visualizer
+from .selections import with_dims
+
+_MOST_TOKENS = 100
+_MOST_LAYERS = 12  # more columns would be wider than a notebook, which shrinks the text
+_TALL = 30  # rows, from which the foot of the table is out of sight
+_LONGEST_CELL = 9
+_LAST_RANK = 10_000  # where the scale of ranks fades to white
+_LABELS = {
+    "top_prob": "probability of the token shown",
+    "target_prob": "probability of the target",
+    "target_rank": "rank of the target (0 is the top)",
+}
+
+
+@result_visualizer("wb.logit_lens", xr.Dataset, holds=["top_text", "top_prob", "token_text", "position", "sample"])
+def logit_lens(lens: xr.Dataset, *, color: Literal["top_prob", "target_prob", "target_rank"] = "top_prob") -> Figure:
+    """Draw the token that each layer (a column) predicts after each token (a row), coloured by the variable `color`.
+
+    Beyond 100 tokens the last are drawn, and beyond 12 layers an even spread of them; the title then says so.
+    """
+    if color not in _LABELS:
+        raise ValueError(f"`color` is one of {', '.join(_LABELS)}, not {color!r}.")
+    if color not in lens:
+        raise ValueError(f"This lens has no {color}. Give it a target, as in wb.logit_lens(model, text, ' Paris').")
+    whole = with_dims(lens.isel(rank=0, missing_dims="ignore"), "token", "layer").transpose("token", "layer")
+    tokens, layers = whole.sizes["token"], whole.sizes["layer"]
+    spread = np.linspace(0, layers - 1, min(layers, _MOST_LAYERS)).round().astype(int)
+    lens = whole.isel(token=slice(-_MOST_TOKENS, None), layer=spread)
+    values = read_values(lens[color])
+    rows, columns = values.shape
+
+    figure = new_figure(max(2.2 + 0.66 * columns, 5), 1.0 + 0.23 * max(rows, 7))
+    axes = figure.subplots()
+    if color == "target_rank":
+        values = np.log10(values + 1)
+        image = draw_cells(axes, values, np.log10(_LAST_RANK + 1), signed=False)
+        image.set_cmap(image.get_cmap().reversed())
+        ranks = np.array([0, 10, 100, 1000, _LAST_RANK])
+        add_colour_bar(figure, image, values, _LABELS[color]).set_ticks(
+            np.log10(ranks + 1).tolist(), labels=[f"{rank:,}" for rank in ranks]
+        )
+        figure.axes[-1].invert_yaxis()
+    else:
+        image = draw_cells(axes, values, 1.0, signed=False)
+        add_colour_bar(figure, image, values, _LABELS[color])
+    if rows > _TALL:  # a bar as tall as the table would be as wide as a column
+        figure.axes[-1].set_box_aspect(30)
+    write_in_cells(image, np.vectorize(token_label, [object])(lens["top_text"].values, _LONGEST_CELL))
+
+    texts, positions, samples = (np.atleast_1d(lens[name]) for name in ("token_text", "position", "sample"))
+    labels = [f"{token_label(text)}  {position}" for text, position in zip(texts, positions, strict=True)]
+    axes.set_yticks(range(rows), labels, fontsize=9, **plain_text())
+    axes.set_xticks(range(columns), lens["layer"].values.tolist())
+    axes.tick_params(axis="x", labelsize=9, labeltop=rows > _TALL)
+    axes.set(xlabel="layer", ylabel="token read")
+    axes.hlines(np.flatnonzero(np.diff(samples)) + 0.5, -0.5, columns - 0.5, color="#333333", linewidth=0.7)
+    rank = int(lens["rank"])
+    set_title(
+        axes,
+        f"next token of rank {rank}" if rank else "likeliest next token",
+        f"last {rows} of {tokens:,} tokens" if rows < tokens else "",
+        f"{columns} of {layers} layers" if columns < layers else "",
+    )
+    return figure

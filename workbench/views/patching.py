@@ -1,0 +1,140 @@
+"""The effect of a patching sweep: how far each patch moves the metric from its corrupt value."""
+
+import math
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+
+from .figures import new_figure
+from .heatmaps import MISSING_COLOUR, heatmap, read_values, scale_limit
+from .labels import MOST_LABELS, SLANTED, label_axis, picked, plain_text, samples_title, set_title, token_label
+from .registry import result_visualizer
+from .selections import with_dims
+
+CHANGED_COLOUR = "#b35806"
+
+_POSITIVE, _NEGATIVE = "#c43c3c", "#327cb7"  # from the two arms of the heatmap's scale
+_MOST_BARS = 200  # more bars or cells than this are thinner than a line
+_NAMED_PEAKS = 5
+_MOST_SLANTED = 28  # more labels would overlap
+
+
+@result_visualizer("wb.patch or wb.path_patch", xr.DataArray, holds=["clean", "corrupt", "sample"])
+def patching_effect(effect: xr.DataArray, *, fraction: bool = False, limit: float | None = None) -> Figure:
+    """Draw the mean over samples of `effect - effect.corrupt`: a heatmap of two swept dims, or bars for one.
+
+    `fraction` divides it by the mean of `clean - corrupt`, so that 1 is the clean run's metric. Both means are over
+    the pairs that reach a position, and a cell that none reaches is grey. The scale ends at `limit`.
+    """
+    if effect.name is None:  # arithmetic drops the name but keeps `corrupt`, which would be subtracted twice
+        raise ValueError(
+            "patching_effect takes the raw metric, but this array has lost its name, as it does in arithmetic. "
+            "Pass the sweep as it was returned, or draw your own numbers with wb.views.heatmap(array, signed=True)."
+        )
+    if len(_swept(effect)) > 2:
+        effect = effect.squeeze([dim for dim in _swept(effect) if effect.sizes[dim] == 1])
+    if len(dims := _swept(effect)) not in (1, 2):
+        remedy = f" Pick first, as in effect.sel({dims[0]}={effect[dims[0]].values[0]})." if dims else ""
+        raise ValueError(f"patching_effect draws one or two swept dims, but this sweep has {len(dims)}.{remedy}")
+
+    change = _mean_change(effect, fraction)
+    label = f"fraction of {effect.name} recovered" if fraction else f"change in {effect.name}"
+    figure = heatmap(change, limit=limit, label=label, signed=True) if len(dims) == 2 else _bars(change, limit, label)
+    axes = figure.axes[0]
+    if max(change.shape) > _MOST_BARS:
+        _name_peaks(axes, change)
+    if "position" in dims and "token_text" in effect.coords:
+        _label_positions(axes.xaxis if dims[-1] == "position" else axes.yaxis, effect)
+        figure.set_figheight(figure.get_figheight() + 0.9 * (dims[-1] == "position"))
+    method = effect.attrs.get("method", "exact")
+    set_title(
+        axes,
+        effect.attrs.get("variable", ""),
+        {"exact": "", "attribution": "estimated by attribution"}.get(method, method),
+        *picked(effect, "layer", "position", "head", "neuron"),
+        samples_title(effect),
+    )
+    return figure
+
+
+def _swept(effect: xr.DataArray) -> list[str]:
+    return [str(dim) for dim in effect.dims if dim != "sample"]
+
+
+def _mean_change(effect: xr.DataArray, fraction: bool) -> xr.DataArray:
+    effect = with_dims(effect, "sample")
+    change = effect - effect["corrupt"]
+    mean = change.mean("sample")
+    if fraction:
+        # A ratio of means: one pair whose two runs nearly agree would swamp a mean of ratios.
+        gap = (effect["clean"] - effect["corrupt"]).where(change.notnull()).mean("sample")
+        if not (abs(gap) > 0).any():
+            raise ValueError("The clean and corrupt runs have the same mean metric, so there is nothing to recover.")
+        mean = mean / gap.where(gap != 0)
+    return mean.reset_coords(drop=True)
+
+
+def _bars(change: xr.DataArray, limit: float | None, label: str) -> Figure:
+    values = read_values(change)
+    figure = new_figure(7.5, 3.2)
+    axes = figure.subplots()
+    draw = axes.bar if len(values) <= _MOST_BARS else lambda x, y, color: axes.vlines(x, 0, y, color=color)
+    draw(np.arange(len(values)), values, color=np.where(values < 0, _NEGATIVE, _POSITIVE).tolist())
+    for index in np.flatnonzero(np.isnan(values)).tolist():
+        axes.axvspan(index - 0.5, index + 0.5, color=MISSING_COLOUR, linewidth=0)
+    axes.axhline(0, color="#333333", linewidth=0.7)
+    reach = scale_limit(values * 1.1, limit)
+    axes.set_ylim(-reach, reach)
+    axes.set_ylabel(label, **plain_text())
+    label_axis(axes.xaxis, change, str(change.dims[0]))
+    axes.tick_params(length=2, color="#999999", labelsize=9)
+    axes.spines[:].set_visible(False)
+    return figure
+
+
+def _name_peaks(axes: Axes, change: xr.DataArray) -> None:
+    """Ring the largest effects and number them along the longest dim, where the eye cannot read an index."""
+    sizes, longest = np.nan_to_num(np.abs(change.values)), int(np.argmax(change.shape))
+    for flat in np.argsort(-sizes, axis=None)[: min(_NAMED_PEAKS, np.count_nonzero(sizes))]:
+        cell = np.unravel_index(flat, sizes.shape)
+        x, y = (cell[0], change.values[cell]) if change.ndim == 1 else cell[::-1]
+        axes.plot(x, y, "o", markersize=9, markerfacecolor="none", color=_POSITIVE if change[cell] > 0 else _NEGATIVE)
+        index = change[change.dims[longest]].values[cell[longest]]
+        axes.annotate(str(index), (x, y), (7, 0), textcoords="offset points", va="center", fontsize=8)
+
+
+def _label_positions(axis: Axis, effect: xr.DataArray) -> None:
+    """Label positions with one pair's tokens, and say where that pair does not speak for the others."""
+    clean_ids, corrupt_ids, clean, corrupt = (
+        with_dims(effect[name], "sample").transpose("position", "sample").values
+        for name in ("token_id", "corrupt_token_id", "token_text", "corrupt_token_text")
+    )
+    present = clean_ids >= 0
+    shown = present.sum(0).argmax()  # the longest pair has every position that any has
+    varies = (present & ((clean_ids != clean_ids[:, [shown]]) | (corrupt_ids != corrupt_ids[:, [shown]]))).any(1)
+    changed = (clean_ids != corrupt_ids).any(1)
+
+    # Of a long prompt, each stretch gets one label: its first changed token, if it has one.
+    step = math.ceil(len(changed) / MOST_LABELS)
+    ticks = [start + int(changed[start : start + step].argmax()) for start in range(0, len(changed), step)]
+    labels = []
+    for at in ticks:
+        text = token_label(clean[at, shown]) if present[at, shown] else ""
+        if clean_ids[at, shown] != corrupt_ids[at, shown]:
+            text += f" → {token_label(corrupt[at, shown])}"
+        labels.append(f"{text}{' *' if varies[at] else ''}  {effect['position'].values[at]}")
+    across = axis.axes.xaxis is axis
+    slant = {} if not across else SLANTED if len(ticks) <= _MOST_SLANTED else {"rotation": 90}
+    axis.set_ticks(ticks, labels, fontsize=9, **slant, **plain_text())
+    for tick_label, at in zip(axis.get_ticklabels(), ticks, strict=True):
+        if changed[at]:
+            tick_label.set_color(CHANGED_COLOUR)
+
+    notes = ["orange: clean → corrupt"] if changed.any() else []
+    if varies.any():
+        notes.append(f"* varies by sample, shown for sample {np.atleast_1d(effect['sample'])[shown]}")
+    separator, size = (" ", 10) if across else ("\n", 9)
+    axis.set_label_text(f"position{separator}({'; '.join(notes)})" if notes else "position", fontsize=size)
