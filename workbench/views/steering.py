@@ -49,7 +49,7 @@ def steering_texts(sweep: xr.Dataset) -> Figure:
     strengths = sweep["strength"].values
     key = "grey: as at strength 0" if 0 in strengths else "no strength 0 to compare with"
 
-    figure = new_figure(8.2, 0.1 + _LINE_INCHES * sum(heights) + 0.35 * len(prompts))
+    figure = new_figure(8.7, 0.1 + _LINE_INCHES * sum(heights) + 0.35 * len(prompts))
     panels = figure.subplots(len(prompts), squeeze=False, height_ratios=heights)[:, 0]
     for axes, prompt, passages in zip(panels, sweep["prompt"].values, prompts, strict=True):
         _draw(axes, passages, np.abs(strengths).max() or 1.0)
