@@ -108,7 +108,7 @@ def compare_attention(model_type, found):
         assert len(reported) < len(patterns) or is_among(shares, reported), f"the pattern of layer {layer}"
         scores = found["post_mask_attn_weights", layer]
         close(scores.softmax(-1), shares)
-        if ("value_states", layer) in found:
+        if {("key_states", layer), ("value_states", layer)} <= found.keys():
             key, value = (found[name, layer] for name in ("key_states", "value_states"))
             key, value = (x.repeat_interleave(probs.shape[1] // x.shape[1], 1) for x in (key, value))
             close(probs @ value, found["attn_weighted_values", layer])

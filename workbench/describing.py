@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import pandas as pd
+from dask.utils import format_bytes
 from torch import nn
 
 from .anatomy import anatomy_of
@@ -47,7 +48,7 @@ class Description:
         }
         missing = {str(variable): {"missing, because": reason} for variable, reason in self.missing.items()}
         parts = {
-            part: {"parameters": f"{count:,}", "size": f"{int(size) / 1e6:,.1f} MB"}
+            part: {"parameters": f"{count:,}", "size": format_bytes(int(size))}
             for part, count, size in (*self.parts.itertuples(), ("total", *self.parts.sum()))
         }
         return [pd.DataFrame.from_dict(table, orient="index") for table in (found, missing, parts) if table]
@@ -98,7 +99,7 @@ def _parts(model: nn.Module, anatomy: Anatomy) -> pd.DataFrame:
     rows = []
     for name, weight in model.named_parameters():
         owners = [name.rsplit(".", cut)[0] for cut in range(1, name.count(".") + 1)]
-        part = next((named[path] for path in owners if path in named), "other")
+        part = next((named[path] for path in owners if path in named), "outside the blocks")
         rows.append((part, weight.numel(), weight.numel() * weight.element_size()))
     return pd.DataFrame(rows, columns=["part", "parameters", "bytes"]).groupby("part", sort=False).sum()
 

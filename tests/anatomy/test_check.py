@@ -70,6 +70,7 @@ def test_packing_is_not_taken_where_an_mlp_mixes_tokens(monkeypatch):
     [
         ("mistral", {"sliding_window": 30}),
         ("llama4_text", {"attention_chunk_size": 30}),
+        ("llama4_text", {"floor_scale": 32}),
         (
             "phi3",
             {
@@ -136,3 +137,33 @@ def test_the_private_names_that_we_use_are_still_there(llama):
     assert not internals.has_torch_hooks(llama)
     llama.lm_head.register_forward_pre_hook(print)
     assert internals.has_torch_hooks(llama)
+
+
+def test_a_changed_config_or_forward_is_checked_again():
+    model = tiny_model("mistral")
+    compare_engine(model)
+    model.config.sliding_window = 3
+    compare_engine(model)
+    mlp = model.model.layers[1].mlp
+    mlp.forward = lambda x: type(mlp).forward(mlp, x.cumsum(1))
+    compare_engine(model)
+
+
+def test_an_encoder_is_not_taken_for_causal_while_its_attention_is_silent():
+    model = tiny_model("bert", is_decoder=False)
+    for block in model.bert.encoder.layer:
+        nn.init.zeros_(block.attention.output.dense.weight)
+    assert "unreduced_loss" in wb.describe(model).missing
+    assert wb.describe(model).shortcuts["packing"]
+
+
+@pytest.mark.parametrize("variable", ["key_states", "value_states"])
+@pytest.mark.parametrize("kind", ["gemma4_text", "doge"])
+def test_an_edit_reaches_all_who_read_keys_and_values_with_or_without_a_cache(kind, variable):
+    model, pctx = wb.load(tiny_model(kind)), wb.PrecomputeContext(hooks=wb.ablate(variable, 0))
+    close(model(IDS, pctx=pctx, use_cache=False).logits, model(IDS, pctx=pctx, use_cache=True).logits)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_large_scores_in_sixteen_bits_are_not_refused(dtype):
+    assert wb.describe(wb.load("EleutherAI/pythia-70m", dtype=dtype)).layers["attn_probs"] == tuple(range(6))

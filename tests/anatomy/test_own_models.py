@@ -161,3 +161,21 @@ def test_any_module_by_its_paths():
     effect = wb.patch(model, IDS[0], IDS[1], "1", "position", metric=wb.logit(5))
     mixed = torch.where(torch.eye(10).bool()[..., None], model[:2](IDS[:1]), model[:2](IDS[1:2]))
     close(effect[:, 0], model[2:](mixed)[:, -1, 5])
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(target_modules=["embed_tokens"], init_lora_weights=False),
+        peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"]),
+        peft.IA3Config(target_modules=["down_proj"], feedforward_modules=["down_proj"], init_ia3_weights=False),
+    ],
+)
+@torch.no_grad()
+def test_adapters_are_hooked_from_outside_and_may_be_switched_off(config):
+    model = peft.get_peft_model(tiny_model("llama"), config).eval()
+    close(run(model)[1]["post_tok_embeddings", None], model.get_input_embeddings()(IDS))
+    with model.disable_adapter():
+        found = run(model)[1]
+    for point, x in variables_by_hand(tiny_model("llama"), IDS).items():
+        close(found[point], x)

@@ -134,3 +134,10 @@ def test_an_edit_that_no_row_reaches_warns(llama):
 def test_a_bad_edit_is_told_why(llama, make, message):
     with pytest.raises(ValueError, match=message):
         logits_with(llama, make())
+
+
+def test_resampling_goes_by_the_positions_that_the_reference_has(llama):
+    reference = wb.capture(llama, IDS[:1], "mlp_residual", layers=1, tokens=[2, 4])
+    hook = wb.ablate("mlp_residual", 1, method="resample", reference=reference)
+    acts = wb.capture(llama, IDS[1], "mlp_residual", 1, hooks=hook)
+    close(acts["mlp_residual"], reference["mlp_residual"][:, [0, 0, 0, 0, 1, 1, 1, 1]])

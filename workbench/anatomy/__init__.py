@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .check import Check
 from .discovery import discover
 from .internals import ATTENTION_SETTING, is_compiled
-from .probing import made_up_tokens, main_output, run_on, text_config, undisturbed
+from .probing import made_up_tokens, main_output, run_on, text_config, transformer_in, undisturbed
 from .sites import Anatomy
 from .tracing import Trace
 from .variables import Point, V
@@ -18,7 +18,7 @@ _lock = threading.RLock()
 
 
 def anatomy_of(model: nn.Module) -> Anatomy:
-    """The checked anatomy of a model. It is worked out once, and again if modules, dtype or attention kernel change."""
+    """The checked anatomy of a model. It is worked out once, and again if its modules, config or dtype change."""
     require_eager(model)
     with _lock:
         build = _build_of(model)
@@ -37,10 +37,24 @@ def require_eager(model: nn.Module) -> None:
 def _build_of(model: nn.Module) -> int:
     weight = next(model.parameters(), None)
     kernel = getattr(text_config(model), ATTENTION_SETTING, None)
-    return hash((*map(id, model.modules()), kernel, None if weight is None else (weight.dtype, weight.device)))
+    settings = repr(getattr(text_config(model), "__dict__", None))
+    forwards = (id(getattr(own := vars(module).get("forward"), "shadowed", own)) for module in model.modules())
+    return hash(
+        (
+            *map(id, model.modules()),
+            *forwards,
+            settings,
+            kernel,
+            None if weight is None else (weight.dtype, weight.device),
+        )
+    )
 
 
 def _examine(model: nn.Module) -> Anatomy:
+    if getattr(getattr(transformer_in(model), "config", None), "is_encoder_decoder", False):
+        return Anatomy(
+            reasons={Point(v): "an encoder-decoder model has two streams; hook its modules by path" for v in V}
+        )
     # The position axis is recognised by its size, so that must be none of the model's own.
     sizes = {value for value in vars(text_config(model) or model).values() if isinstance(value, int)}
     length = next(n for n in (7, 11, 13, 17, 19, 23, 29) if sizes.isdisjoint((n, 2 * n)))

@@ -38,6 +38,9 @@ class Attention:
     soft_cap: float | None = None
     sinks: Tensor | None = None  # h
     bias: Tensor | None = None  # b h n keys
+    scores_in_float32: bool = (
+        True  # as fused kernels have them; in 16 bits, Pythia's large scores lose their differences
+    )
 
     def fused(self) -> Tensor:
         """The weighted values (b h n c), by the fastest kernel that can compute them."""
@@ -51,7 +54,8 @@ class Attention:
     def pattern(self, visit: Callable[[V, Tensor], Tensor] = lambda _, x: x) -> Tensor:
         """The attention pattern (b h n keys), step by step, with each step passed through `visit`."""
         scale = self.query.shape[-1] ** -0.5 if self.scale is None else self.scale
-        scores = self.query @ self._for_each_head(self.key).mT * scale
+        dtype = torch.promote_types(self.query.dtype, torch.float32) if self.scores_in_float32 else self.query.dtype
+        scores = self.query.to(dtype) @ self._for_each_head(self.key).to(dtype).mT * scale
         if self.soft_cap is not None:
             scores = torch.tanh(scores / self.soft_cap) * self.soft_cap
         if self.bias is not None:
@@ -79,7 +83,11 @@ class Attention:
         # The lowest finite number, as in transformers: with infinities, a row of padding would turn into NaN.
         lowest = torch.finfo(scores.dtype).min
         mask = mask[..., : scores.shape[-1]]
-        return scores.masked_fill(~mask, lowest) if mask.dtype == torch.bool else (scores + mask).clamp(min=lowest)
+        return (
+            scores.masked_fill(~mask, lowest)
+            if mask.dtype == torch.bool
+            else (scores + mask).masked_fill(mask <= torch.finfo(mask.dtype).min, lowest)
+        )
 
 
 @dataclass(frozen=True)
@@ -114,6 +122,7 @@ class InterfaceCall:
             soft_cap=options.get("softcap"),
             sinks=options.get("s_aux"),
             bias=options.get("position_bias"),
+            scores_in_float32=self.implementation != "eager",
         )
 
     def attention(self) -> Attention:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .probing import agree, run_tapped, tolerance
-from .sites import Anatomy, Loss
+from .sites import Anatomy, AttentionFunction, Loss
 from .variables import PER_HEAD, SCORES, Point, V
 
 
@@ -21,9 +21,13 @@ class Check:
     def run(self) -> None:
         output = self.output
         self.anatomy.causal = output.ndim == 3 and agree(output[0, :-2], output[1, :-2], self.tolerance / 4)
+        self._read_all()
+        # Weak or zero weights can hide from the output that a token sees later ones. They cannot hide it from the pattern.
+        self.anatomy.causal &= not any(
+            x.triu(1).any() for point, x in self.seen.items() if point.variable == V.ATTN_PROBS
+        )
         if not self.anatomy.causal:
             self.anatomy.refuse(Point(V.UNREDUCED_LOSS), "the model does not predict the next token")
-        self._read_all()
         for layer in range(len(self.anatomy.blocks)):
             self._check_sums(layer)
             self._check_attention(layer)
@@ -86,7 +90,13 @@ class Check:
             probs, values = x[V.ATTN_PROBS], x[V.VALUE_STATES]
             values = values.repeat_interleave(probs.shape[1] // values.shape[1], dim=1)
             if not agree(probs @ values, x[V.ATTN_WEIGHTED_VALUES], self.tolerance):
-                self._refuse(PER_HEAD, layer, "the pattern times the values is not what attention returns")
+                # What goes into an attention function, and comes out, is right whatever it does inside.
+                in_function = isinstance(self.anatomy.sites[Point(V.ATTN_PROBS, layer)], AttentionFunction)
+                self._refuse(
+                    SCORES if in_function else PER_HEAD,
+                    layer,
+                    "the pattern times the values is not what attention returns",
+                )
         if set(SCORES) <= x.keys():
             before, after = x[V.PRE_MASK_ATTN_WEIGHTS], x[V.POST_MASK_ATTN_WEIGHTS]
             visible = x[V.ATTN_PROBS] > 0

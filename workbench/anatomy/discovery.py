@@ -8,7 +8,7 @@ from torch import nn
 from . import operations as ops
 from .in_block import block_finders, stream_ends
 from .locating import Finder, Found, absent, returned_by, where_made
-from .probing import vocabulary_size
+from .probing import input_embedding
 from .sites import Anatomy, Loss, ModuleOutput, NotFoundError, hook_shape
 from .stream import is_scan
 from .tracing import Call, Trace, Value
@@ -18,9 +18,7 @@ from .variables import AFTER_BLOCKS, IN_BLOCKS, PER_HEAD, Point, V
 def discover(model: nn.Module, trace: Trace) -> Anatomy:
     """What the trace shows. Nothing in it has been checked yet."""
     anatomy = Anatomy(token_axes=_token_axes(trace))
-    finders: dict[Point, Finder] = {
-        Point(V.POST_TOK_EMBEDDINGS): partial(_token_embeddings, trace, vocabulary_size(model))
-    }
+    finders: dict[Point, Finder] = {Point(V.POST_TOK_EMBEDDINGS): partial(_token_embeddings, trace, model)}
     finders |= _block_finders(model, trace, anatomy) | _head_finders(trace, anatomy)
     for point, find in finders.items():
         try:
@@ -50,7 +48,7 @@ def _block_finders(model: nn.Module, trace: Trace, anatomy: Anatomy) -> dict[Poi
             in_block, stream = block_finders(trace, trace.calls_of[path][0])
             finders.setdefault(Point(V.POST_POS_EMBEDDINGS), in_block[V.PRE_BLOCK])
             anatomy.has_scans |= stream is not None and any(map(is_scan, stream.used))
-            anatomy.has_unnamed_branches |= stream is None or not stream.has_named_branches
+            anatomy.has_unnamed_branches |= stream is None or not stream.has_named_branches or stream.has_mixed_mixers
             if stream is not None:
                 anatomy.plain_layers |= {layer} if stream.is_plain else set()
                 for part, branches in (("attention", stream.mixers), ("MLP", stream.mlps)):
@@ -94,22 +92,16 @@ def _stack(model: nn.Module, trace: Trace) -> str | None:
     return max(stacks, key=stacks.__getitem__, default=None)
 
 
-def _token_embeddings(trace: Trace, vocabulary: int | None) -> Found:
-    for call in trace.calls:
-        reads_tokens = any(not value.floating for _, value in call.inputs)
-        if (
-            reads_tokens
-            and getattr(call.module, "num_embeddings", 0) == vocabulary
-            and call.outputs
-            and trace.ran_once(call)
-        ):
-            return Found(ModuleOutput(call.path), call.outputs[0][1].shape)
-    raise NotFoundError("no embedding module reads the tokens")
+def _token_embeddings(trace: Trace, model: nn.Module) -> Found:
+    calls = [call for call in trace.calls if call.module is input_embedding(model)]
+    if len(calls) != 1 or not calls[0].outputs:
+        raise NotFoundError("no one call of an embedding module reads the tokens")
+    return Found(ModuleOutput(calls[0].path), calls[0].outputs[0][1].shape)
 
 
 def _head_finders(trace: Trace, anatomy: Anatomy) -> dict[Point, Finder]:
     outputs = dict(trace.root.outputs)
-    logits = outputs.get("logits", outputs.get(None))
+    logits = outputs.get("logits", outputs.get(None, outputs.get(0)))
     if logits is None or not trace.fits(logits):
         finders = {Point(variable): absent("the model returns no logits for each token") for variable in AFTER_BLOCKS}
         if (last := outputs.get("last_hidden_state")) is not None:
@@ -128,7 +120,7 @@ def _head_finders(trace: Trace, anatomy: Anatomy) -> dict[Point, Finder]:
 
 
 def _head(trace: Trace, unembedding: Value) -> Call | None:
-    call = unembedding.call
+    call = unembedding.call.with_its_wrappers()
     return call if len(call.inputs) == 1 and call.inputs[0][1].floating and trace.ran_once(call) else None
 
 

@@ -16,7 +16,9 @@ _REARRANGING = ops.PLUMBING | {"transpose", "permute", "expand", "getitem", "rep
 def attention_finders(trace: Trace, branch: Branch) -> dict[V, Finder]:
     cores = [value for value in branch.values if value.op in (ops.ATTENTION, ops.SDPA) or is_pattern(trace, value)]
     if not cores:
-        return dict.fromkeys(PER_HEAD, absent("the block mixes tokens without softmax attention"))
+        return dict.fromkeys(
+            PER_HEAD, absent("the block mixes tokens without softmax attention, or in one opaque call")
+        )
     if len(cores) > 1 or not trace.ran_once(cores[0].call):
         return dict.fromkeys(PER_HEAD, absent("the block computes attention more than once"))
     core = cores[0]
@@ -37,11 +39,12 @@ def _in_function(branch: Branch, core: Value) -> dict[V, Finder]:
         if states.source(_REARRANGING) not in branch.values:
             raise NotFoundError("the layer reuses the keys and values of an earlier one")
         if core.op == ops.SDPA:
-            return _cache_entry(variable, states)
+            return _cache_entry(variable, states, lambda: Found(site, states.shape))
         # A cache that holds something else (a latent, keys before their rotation) cannot keep an edit.
         stored = states.source()
         is_cached = _holds(stored, variable) and stored.call is core.call and stored.shape == states.shape
-        return Found(CacheEntry(core.call.path, None) if is_cached else site, states.shape)
+        stand_in = core.call.cache_argument if max(len(states.users), len(stored.users)) > 1 else None
+        return Found(CacheEntry(core.call.path, stand_in) if is_cached else site, states.shape)
 
     return finders | {
         name: partial(find_states, name, x) for name, x in zip(KEYS_AND_VALUES, (key, value), strict=True)
@@ -56,9 +59,17 @@ def _spelled_out(branch: Branch, softmax: Value) -> dict[V, Finder]:
     if len(before) != 1 or len(after) != 1:
         return dict.fromkeys(PER_HEAD, absent("attention is not one product of queries and keys, then one with values"))
     scores, weighted = before[0], after[0]
+    steps = softmax.ancestors(stop=lambda value: value.time <= scores.time)
+    if "einsum" in (scores.op, weighted.op) or any(step.op in ("transpose", "permute", "get") for step in steps):
+        return dict.fromkeys(PER_HEAD, absent("it cannot be told which axes of the scores are queries, and which keys"))
+
+    def find_keys() -> Found:
+        turned = scores.inputs[1]
+        if turned.op != "transpose":
+            raise NotFoundError("the keys never have a position axis before their last")
+        return operand_of(turned, turned.inputs[0])
 
     def find_unmasked() -> Found:
-        steps = softmax.ancestors(stop=lambda value: value.time <= scores.time)
         masking = min((value for value in steps if value.masked), key=_time, default=None)
         if masking is None:
             raise NotFoundError("no mask is applied to the scores")
@@ -66,8 +77,10 @@ def _spelled_out(branch: Branch, softmax: Value) -> dict[V, Finder]:
 
     return {
         V.QUERY_STATES: partial(operand_of, scores, scores.inputs[0]),
-        V.KEY_STATES: partial(_cache_entry, V.KEY_STATES, scores.inputs[1]),
-        V.VALUE_STATES: partial(_cache_entry, V.VALUE_STATES, weighted.inputs[1]),
+        V.KEY_STATES: partial(_cache_entry, V.KEY_STATES, scores.inputs[1], find_keys),
+        V.VALUE_STATES: partial(
+            _cache_entry, V.VALUE_STATES, weighted.inputs[1], partial(operand_of, weighted, weighted.inputs[1])
+        ),
         V.PRE_MASK_ATTN_WEIGHTS: find_unmasked,
         V.POST_MASK_ATTN_WEIGHTS: partial(operand_of, softmax, softmax.inputs[0]),
         V.ATTN_PROBS: lambda: Found(operation(softmax), softmax.shape),
@@ -75,10 +88,12 @@ def _spelled_out(branch: Branch, softmax: Value) -> dict[V, Finder]:
     }
 
 
-def _cache_entry(variable: V, states: Value) -> Found:
+def _cache_entry(variable: V, states: Value, uncached: Finder) -> Found:
     stored = states.source(_REARRANGING)
+    if stored.op != ops.CACHE and states.call.cache_argument is None:
+        return uncached()
     if not _holds(stored, variable) or stored.call.cache_argument is None:
-        raise NotFoundError("the module uses neither transformers' attention interface nor its KV cache")
+        raise NotFoundError("they are changed again after they leave the KV cache")
     return Found(CacheEntry(stored.call.path, stored.call.cache_argument), stored.shape)
 
 

@@ -75,13 +75,16 @@ def _branch_input(stream: Stream, branch: Branch) -> Found:
     result = branch.result.source()
     if result.op == "mul" and len(result.inputs) == 2 and all(x.shape != result.shape for x in result.inputs):
         raise NotFoundError("the branch reads a learned mix of several streams, and is spread over them again")
+    trace = stream.trace
+    steps = [step for step in _latest_first(branch.values & stream.unmixed) if trace.fits(step)]
     norms = [
-        v
-        for v in _latest_first(branch.values & stream.unmixed)
-        if stream.trace.fits(v) and returned_by(stream.trace, v)
+        step
+        for step in steps
+        if returned_by(trace, step) or (step.call is stream.block and step.op not in ops.PLUMBING)
     ]
+    norms += [step for step in steps if step.op not in ops.PLUMBING]  # a function, called inside the branch's module
     value = next(filter(branch.is_passed_through, norms), None)
-    if value is None and any(norm.op not in ops.PLUMBING for norm in norms):
+    if value is None and any(step.op not in ops.PLUMBING and returned_by(trace, step) for step in steps):
         raise NotFoundError("the branch reads the stream through several norms")
     return where_read(stream.trace, value or branch.read, branch.values, stream.used)
 
@@ -92,7 +95,7 @@ def _between(stream: Stream, mixer: Branch, block_output: Finder) -> Found:
         return block_output()
     read = (stream.mlps or others)[0].read
     if read is None or read.time < mixer.add.time:
-        raise NotFoundError("attention and the MLP run in parallel")
+        raise NotFoundError("the MLP does not read what attention adds: they run in parallel, or it runs first")
     return where_made(stream.trace, read)
 
 
@@ -114,7 +117,9 @@ def _neurons(stream: Stream, mlp: Branch) -> Value:
     # A projection may reshape or cast its input first; take the input as it was handed over.
     while neurons.op in ops.PLUMBING and not returned_by(stream.trace, neurons):
         neurons = neurons.inputs[0]
-    return neurons
+    call = neurons.call
+    is_adapter = len(call.callees) == 1 and len(call.inputs) == 1 and call.inputs[0][1] in earlier
+    return call.inputs[0][1] if is_adapter and call.end > last_product else neurons
 
 
 def _activation_input(stream: Stream, mlp: Branch) -> Found:

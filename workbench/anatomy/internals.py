@@ -71,3 +71,19 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
 
 def write_count(tensor: torch.Tensor) -> int:
     return tensor._version
+
+
+def wrapper_tensor(kind: Any, like: torch.Tensor, device: torch.device) -> Any:
+    """An instance of a Tensor subclass that has the layout of `like` and no memory."""
+    with torch.inference_mode(False):  # it may become a view of a tensor that was made outside
+        return torch.Tensor._make_wrapper_subclass(
+            kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+        )
+
+
+def writes_to(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an ATen operation changes."""
+    if not op._schema.is_mutable:
+        return []
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    return [given.get(a.name) for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write]

@@ -39,7 +39,7 @@ def operand_of(user: Value, value: Value) -> Found:
 
 def returned_by(trace: Trace, value: Value) -> Found | None:
     """`value` as the output of the module that made it, if that module only hands it on."""
-    call = value.call
+    call = value.call.with_its_wrappers()
     if call is not trace.root and trace.ran_once(call) and not any(map(call.made, value.users)):
         for item, output in call.outputs:
             if output is value:

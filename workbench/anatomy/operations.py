@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 SDPA = "scaled_dot_product_attention"
+MULTI_HEAD = "multi_head_attention_forward"  # all of nn.MultiheadAttention
 ATTENTION = "attention"  # a call through AttentionInterface, traced as one operation
 CACHE = "cache"  # what a KV cache hands back
 OPAQUE = "opaque"  # a kernel that torch cannot see into, such as a quantised product
 
 MATRIX_PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "grouped_mm"}
 # The residual stream never passes through one of these.
-PRODUCTS = MATRIX_PRODUCTS | {"conv1d", "conv2d", "embedding", SDPA, ATTENTION, OPAQUE}
+PRODUCTS = MATRIX_PRODUCTS | {"conv1d", "conv2d", "embedding", MULTI_HEAD, SDPA, ATTENTION, OPAQUE}
 # These change no value, in evaluation mode.
 PLUMBING = {"view", "view_as", "reshape", "reshape_as", "flatten", "squeeze", "unsqueeze", "contiguous", "clone"} | {
     "to",

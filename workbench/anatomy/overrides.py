@@ -36,8 +36,7 @@ class Override:
         return call(*args, **kwargs)
 
 
-def wrap(owner: Any, name: str, wrapper: Wrapper, *, outermost: bool = False) -> Override:
-    """Wrap `owner.name` until further notice."""
+def _wrap(owner: Any, name: str, wrapper: Wrapper, *, outermost: bool = False) -> Override:
     with _lock:
         override = vars(owner).get(name)
         if not isinstance(override, Override):
@@ -46,10 +45,17 @@ def wrap(owner: Any, name: str, wrapper: Wrapper, *, outermost: bool = False) ->
         return override
 
 
+def keep_wrapped(owner: Any, name: str, wrapper: functools.partial[Any]) -> None:
+    """Wrap `owner.name` for good, if it has that method and the wrapper's function is not on it yet."""
+    present = getattr(vars(owner).get(name), "wrappers", ())
+    if hasattr(owner, name) and not any(getattr(other, "func", None) is wrapper.func for other in present):
+        _wrap(owner, name, wrapper, outermost=True)
+
+
 @contextmanager
 def wrapped(owner: Any, name: str, wrapper: Wrapper) -> Iterator[None]:
     """Wrap `owner.name` inside a `with` block, under the wrappers that it has already."""
-    override = wrap(owner, name, wrapper)
+    override = _wrap(owner, name, wrapper)
     try:
         yield
     finally:

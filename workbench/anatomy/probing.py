@@ -4,7 +4,7 @@ import contextvars
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +18,9 @@ from .taps import Taps
 from .variables import Point
 
 T = TypeVar("T")
+
+# Offloaded weights are not read for a probe: it is about the model's code, and noise serves as well.
+is_probing = contextvars.ContextVar("is_probing", default=False)
 
 
 def transformer_in(model: nn.Module) -> Any:
@@ -35,15 +38,18 @@ def input_device(model: nn.Module) -> torch.device:
     return next((weight.device for weight in model.parameters() if not weight.is_meta), torch.device("cpu"))
 
 
-def vocabulary_size(model: nn.Module) -> int | None:
+def input_embedding(model: nn.Module) -> Any:
     transformer = transformer_in(model)
     if isinstance(transformer, PreTrainedModel):
-        try:
-            embedding: Any = transformer.get_input_embeddings()
-            return embedding.weight.shape[0]
-        except (NotImplementedError, AttributeError):
-            pass
-    return next((module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)), None)
+        with suppress(NotImplementedError):
+            return transformer.get_input_embeddings()
+    return next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
+
+
+def vocabulary_size(model: nn.Module) -> int | None:
+    embedding = input_embedding(model)
+    tables = embedding.modules() if isinstance(embedding, nn.Module) else ()  # an adapter may wrap it
+    return next((table.num_embeddings for table in tables if isinstance(table, nn.Embedding)), None)
 
 
 def takes(model: nn.Module, argument: str) -> bool:
@@ -96,6 +102,7 @@ def undisturbed(model: nn.Module, probe: Callable[[], T]) -> T:
     """Run `probe` where no hook sees it, and put the model's mode and the random state back."""
 
     def run() -> T:
+        is_probing.set(True)
         with (
             torch.inference_mode(False),
             torch.no_grad(),

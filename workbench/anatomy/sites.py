@@ -50,8 +50,8 @@ class AttentionFunction:
 class CacheEntry:
     """Keys or values on their way into the KV cache, so that an edit lasts.
 
-    In a call without a cache they are met in the attention function, or, if the module has none, in a throwaway cache
-    passed as `stand_in`.
+    In a call without a cache they are met in the attention function. If the module has none, or others read them too,
+    they are met in a throwaway cache, passed as `stand_in`.
     """
 
     path: str
@@ -84,7 +84,7 @@ class Anatomy:
     plain_layers: set[int] = field(default_factory=set)  # whose output is their input plus the two residuals
     token_axes: dict[str, int] = field(default_factory=dict)  # of the outputs of modules that run once a pass
     causal: bool = False
-    has_unnamed_branches: bool = False  # blocks add to the stream what is neither of the two residuals
+    has_unnamed_branches: bool = False  # blocks add to the stream more than one mixer and one MLP
     has_scans: bool = False  # blocks mix tokens by other means than attention
     shares_state: bool = False  # blocks hand on more than the stream
     block_returns: dict[int, int | None] = field(default_factory=dict)  # how many things; None for a lone tensor

@@ -10,7 +10,7 @@ from . import operations as ops
 from .sites import NotFoundError
 from .tracing import Call, Trace, Value
 
-_ATTENDS = {ops.ATTENTION, ops.SDPA}
+_ATTENDS = {ops.ATTENTION, ops.SDPA, ops.MULTI_HEAD}
 
 
 @dataclass(eq=False)
@@ -53,6 +53,11 @@ class Stream:
     def has_named_branches(self) -> bool:
         return max(len(self.mixers), len(self.mlps)) == 1 and len(self.branches) == len(self.mixers + self.mlps)
 
+    @property
+    def has_mixed_mixers(self) -> bool:
+        """Whether attention's branch also holds a state-space layer or a convolution."""
+        return any(self._attends(branch) and any(map(is_scan, branch.values)) for branch in self.mixers)
+
     def _like_stream(self, value: Value) -> bool:
         return self.trace.fits(value) and value.shape[-1] == self.leaving.shape[-1]
 
@@ -94,7 +99,15 @@ class Stream:
         return any(value.op in _ATTENDS or is_pattern(self.trace, value) for value in branch.values)
 
     def _mixes(self, branch: Branch) -> bool:
-        return self._attends(branch) or any(map(is_scan, branch.values))
+        return self._attends(branch) or any(is_scan(v) or self._multiplies_positions(v) for v in branch.values)
+
+    def _multiplies_positions(self, value: Value) -> bool:
+        """As in an MLP-Mixer: a weight from the left, or a linear layer on the transposed stream."""
+        if value.op not in ops.MATRIX_PRODUCTS or len(value.operands) != 1:
+            return False
+        key, operand = value.operands[0]
+        is_transposed = operand.shape == (self.trace.batch, self.leaving.shape[-1], self.trace.length)
+        return is_transposed or (value.op == "matmul" and key == 1 and self._like_stream(operand))
 
     def _has_other_input(self, branch: Branch) -> bool:
         """As where a block adds its own embedding of each token."""

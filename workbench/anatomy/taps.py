@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache
 
 from . import operations as ops
-from .attention import Attention, InterfaceCall, cache_among, intercepted
+from .attention import Attention, InterfaceCall, cache_among, intercepted, uses_interface
 from .internals import run_recorders_last
 from .overrides import Wrapper, wrapped
 from .sites import AttentionFunction, CacheEntry, ModuleInput, ModuleOutput, Operation, Site, hook_shape
@@ -65,7 +65,7 @@ class Taps:
                     stack.enter_context(
                         module.register_forward_pre_hook(partial(self._input, point, site), with_kwargs=True)
                     )
-                elif isinstance(site, ModuleOutput):
+                elif isinstance(site, ModuleOutput) and site.path:
                     stack.enter_context(module.register_forward_hook(partial(self._output, point, site)))
                     run_recorders_last(module)
                 elif isinstance(site, Operation):
@@ -98,7 +98,11 @@ class Taps:
 
     def run_body(self, path: str, body: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the code of a module whose call began before the taps went on."""
-        return self._frames[path].run(body, *args, **kwargs) if path in self._frames else body(*args, **kwargs)
+        output = self._frames[path].run(body, *args, **kwargs) if path in self._frames else body(*args, **kwargs)
+        for point, site in self.sites.items():
+            if isinstance(site, ModuleOutput) and site.path == path == "":
+                output = self._output(point, site, self.model, args, output)
+        return output
 
     def visit(self, point: Point, x: Tensor) -> Tensor:
         shape = hook_shape(point.variable, x.shape, *self.shape) if _has_fixed_axes(point) else x.shape
@@ -115,7 +119,8 @@ class Taps:
             current.reset(token)
         if result is shown:
             return x
-        return result if shown is x else result.reshape(x.shape)
+        result = result if shown is x else result.reshape(x.shape)
+        return result.contiguous() if x.is_contiguous() else result  # the model may go on to take a view
 
     def _input(self, point: Point, site: ModuleInput, _: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> Any:
         if current.get() is not self:
@@ -150,7 +155,7 @@ class Taps:
                 args, kwargs = _with_argument(stand_in, cache, args, kwargs)
             if cache is not None and entries:
                 stack.enter_context(wrapped(cache, "update", update))
-            if stand_in is None:
+            if uses_interface(module):
                 stack.enter_context(intercepted(module, partial(self._interface, path, unvisited)))
             return forward(*args, **kwargs)
 
@@ -266,6 +271,10 @@ class _Frame(TorchFunctionMode):
         self, points: Points, kernel: Callable[..., Tensor], query: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
         query, weighted = self.taps.visit_among(points, V.QUERY_STATES, query), None
+        args = (
+            *(self.taps.visit_among(points, name, x) for name, x in zip(KEYS_AND_VALUES, args, strict=False)),
+            *args[2:],
+        )
         if not points.keys().isdisjoint(SCORES):
             weighted, _ = self.taps.by_steps(points, _sdpa_arguments(query, *args, **kwargs))
         if weighted is None:

@@ -35,6 +35,7 @@ class Call:
     path: str
     module: nn.Module
     start: int  # the values made inside are those with start <= time < end
+    caller: "Call | None" = None
     end: int = 0
     inputs: list[tuple[ModuleInput, "Value"]] = field(default_factory=list)
     outputs: list[tuple[Any, "Value"]] = field(default_factory=list)
@@ -42,6 +43,17 @@ class Call:
     cache_argument: ModuleInput | None = None
     callees: set[str] = field(default_factory=set)
     tally: Counter[str] = field(default_factory=Counter)
+
+    def with_its_wrappers(self) -> "Call":
+        """The call of an adapter that only hands on to this module. Switched off, it may hand on to another."""
+        caller = self.caller
+        if (
+            caller is None
+            or not caller.path
+            or (caller.start, caller.end, caller.returns) != (self.start, self.end, self.returns)
+        ):
+            return self
+        return caller.with_its_wrappers()
 
     def made(self, value: "Value") -> bool:
         return self.start <= value.time < self.end
@@ -154,7 +166,7 @@ class Trace(TorchFunctionMode):
         return value
 
     def _enter(self, path: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        call = Call(path, module, len(self.values))
+        call = Call(path, module, len(self.values), self._stack[-1])
         parameters = inspect.signature(module.forward).parameters.values()
         names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         arguments = [(ModuleInput(path, i, names[i] if i < len(names) else None), arg) for i, arg in enumerate(args)]

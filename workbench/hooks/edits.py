@@ -11,9 +11,11 @@ from torch import Tensor
 
 from ..anatomy.variables import DIMS, PER_HEAD, SCORES, V
 from .context import HookContext
-from .hook import Edit, Indices, call_text, digest, in_range, integers, tensor_bytes, variable_name
+from .hook import Edit, Indices, call_text, digest, in_range, integers, variable_name
 
 Positions = Indices | Literal["prompt", "response"]
+
+_FAR = 1 << 32  # beyond any position
 
 
 def steer(
@@ -63,7 +65,7 @@ def steer(
 
     layers = integers(layers, "layers")
     text = call_text("steer", repr(str(variable)), layers=layers, strength=strengths.tolist(), positions=where.given)
-    data = digest(*map(tensor_bytes, by_layer.values()))
+    data = digest(*(part.detach().cpu().double().numpy().tobytes() for part in by_layer.values()))
     return where.hook(variable, add, layers, text, data, per_sample=strengths.ndim > 0)
 
 
@@ -83,7 +85,7 @@ def ablate(
         ablate("attn_weighted_values", heads=[(9, 9), (10, 0)])     # (layer, head) pairs
 
     `method="mean"` puts in the mean over the tokens of `reference`, a capture. `"resample"` gives each sample the
-    values of one reference sample, picked by `seed`, position by position (past its end, its last).
+    values of one reference sample, picked by `seed`, position by position (where it lacks one, the nearest before).
     """
     variable, where = variable_name(variable), _Where(positions)
     if heads is not None and variable not in PER_HEAD:
@@ -210,14 +212,20 @@ def _replacement(
 def _resampler(
     values: xr.DataArray, at: Callable[[int | None], xr.DataArray], seed: int
 ) -> Callable[[Tensor, HookContext], Tensor]:
-    _, starts, lengths = np.unique(values["sample"].values, return_index=True, return_counts=True)
+    _, samples = np.unique(values["sample"].values, return_inverse=True)
+    # A reference may hold only some positions, in any order.
+    places = samples * _FAR + values["position"].values
+    by_place = np.argsort(places)
+    places = places[by_place]
+    starts = np.searchsorted(places, np.arange(samples.max() + 1) * _FAR)
     order = np.random.default_rng(seed).permutation(len(starts))
     donors = np.empty_like(order)
     donors[order] = np.roll(order, 1)  # one cycle, so that no sample of the reference gets its own values back
 
     def resample(x: Tensor, ctx: HookContext) -> Tensor:
         donor = donors[ctx.tokens.samples.cpu().numpy() % len(donors)]
-        rows = starts[donor] + np.minimum(ctx.positions.cpu().numpy(), lengths[donor] - 1)
+        latest = np.searchsorted(places, donor * _FAR + ctx.positions.cpu().numpy(), "right") - 1
+        rows = by_place[np.maximum(latest, starts[donor])]
         taken = torch.tensor(at(ctx.layer).isel(token=rows.ravel()).values).unflatten(0, rows.shape)
         return ctx.along_tokens(taken)[..., : x.shape[-1]]
 

@@ -1,6 +1,5 @@
 """A hook is a function, and the variable and layers that it is called on."""
 
-import functools
 import hashlib
 import operator
 from collections.abc import Callable, Iterable
@@ -86,11 +85,12 @@ def integers(values: Indices, what: str) -> tuple[int, ...] | None:
     try:
         is_one = not isinstance(values, Iterable) or getattr(values, "ndim", None) == 0
         many: Any = [values] if is_one else values
-        found = tuple(
-            dict.fromkeys(operator.index(value.item() if hasattr(value, "item") else value) for value in many)
-        )
+        plain = [value.item() if hasattr(value, "item") else value for value in many]
+        found = tuple(dict.fromkeys(map(operator.index, plain)))
     except TypeError:
         raise TypeError(f"`{what}` takes an integer or a list of integers, not {values!r}.") from None
+    if any(isinstance(value, bool) for value in plain):
+        raise TypeError(f"`{what}` takes numbers, not a mask of booleans. Pass np.flatnonzero(mask).")
     if not found:
         raise ValueError(f"`{what}` is empty, so it would select nothing. Pass None for all.")
     return found
@@ -136,21 +136,12 @@ def call_text(function: str, *args: str, **options: Any) -> str:
 
 
 def function_digest(fn: Callable[..., Any]) -> str:
-    """Changes with a function's code, and with the numbers, texts and tensors that it names."""
-    bound = [*fn.args, *fn.keywords.values()] if isinstance(fn, functools.partial) else []
-    fn = getattr(fn, "func", fn)
-    code = getattr(fn, "__code__", None)
+    """Changes with a function's code. What it reads from elsewhere can only be told from its results."""
+    code = getattr(getattr(fn, "func", fn), "__code__", None)
     if code is None:
         return digest(type(fn).__qualname__.encode())
-    named_values = [*map(fn.__globals__.get, code.co_names), *(cell.cell_contents for cell in fn.__closure__ or ())]
-    values = [*code.co_consts, *(fn.__defaults__ or ()), *bound, *named_values]
-    plain = [value for value in values if isinstance(value, int | float | str)]
-    tensors = [tensor_bytes(value) for value in values if isinstance(value, Tensor)]
-    return digest(code.co_code, ascii((code.co_names, plain)).encode(), *tensors)
-
-
-def tensor_bytes(tensor: Tensor) -> bytes:
-    return tensor.detach().cpu().double().numpy().tobytes()
+    constants = [value for value in code.co_consts if isinstance(value, int | float | str)]
+    return digest(code.co_code, ascii((code.co_names, constants)).encode())
 
 
 def digest(*parts: bytes) -> str:

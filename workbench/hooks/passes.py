@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..anatomy.internals import CHECKPOINT_FUNCTION, write_count
+from ..anatomy.probing import main_output
 from ..anatomy.sites import Site
 from ..anatomy.taps import Taps, current
 from ..anatomy.variables import Point, V
@@ -80,7 +81,7 @@ class Pass:
 
     def put_loss(self, output: Any, labels: Tensor | None, num_items: Any) -> None:
         """Run the hooks on the loss, and carry their edits into `output.loss`."""
-        raw, edited = self.losses(output.logits, labels)
+        raw, edited = self.losses(main_output(output), labels)
         if labels is not None:
             # Adding the difference keeps whatever else is in the model's loss, such as a router's balancing term.
             count = (labels[:, 1:] != _IGNORED).sum() if num_items is None else num_items

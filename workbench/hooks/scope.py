@@ -18,7 +18,8 @@ from transformers import PreTrainedModel
 from ..anatomy import require_eager
 from ..anatomy.internals import REPLICATE
 from ..anatomy.operations import items_of
-from ..anatomy.overrides import Override, wrap, wrapped
+from ..anatomy.overrides import Override, keep_wrapped, wrapped
+from ..anatomy.sites import ModuleOutput, Site
 from ..anatomy.variables import AFTER_BLOCKS, Point, V
 from .context import PrecomputeContext
 from .hook import Edit, Hook, sites_of
@@ -35,11 +36,10 @@ class Scope:
     """The hooks of one context, on one model, for one `with` block or call."""
 
     def __init__(self, pctx: PrecomputeContext, owner: nn.Module) -> None:
-        if not isinstance(pctx, PrecomputeContext):
-            raise TypeError(f"`pctx` takes a PrecomputeContext, not {pctx!r}. Use wb.PrecomputeContext(config, hooks).")
         require_eager(owner)
         self.pctx, self.owner, self.hooks = pctx, owner, tuple(pctx.hooks)
-        self.unfired = set(self.hooks)
+        self.had_a_chance: set[Hook] = set()
+        self.fired: set[Hook] = set()
         self.longest = 0  # row so far
         self._wirings: dict[nn.Module, Wiring] = {}
         self.wiring(owner)  # a hook that can never fire is an error now
@@ -49,21 +49,34 @@ class Scope:
         if model not in self._wirings:
             wiring = Wiring()
             for hook in self.hooks if contains(model, self.owner) or contains(self.owner, model) else ():
-                if (variable := self._variable_in(model, hook)) is not None:
-                    sites = sites_of(model, variable, hook.layers)
-                    wiring += Wiring(sites, dict.fromkeys(sites, ((hook, self.pctx),)))
+                sites = self._sites_in(model, hook)
+                wiring += Wiring(sites, dict.fromkeys(sites, ((hook, self.pctx),)))
             self._wirings[model] = wiring
         return self._wirings[model]
 
-    def _variable_in(self, model: nn.Module, hook: Hook) -> str | None:
-        if model is self.owner or isinstance(hook.variable, V):
-            return hook.variable
-        target = self.owner.get_submodule(hook.variable)
-        return next((path for path, module in model.named_modules() if module is target and path), None)
+    def _sites_in(self, model: nn.Module, hook: Hook) -> dict[Point, Site]:
+        if model is self.owner or (
+            isinstance(hook.variable, V) and (_is_text_model(model) or contains(model, self.owner))
+        ):
+            return sites_of(model, hook.variable, hook.layers)
+        target = None if isinstance(hook.variable, V) else self.owner.get_submodule(hook.variable)
+        return {Point(hook.variable): ModuleOutput(path) for path, module in model.named_modules() if module is target}
+
+    @contextmanager
+    def doors(self) -> Iterator[None]:
+        """Wrap each way in: the model; the text models inside it, which users and PEFT also call; each hooked module."""
+        hooked = {self.owner.get_submodule(hook.variable) for hook in self.hooks if not isinstance(hook.variable, V)}
+        with ExitStack() as stack:
+            for module in self.owner.modules():
+                is_model = module is self.owner or _is_text_model(module)
+                if is_model or module in hooked:
+                    stack.enter_context(wrapped(module, "forward", partial(_forward, module)))
+                if is_model and hasattr(type(module), "generate"):
+                    stack.enter_context(wrapped(module, "generate", partial(_generate, module)))
+            yield
 
     def finish(self) -> None:
-        if self.longest and self.unfired:
-            hook = next(hook for hook in self.hooks if hook in self.unfired)
+        for hook in self.had_a_chance - self.fired:
             raise ValueError(f"{hook} never fired: the model ran without calling that module.")
         for hook in self.hooks:
             if isinstance(hook, Edit) and 0 < self.longest <= hook.first_position:
@@ -71,13 +84,9 @@ class Scope:
 
 
 def active_scopes() -> list[Scope]:
-    """Outermost first. A context that holds twice on a model counts once."""
+    """Outermost first."""
     now = state.get()
-    scopes: list[Scope] = []
-    for scope in (*(() if now.isolated else _attached), *now.scopes):
-        if not any(scope.pctx is other.pctx and contains(other.owner, scope.owner) for other in scopes):
-            scopes.append(scope)
-    return scopes
+    return [*(() if now.isolated else _attached), *now.scopes]
 
 
 def hooks_of_call() -> tuple[Hook, ...]:
@@ -86,7 +95,16 @@ def hooks_of_call() -> tuple[Hook, ...]:
 
 
 def active_wiring(model: nn.Module) -> Wiring:
-    return sum((scope.wiring(model) for scope in active_scopes()), Wiring())
+    """A hook that holds twice through the same context, as when it is both attached and passed, fires once."""
+    wiring = Wiring()
+    for scope in active_scopes():
+        later = scope.wiring(model)
+        new = {
+            point: tuple(link for link in chain if link not in wiring.chains.get(point, ()))
+            for point, chain in later.chains.items()
+        }
+        wiring += Wiring(later.sites, new)
+    return wiring
 
 
 def note_pass(model: nn.Module, fired: Iterable[Point], longest: int) -> None:
@@ -95,13 +113,14 @@ def note_pass(model: nn.Module, fired: Iterable[Point], longest: int) -> None:
         chains = scope.wiring(model).chains
         if chains:
             scope.longest = max(scope.longest, longest)
-            scope.unfired -= {hook for point in fired for hook, _ in chains.get(point, ())}
+            scope.had_a_chance |= {hook for chain in chains.values() for hook, _ in chain}
+            scope.fired |= {hook for point in fired for hook, _ in chains.get(point, ())}
 
 
 @contextmanager
 def attached(pctx: PrecomputeContext, model: nn.Module) -> Iterator[PrecomputeContext]:
     scope = Scope(pctx, model)
-    with _doors(model):
+    with scope.doors():
         _attached.append(scope)
         try:
             yield pctx
@@ -113,26 +132,23 @@ def attached(pctx: PrecomputeContext, model: nn.Module) -> Iterator[PrecomputeCo
 @contextmanager
 def for_this_call(hooks: Hooks, model: nn.Module) -> Iterator[None]:
     """Hook the calls that this thread makes inside."""
-    if not isinstance(hooks, PrecomputeContext):
-        hooks = PrecomputeContext(getattr(model, "config", None), () if hooks is None else hooks)
-    scope = Scope(hooks, model)
-    with _doors(model), changed_state(scopes=(*state.get().scopes, scope)):
+    scope = Scope(as_context(hooks, model), model)
+    with scope.doors(), changed_state(scopes=(*state.get().scopes, scope)):
         yield
     scope.finish()
 
 
+def as_context(hooks: Hooks, model: nn.Module) -> PrecomputeContext:
+    if isinstance(hooks, PrecomputeContext):
+        return hooks
+    return PrecomputeContext(getattr(model, "config", None), () if hooks is None else hooks)
+
+
 def accept_pctx(model: nn.Module) -> None:
     """Let `forward` and `generate` take `pctx=` from now on."""
-    for method, door in (("forward", _forward), ("generate", _generate), (REPLICATE, None)):
-        existing = vars(model).get(method)
-        if hasattr(model, method) and not (
-            isinstance(existing, Override) and any(map(_is_permanent, existing.wrappers))
-        ):
-            wrap(model, method, partial(_with_pctx, model, door) if door else _replicate, outermost=True)
-
-
-def _is_permanent(wrapper: Any) -> bool:
-    return getattr(wrapper, "func", wrapper) in (_with_pctx, _replicate)
+    for method, door in (("forward", _forward), ("generate", _generate)):
+        keep_wrapped(model, method, partial(_with_pctx, model, door))
+    keep_wrapped(model, REPLICATE, partial(_replicate))
 
 
 def _with_pctx(
@@ -149,7 +165,7 @@ def _replicate(replicate: Callable[[], nn.Module]) -> nn.Module:
     replica = replicate()
     for name, override in list(vars(replica).items()):
         if isinstance(override, Override):
-            if not all(map(_is_permanent, override.wrappers)):
+            if any(getattr(wrapper, "func", None) is _forward for wrapper in override.wrappers):
                 raise ValueError(
                     "Hooks cannot follow a model into DataParallel's replicas. Use one process for each GPU."
                 )
@@ -157,16 +173,8 @@ def _replicate(replicate: Callable[[], nn.Module]) -> nn.Module:
     return replica
 
 
-@contextmanager
-def _doors(model: nn.Module) -> Iterator[None]:
-    """Wrap each way in: the model, and the text models inside it, which users and PEFT also call."""
-    with ExitStack() as stack:
-        for module in model.modules():
-            if module is model or (isinstance(module, PreTrainedModel) and module.main_input_name == "input_ids"):
-                stack.enter_context(wrapped(module, "forward", partial(_forward, module)))
-                if hasattr(type(module), "generate"):
-                    stack.enter_context(wrapped(module, "generate", partial(_generate, module)))
-        yield
+def _is_text_model(module: nn.Module) -> bool:
+    return isinstance(module, PreTrainedModel) and module.main_input_name == "input_ids"
 
 
 def _generate(model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -202,5 +210,5 @@ def _forward(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwa
     if missed and not model.training:  # training may drop layers at random
         raise RuntimeError(f"A hook on {missed[0]} did not fire: the model ran differently from when it was checked.")
     note_pass(model, run.visited, history.columns)
-    remember(history, tuple(item for _, item in items_of(output)))
+    remember(history, (*(item for _, item in items_of(output)), *arguments.values()))
     return output.to_tuple() if wants_tuple else output

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -31,13 +30,13 @@ class Tokens:
 class History:
     """What the passes of one generation have in common."""
 
-    prompt_mask: Tensor  # prompts, columns
+    prompt_mask: Tensor  # prompts, columns; a pass that comes with a mask of its own goes by that
     samples: list[int] | None = None  # the number of each prompt, where it is not its row
     columns: int = 0  # read so far
 
 
-# For decoding loops written by hand, which carry nothing from call to call but the cache.
-_histories: WeakKeyDictionary[Cache, History] = WeakKeyDictionary()
+# A decoding loop written by hand carries nothing from call to call but the cache, which it may copy.
+_ON_CACHE = "workbench_history"
 
 
 def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
@@ -51,9 +50,9 @@ def tokens_of_call(args: tuple[Any, ...], kwargs: dict[str, Any], history: Histo
     given = torch.zeros(1, 1) if given is None else torch.atleast_2d(given)
     batch, length = given.shape[:2]
     cache = cache_among(args, kwargs)
-    cached = _cached_length(cache)
+    cached = cached_length(cache)
     if history is None and cache is not None and cached != 0:
-        history = _histories.get(cache)
+        history = getattr(cache, _ON_CACHE, None)
     if cached is None:  # a recurrent state has no length; a call on all tokens so far uses none
         cached = history.columns if history and (cache is not None or length <= history.columns) else 0
 
@@ -63,19 +62,22 @@ def tokens_of_call(args: tuple[Any, ...], kwargs: dict[str, Any], history: Histo
     else:
         real = torch.ones(batch, cached + length, dtype=torch.bool, device=given.device)
         if history is not None:
-            known = _for_each_row(history.prompt_mask, batch)[:, : cached + length]
+            known = _for_each_row(history.prompt_mask, real)[:, : cached + length]
             real[:, : known.shape[1]] = known
-    history = history or History(real)
+    # One token after a cache that was filled without hooks is a step past the prompt.
+    history = history or History(real[:, :cached] if cached and length == 1 else real)
     history.columns = cached + length
 
-    samples = torch.tensor(history.samples or range(len(history.prompt_mask)))
+    width = history.prompt_mask.shape[1]
+    prompts = real[:, :width] if width <= real.shape[1] else _for_each_row(history.prompt_mask, real)
+    samples = torch.tensor(history.samples or range(len(history.prompt_mask)))[:, None]
     counted = real.cumsum(1) - 1
     tokens = Tokens(
         ids=None if given.is_floating_point() else given,
         mask=real[:, cached:],
         positions=counted[:, cached:].clamp(min=0),
-        samples=_for_each_row(samples[:, None], batch).to(given.device),
-        prompt_lengths=_for_each_row(history.prompt_mask.sum(1, keepdim=True), batch).to(given.device),
+        samples=_for_each_row(samples, torch.arange(batch, device=given.device)[:, None]),
+        prompt_lengths=prompts.sum(1, keepdim=True),
         key_positions=counted.where(real, -1),
     )
     return tokens, history
@@ -83,17 +85,16 @@ def tokens_of_call(args: tuple[Any, ...], kwargs: dict[str, Any], history: Histo
 
 def remember(history: History, outputs: tuple[Any, ...]) -> None:
     if (cache := cache_among(outputs, {})) is not None:
-        _histories[cache] = history
+        setattr(cache, _ON_CACHE, history)
 
 
-def _for_each_row(of_prompts: Tensor, batch: int) -> Tensor:
-    """Beams, and several samples of one prompt, are neighbouring rows."""
-    if batch % len(of_prompts):
-        raise ValueError(f"Positions are unknown: {len(of_prompts)} prompts went on as {batch} rows.")
-    return of_prompts.repeat_interleave(batch // len(of_prompts), dim=0)
+def _for_each_row(of_prompts: Tensor, otherwise: Tensor) -> Tensor:
+    """Beams, and several samples of one prompt, are neighbouring rows. A loop that drops rows loses track of them."""
+    repeats, rest = divmod(len(otherwise), len(of_prompts))
+    return otherwise if rest else of_prompts.to(otherwise.device).repeat_interleave(repeats, dim=0)
 
 
-def _cached_length(cache: Cache | None) -> int | None:
+def cached_length(cache: Cache | None) -> int | None:
     try:
         return None if cache is None else int(cache.get_seq_length())
     except ValueError:  # it holds recurrent states only
