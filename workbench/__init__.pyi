@@ -14,6 +14,7 @@ from .experiments.metrics import logit_diff as logit_diff
 from .experiments.patch import patch as patch
 from .experiments.patch import path_patch as path_patch
 from .experiments.probe import probe as probe
+from .experiments.profile import profile as profile
 from .experiments.steering import difference_of_means as difference_of_means
 from .experiments.steering import steering_sweep as steering_sweep
 from .hooks.context import PrecomputeContext as PrecomputeContext
@@ -23,6 +24,7 @@ from .hooks.hook import Hook as Hook
 from .hooks.state import isolated as isolated
 from .loading import HookedOPTForCausalLM as HookedOPTForCausalLM
 from .loading import load as load
+from .loading import offload as offload
 from .store import open_store as open_store
 from .store import shuffled_batches as shuffled_batches
 from .views import visualizer as visualizer

@@ -11,6 +11,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokeni
 from transformers.utils import cached_file
 
 from .hooks.scope import accept_pctx
+from .weights.offload import compute_device, place_weights
+from .weights.skeleton import skeleton
 
 # The keywords of `from_pretrained` that say where files come from, and so hold for the config and tokenizer too.
 _SOURCE_OPTIONS = (
@@ -30,35 +32,67 @@ def load(
     tokenizer: Any = None,
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | None = None,
+    memory: int | str | None = None,
+    progress: bool = True,
     **options: Any,
 ) -> Any:
     """A model from the hub, from a folder or in hand, with its `.tokenizer`, that takes `pctx=` in its calls.
 
         model = load("openai-community/gpt2")
+        model = load("openai-community/gpt2-medium", memory="400MB")
 
     A model that is loaded here stays on the CPU unless `device` or `device_map` says otherwise. Its dtype is the
-    checkpoint's, widened to float32 on a CPU, where 16-bit arithmetic is slow. Other keywords go to `from_pretrained`.
+    checkpoint's, widened to float32 on a CPU, where 16-bit arithmetic is slow. With `memory` (a size, or "auto") it is
+    offloaded as by `offload`, without ever being in memory whole. Other keywords go to `from_pretrained`.
     """
     dtype = dtype or options.pop("torch_dtype", None)
     source = {"trust_remote_code": False} | {name: options.pop(name) for name in _SOURCE_OPTIONS if name in options}
+    if memory is not None:
+        if "device_map" in options:
+            raise TypeError("memory= and device_map= are two ways to place weights. Pass one of them.")
+        device = compute_device(device)
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=source["trust_remote_code"])
     if isinstance(model, nn.Module):
         if options:
             raise TypeError(f"{', '.join(options)}: these apply only to a model that is loaded by name.")
         loaded: Any = model
-        if dtype is not None or device is not None:
-            loaded.to(device=device, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+        if dtype is not None:
+            loaded.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
         if tokenizer is None:
             tokenizer = getattr(model, "tokenizer", None)
     else:
         name = os.path.expanduser(model)  # noqa: PTH111 (a hub name is no path)
-        loaded = _from_pretrained(name, dtype, device, source, options)
+        loaded = _from_pretrained(name, dtype, device, source, options, unread=memory is not None)
         if tokenizer is None:
             tokenizer = _own_tokenizer(name, source)
+    if memory is not None:
+        place_weights(loaded, memory, compute_device(device), progress)
+    elif device is not None:
+        loaded.to(device)
     loaded.tokenizer = tokenizer
     accept_pctx(loaded)
     return loaded
+
+
+def offload(
+    model: nn.Module,
+    memory: int | str | None = None,
+    *,
+    device: torch.device | str | None = None,
+    progress: bool = True,
+) -> Any:
+    """Cap the weights that a model holds on the compute device, and stream the rest as it runs. Returns the model.
+
+        model = offload(model, "4GB")
+
+    `memory` counts transfer buffers too; by default it is 70% of what is free. The compute device is a GPU if there is
+    one, with the other weights in host memory. On a CPU they are read from the model's checkpoint, or, where they have
+    been edited since, from a temporary copy. `model.offloading` shows the plan, and what has been moved.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"offload takes a loaded model. For a name or a folder, use wb.load({model!r}, memory=...).")
+    return load(model, device=device, memory="auto" if memory is None else memory, progress=progress)
 
 
 class HookedOPTForCausalLM:
@@ -67,7 +101,9 @@ class HookedOPTForCausalLM:
     from_pretrained = staticmethod(load)
 
 
-def _from_pretrained(name: str, dtype: Any, device: Any, source: dict[str, Any], options: dict[str, Any]) -> nn.Module:
+def _from_pretrained(
+    name: str, dtype: Any, device: Any, source: dict[str, Any], options: dict[str, Any], unread: bool
+) -> nn.Module:
     try:
         config = options.get("config") or AutoConfig.from_pretrained(name, **source)
     except (OSError, ValueError) as error:
@@ -83,13 +119,21 @@ def _from_pretrained(name: str, dtype: Any, device: Any, source: dict[str, Any],
     )
     if dtype is None:
         dtype = torch.float32 if on_cpu and config.dtype != torch.float64 else "auto"
-    model = _class_for(config).from_pretrained(name, dtype=dtype, **source, **options).eval()
+    if unread:
+        config, options = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **source, **options)
+        where = {key: value for key, value in source.items() if key != "trust_remote_code"}
+        unused = {key: value for key, value in options.items() if key not in (*source, "name_or_path", "_from_auto")}
+        model = skeleton(
+            _class_for(config), name, unused.pop("config", config), dtype, where, source["trust_remote_code"], **unused
+        )
+    else:
+        model = _class_for(config).from_pretrained(name, dtype=dtype, **source, **options).eval()
     if not Path(name).is_dir():
         # The hub's cache keeps each commit's files in a folder named after it.
         where = {key: value for key, value in source.items() if key in ("revision", "cache_dir", "subfolder")}
         file = cached_file(name, "config.json", local_files_only=True, **where)
         model.revision = Path(str(file)).parents[len(Path(where.get("subfolder", "")).parts)].name
-    return model if device is None else model.to(device)
+    return model
 
 
 def _class_for(config: Any) -> Any:

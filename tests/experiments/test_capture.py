@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.by_hand import close, variables_by_hand
 from tests.tiny import random_ids, tiny_model
-from workbench.experiments import capture as capturing
+from workbench.experiments import capture_job as capturing
 
 ROWS = [random_ids(1, length, seed)[0].tolist() for seed, length in enumerate([5, 11, 1, 5, 8])]
 # Few tokens, so that rows share prefixes, repeat, and contain one another.
@@ -178,8 +178,6 @@ def test_overflow_in_a_narrow_type_is_an_error(llama):
 
 
 def test_resuming_neither_repeats_nor_skips(llama, tmp_path, small_windows, monkeypatch):
-    monkeypatch.setattr("workbench.experiments.inputs._TEXTS_AT_ONCE", 1)
-
     def failing():
         yield from ROWS[:3]
         raise ConnectionError
@@ -251,6 +249,8 @@ def test_a_result_too_large_is_refused_before_any_work(llama, tmp_path, monkeypa
         ({"labels": {"x": range(4)}}, "has 4 values"),
         ({"labels": {"x": range(6)}}, "more values"),
         ({"labels": {"x": [1, "a", 2, 3, 4]}}, "mixes text and numbers"),
+        ({"tokens": np.arange(3) > 0}, "not a mask"),
+        ({"labels": {"x": dict(enumerate("abcde"))}}, "needs a list"),
         ({"dtype": "int8"}, "bfloat16"),
         ({"resume": True}, "to="),
         ({"variables": "attn_probs", "tokens": "mean"}, "does not apply"),
@@ -276,3 +276,31 @@ def test_real_models_on_the_tuned_path_equal_plain_transformers(name, request):
         states = [model(**model.tokenizer(text, return_tensors="pt"), output_hidden_states=True) for text in texts]
     close(acts["post_mlp"][0], torch.cat([state.hidden_states[6][0] for state in states]), 1e-3)
     assert len(acts.attrs["revision"]) == 40
+
+
+def test_a_stream_may_reuse_its_buffer(llama):
+    def stream(buffer):
+        for row in random_ids(3, 4):
+            yield buffer.copy_(row)
+
+    acts = wb.capture(llama, stream(torch.zeros(4, dtype=torch.long)), "post_tok_embeddings")
+    assert acts["token_id"].values.tolist() == random_ids(3, 4).flatten().tolist()
+
+
+def test_a_random_hook_may_be_resumed_and_one_that_reads_other_data_may_not(llama, tmp_path):
+    shift = [1.0]
+    noisy, shifting = (
+        wb.Hook("post_mlp", lambda x, _: x + torch.randn_like(x)),
+        wb.Hook("post_mlp", lambda x, _: x + shift[0]),
+    )
+    for name, hook in (("noisy", noisy), ("shifting", shifting)):
+        wb.capture(llama, ROWS[:2], ["post_mlp", "attn_probs"], hooks=hook, to=tmp_path / name, dtype="bfloat16")
+        resumed = wb.capture(
+            llama, ROWS, ["post_mlp", "attn_probs"], hooks=hook, to=tmp_path / name, dtype="bfloat16", resume=True
+        )
+        assert resumed["sample"].max() == 4
+    shift[0] = 2.0
+    with pytest.raises(ValueError, match="other values than the store holds"):
+        wb.capture(
+            llama, ROWS, ["post_mlp", "attn_probs"], hooks=shifting, to=tmp_path / name, dtype="bfloat16", resume=True
+        )

@@ -21,7 +21,7 @@ def assert_activations_are_those_of_the_sequences(model, out, prompts, variables
     assert (out.activations["prompt"] == out.activations["sample"] // repeats).all()
 
 
-@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"repetition_penalty": 3.0}])
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"repetition_penalty": 3.0}, {"no_repeat_ngram_size": 2}])
 def test_a_batch_gives_what_transformers_gives_for_each_prompt(family, options):
     options = options | {"max_new_tokens": 8, "eos_token_id": ENDS}
     alone = [family.generate(torch.tensor([row]), **options)[0, len(row) :].tolist() for row in PROMPTS]
@@ -104,5 +104,7 @@ def test_bad_requests_are_refused_before_generating(llama):
         wb.generate(llama, PROMPTS, max_new_tokens=250)
     with pytest.raises(ValueError, match="one prompt"):
         wb.generate(llama, PROMPTS, streamer=object())
+    with pytest.raises(ValueError, match="guidance_scale does not go with"):
+        wb.generate(llama, PROMPTS, capture="post_mlp", guidance_scale=2.0)
     with pytest.raises(TypeError, match="cannot generate"):
         wb.generate(llama.model, PROMPTS)

@@ -72,7 +72,8 @@ def test_without_biases_the_parts_alone_sum_to_the_metric(kind):
 def test_what_cannot_be_split_or_read_is_refused(llama):
     with pytest.raises(ValueError, match="linear in the logits"):
         wb.attribute_logits(llama, ROWS, wb.log_prob(3))
-    with pytest.raises(ValueError, match="add more to the stream"):
-        wb.attribute_logits(tiny_model("gemma4_text"), ROWS, wb.logit(3))
+    for kind, message in (("gemma4_text", "add more"), ("falcon_h1", "add more"), ("bert", "A gelu lies between")):
+        with pytest.raises(ValueError, match=message):
+            wb.attribute_logits(tiny_model(kind), ROWS, wb.logit(3))
     with pytest.raises(ValueError, match="residual stream"):
         wb.logit_lens(llama, ROWS, variable="post_act")

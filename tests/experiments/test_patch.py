@@ -274,3 +274,25 @@ def test_a_bad_sweep_is_told_why(gpt2, options, message):
     arguments = {"clean": ["Tom met Ann"], "corrupt": ["Tom met Sue"], "variable": "pre_block", "metric": wb.logit(1)}
     with pytest.raises((ValueError, TypeError), match=message):
         wb.patch(gpt2, **arguments | options)
+
+
+@pytest.mark.parametrize("kind", ["gpt_neo", "bloom", "xglm"])
+@pytest.mark.parametrize("variable", ["pre_mask_attn_weights", "post_mask_attn_weights", "attn_probs"])
+def test_scores_can_be_patched_where_attention_is_written_out(kind, variable):
+    model = tiny_model(kind)
+    exact, pattern = (
+        wb.patch(model, CLEAN, CORRUPT, name, "layer", metric=METRIC) for name in (variable, "attn_probs")
+    )
+    close(exact, pattern)
+    with torch.inference_mode():
+        estimate = wb.patch(
+            model, CLEAN, CORRUPT, variable, "layer", metric=wb.logit_diff(RIGHT, WRONG), method="attribution", steps=32
+        )
+    close(estimate, exact, 0.02)
+
+
+def test_metrics_that_would_be_silently_wrong_are_refused(llama):
+    with pytest.raises(ValueError, match="treats each row differently"):
+        wb.patch(llama, CLEAN, CORRUPT, "pre_block", metric=lambda logits: logits[:, -1, RIGHT].diag())
+    with pytest.raises(ValueError, match="needs next-token logits"):
+        wb.patch(llama.model, CLEAN, CORRUPT, "pre_block", metric=METRIC)

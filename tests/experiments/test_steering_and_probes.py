@@ -80,3 +80,17 @@ def test_probing_a_store_and_bad_requests(llama, tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             wb.probe(acts, **{"label": "y", "variable": "post_mlp"} | options)
+
+
+def test_other_hooks_in_a_sweep_see_prompts_as_samples(llama):
+    vector = torch.linspace(-1, 1, 64)
+    other = wb.steer("post_mlp", vector, 0, strength=[0, 9])
+    sweep = wb.steering_sweep(llama, IDS[:2], "post_mlp", vector, [0, 0, 0], 1, hooks=other, max_new_tokens=4)
+    assert sweep["text"].values.T.tolist() == [wb.generate(llama, IDS[:2], other, max_new_tokens=4).texts] * 3
+
+
+def test_groups_keep_related_samples_in_one_fold():
+    acts = planted(np.arange(60) % 2 == 0, np.zeros((60, 1))).isel(layer=0)
+    acts = acts.assign_coords(story=acts["sample"], sample=("token", np.arange(600)))
+    assert wb.probe(acts, "y")["score"].mean() == 1
+    assert wb.probe(acts, "y", groups="story")["score"].mean() < 0.7

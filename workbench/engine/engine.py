@@ -1,6 +1,7 @@
 """Decides which shortcuts a job may take, given the model and the hooks that hold, and runs its batches."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
 from typing import TypeVar
 
 import numpy as np
@@ -14,6 +15,8 @@ from ..anatomy.variables import SCORES, Point, V
 from ..hooks.hook import Edit
 from ..hooks.passes import Wiring
 from ..hooks.scope import active_wiring, note_pass
+from ..weights.lockstep import in_lockstep
+from ..weights.offload import streamer_of
 from .batches import Bank, Batch, Row, packed_batch, plain_batch
 from .forward import Logits, forward, is_out_of_memory
 from .shortcuts import Shortcuts
@@ -23,6 +26,8 @@ T = TypeVar("T")
 # Tokens a batch. On a CPU, larger batches only push the activations out of the processor's cache.
 _BATCH_TOKENS = {"cpu": 1024}
 _BATCH_TOKENS_ELSEWHERE = 4096
+# Under way together on an offloaded model. With so many tokens, computing takes longer than bringing a weight.
+_PASSES_AT_ONCE, _TOKENS_AT_ONCE = 48, 16_384
 
 
 class Engine:
@@ -45,6 +50,11 @@ class Engine:
         self.has_torch_hooks = has_torch_hooks(model)
         self.is_watched = self.has_torch_hooks or bool(self.users_points)
         self.edits_per_sample = any(isinstance(hook, Edit) and hook.per_sample for _, hook in self.wiring.hooks())
+        self.streamer = streamer_of(model)
+        # A user's hooks may carry state from one layer to a later one, so they must see one pass at a time.
+        self.passes_at_once = 1 if self.streamer is None or self.is_watched else _PASSES_AT_ONCE
+        if self.streamer is not None and self.is_watched and batch_tokens is None:
+            self.batch_tokens = _TOKENS_AT_ONCE
         self._needs_whole_rows = any(map(_needs_whole_rows, (*points, *self.wiring.sites)))
 
     def takes(self, shortcut: str) -> bool:
@@ -120,24 +130,40 @@ class Engine:
         """`step(start)` says where a batch ends and how to run it. A batch that runs out of memory is cut smaller."""
         start = 0
         while start < len(rows):
-            stop, run = step(start)
+            stop, runs, tokens = start, [], 0
+            while stop < len(rows) and (not runs or (len(runs) < self.passes_at_once and tokens < _TOKENS_AT_ONCE)):
+                begin, (stop, run) = stop, step(stop)
+                runs.append(run)
+                tokens += min(self.batch_tokens, sum(len(row.ids) for row in rows[begin:stop]))
             try:
-                result = run()
+                results = self.together(runs)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                if stop == start + 1:
-                    raise MemoryError(
-                        f"Sample {rows[start].sample} ({len(rows[start].ids)} tokens) alone runs out of memory. "
-                        "Ask for fewer variables or layers, or cut it with max_length=."
-                    ) from error
-                self.has_shrunk = True
-                self.batch_tokens = max(1, min(self.batch_tokens, sum(len(row.ids) for row in rows[start:stop])) // 2)
+                self._shrink(rows[start:stop], len(runs), error)
             else:
                 start = stop
-                yield result
+                yield from results
                 continue
             torch.cuda.empty_cache()  # only now has the error let go of the batch's tensors
+
+    def _shrink(self, rows: Sequence[Row], passes: int, error: Exception) -> None:
+        if len(rows) == 1:
+            raise MemoryError(
+                f"Sample {rows[0].sample} ({len(rows[0].ids)} tokens) alone runs out of memory. "
+                "Ask for fewer variables or layers, or cut it with max_length=."
+            ) from error
+        self.has_shrunk = True
+        if passes > 1:
+            self.passes_at_once = passes // 2
+        else:
+            self.batch_tokens = max(1, min(self.batch_tokens, sum(len(row.ids) for row in rows)) // 2)
+
+    def together(self, works: Sequence[Callable[[], T]]) -> list[T]:
+        """Independent pieces of work. On an offloaded model they go weight by weight, so that each arrives once."""
+        with nullcontext() if self.streamer is None else self.streamer.running():
+            size = self.passes_at_once
+            return [result for i in range(0, len(works), size) for result in in_lockstep(works[i : i + size])]
 
 
 def _needs_whole_rows(point: Point) -> bool:

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from ..anatomy.attention import InterfaceCall
 from ..anatomy.probing import input_device, made_up_tokens, main_output, run_on
 from ..anatomy.sites import Anatomy, ModuleInput
-from ..anatomy.variables import Point, V
+from ..anatomy.variables import AFTER_BLOCKS, Point, V
 from ..hooks.context import PrecomputeContext
 from ..hooks.hook import Edit, HookFunction
 from ..hooks.passes import LOSS, Pass, Wiring
+from ..weights.streamer import only_needed
 from .batches import Batch, Packing, Row, plain_batch
 from .kernels import faster_products, fused_activations, linear
 
@@ -73,6 +74,7 @@ def forward(
 
     with ExitStack() as stack, suppress(_Done):
         stack.enter_context(run.running())
+        stack.callback(only_needed.reset, only_needed.set(_needed_weights(anatomy, start, until, logits)))
         if faster_kernels:
             stack.enter_context(faster_products(input_device(model)))
         assert batch.tokens.ids is not None
@@ -81,6 +83,21 @@ def forward(
             run.losses(output, None)
         return (output if logits is None else output[0]), run.visited
     return None, run.visited
+
+
+def _needed_weights(
+    anatomy: Anatomy, start: int, until: Collection[Point] | None, logits: Logits | None
+) -> tuple[str, ...]:
+    """How the names begin of the offloaded weights that are worth reading ahead."""
+    blocks = [f"{path}." for path in anatomy.blocks]
+    if until is not None and not any(point.variable in AFTER_BLOCKS for point in until):
+        inside = [
+            layer for layer, path in enumerate(blocks) for point in until if f"{point.variable}.".startswith(path)
+        ]
+        ends = [point.layer - (point.variable == V.PRE_BLOCK) for point in until if point.layer is not None]
+        return tuple(blocks[start : max(inside + ends, default=-1) + 1])
+    reads_head = anatomy.head is not None and until is None and (logits is None or logits.vocabulary is None)
+    return (*blocks[start:], *[f"{anatomy.head}."] * reads_head) if start or not reads_head else ("",)
 
 
 def unembed(

@@ -11,6 +11,7 @@ from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from ..anatomy.internals import onednn_linear
 from ..anatomy.overrides import Wrapper
+from ..weights.streamed import Streamed
 
 # torch sends float32 products to MKL. On AMD processors that leaves AVX-512 unused, and multiplies a single row on one
 # thread. oneDNN does neither.
@@ -35,6 +36,9 @@ class _FasterProducts(TorchFunctionMode):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if isinstance(weight, Streamed) and not torch.is_grad_enabled():
+        with weight.values_held() as values:
+            return linear(x, values, bias)
     operands = [x, weight] if bias is None else [x, weight, bias]
     if (
         _HAS_FASTER_PRODUCTS

@@ -18,7 +18,7 @@ from ..hooks.passes import differentiable
 from .batches import NO_SLOTS, Bank, Batch, Row
 from .engine import Engine
 from .forward import own_wiring
-from .scoring import Scorer
+from .scoring import Scorer, gradients_of
 from .token_rows import to_rows
 
 
@@ -68,7 +68,8 @@ class Reader:
             previous, slots, end = row.ids, np.concatenate([known, np.arange(end, end + own)]), end + own
         stop = start + len(chosen)
         # After the last row, keep what all had in common: the next call's rows will likely begin so too.
-        carried = self._shared(previous, rows[stop % len(rows)].ids)
+        # Batches that are under way together cannot hand anything on.
+        carried = self._shared(previous, rows[stop % len(rows)].ids) if self.engine.streamer is None else 0
 
         def run() -> Reading:
             batch = self.engine.pack(chosen, self._prefix.bank)
@@ -112,15 +113,12 @@ class Reader:
             if self.objective is None:
                 self.engine.run(batch, last=wiring, stop_early=True)
             else:
-                total = self.objective.of(self.objective.logits(self.engine, batch, last=wiring), batch).sum()
+                scores = self.objective.of(self.objective.logits(self.engine, batch, last=wiring), batch)
             if missed := self.sites.keys() - seen.keys():
                 raise ValueError(f"{missed.pop()} cannot be captured: the model ran without computing it.")
             gradients = {}
             if self.objective is not None:
-                if not total.requires_grad:
-                    raise ValueError("The metric has no gradient: compute it from the logits with torch operations.")
-                found = torch.autograd.grad(total, list(seen.values()), materialize_grads=True)
-                gradients = dict(zip(seen, found, strict=True))
+                gradients = dict(zip(seen, gradients_of(scores, list(seen.values())), strict=True))
         return Reading(batch.rows, batch.slots, by_token(seen), by_token(gradients))
 
 

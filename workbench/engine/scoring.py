@@ -53,3 +53,10 @@ class Scorer:
 
     def of(self, logits: Tensor, batch: Batch, clean: Tensor | None = None) -> Tensor:
         return self.score(logits, torch.tensor([row.sample for row in batch.rows], device=logits.device), clean)
+
+
+def gradients_of(scores: Tensor, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+    """Rows do not touch one another, so the gradient of their sum is each row's own. No weight's `.grad` changes."""
+    if not scores.requires_grad:
+        raise ValueError("The metric has no gradient: compute it from the logits with torch operations.")
+    return torch.autograd.grad(scores.sum(), tensors, materialize_grads=True)

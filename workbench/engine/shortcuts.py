@@ -18,8 +18,7 @@ from ..hooks.passes import Wiring
 from .batches import Bank, Row, packed_batch, plain_batch
 from .forward import Logits, forward, is_out_of_memory, own_wiring, skip_block, unembed
 
-# Longer rows fill a batch by themselves. The cap also keeps a batch below the 8,192 tokens past which Llama 4 scales
-# attention by a token's place in the batch rather than by its position.
+# Longer rows fill a batch by themselves.
 MOST_PACKED = 4096
 
 
@@ -64,6 +63,8 @@ class Shortcuts:
     def longest_packed(self) -> int:
         config = text_config(self.model)
         limits = [MOST_PACKED, context_length(self.model) or MOST_PACKED]
+        # Past this many tokens, Llama 4 scales attention by a token's place in the batch rather than by its position.
+        limits.append(getattr(config, "floor_scale", MOST_PACKED + 1) - 1)
         # LongRoPE switches its frequencies by the longest row of the batch.
         rope = getattr(config, "rope_parameters", None) or {}
         for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from ..anatomy.variables import AFTER_BLOCKS, IN_BLOCKS, KEYS_AND_VALUES, Point, V
+from ..hooks.hook import in_range
 from ..hooks.passes import Wiring, differentiable
 from .reruns import Baseline, Rerun, Sites
+from .scoring import gradients_of
 
 _CELLS_AT_ONCE = 512  # whose reruns are laid out as Python objects
 # In the last layer, an edit of any other variable stays with its own token.
@@ -43,7 +45,7 @@ class Cells:
         """Sums of a variable's token rows: (token, unit cell)."""
         if self.units is None:
             return values.reshape(len(values), -1).sum(1, keepdim=True).cpu().numpy()
-        chosen = values.movedim(self.unit_axis, 1)[:, list(self.units)]
+        chosen = values.movedim(self.unit_axis, 1)[:, in_range(self.units, values.shape[self.unit_axis], "neuron")]
         sums = chosen.reshape(*chosen.shape[:2], -1).sum(2)
         return (sums if self.by_unit else sums.sum(1, keepdim=True)).cpu().numpy()
 
@@ -157,7 +159,7 @@ def attributed(baseline: Baseline, cells: Cells, sites: Sites, steps: int | None
     tokens, chosen, results = cells.tokens(baseline), cells.chosen_tokens(baseline).numpy(), {}
     for point, gradient in gradients.items():
         effects = cells.by_token_and_unit(
-            gradient.float() * (baseline.clean[point].float() - baseline.corrupt[point].float())
+            gradient.float() * _change(baseline.corrupt[point].float(), baseline.clean[point].float())
         )
         effects *= (chosen & baseline.may_differ())[:, None]
         by_cell = effects[tokens] if cells.by_position else np.add.reduceat(effects, baseline.starts)[None]
@@ -175,16 +177,20 @@ def _gradients(baseline: Baseline, cells: Cells, sites: Sites, fraction: float) 
         def watch(point: Point, x: Tensor) -> Tensor:
             if fraction:
                 clean = baseline.clean[point][rerun.token_of.to(x.device)]
-                x = x.lerp(clean, fraction).where(cells.mask(x, chosen[rerun.token_of]), x)
+                x = (x + fraction * _change(x, clean)).where(cells.mask(x, chosen[rerun.token_of]), x)
             leaves[point] = differentiable(x)
             return leaves[point].clone()
 
         with torch.enable_grad():
             scores = baseline.score(rerun, baseline.editing(sites, watch), next(iter(sites)))
-            found.append(torch.autograd.grad(scores.sum(), [leaves[point] for point in sites], materialize_grads=True))
+            found.append(gradients_of(scores, [leaves[point] for point in sites]))
         return scores.detach()
 
     pairs = np.arange(len(baseline.pairs))
     for _ in baseline.rerun(pairs, np.zeros_like(pairs), work):
         pass
     return {point: torch.cat(parts) for point, parts in zip(sites, zip(*found, strict=True), strict=True)}
+
+
+def _change(corrupt: Tensor, clean: Tensor) -> Tensor:
+    return (clean - corrupt).where(clean != corrupt, 0)  # a masked score may be -inf in both

@@ -5,6 +5,7 @@ the graph, which cuts all paths through later heads and MLPs; its share is then 
 So no architecture needs a formula of its own.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from ..anatomy.variables import Point, V
 from ..engine.batches import Batch, Row
 from ..engine.engine import Engine
 from ..engine.forward import own_wiring
-from ..engine.scoring import Scorer
+from ..engine.scoring import Scorer, gradients_of
 from ..hooks.context import HookContext
 from ..hooks.hook import sites_of
 from ..hooks.scope import Hooks, for_this_call
@@ -33,7 +34,8 @@ def attribute_logits(model: nn.Module, inputs: Any, metric: NextTokenMetric, *, 
 
     The parts are `heads` (layer, head, sample), `mlps` and `other_mixers` (layer, sample), and `embedding` and `biases`
     (sample). `other_mixers` are the layers that mix tokens without heads. `biases` is what no input moves: those of
-    norms, attention's output projections and the unembedding. The coordinate `total` is the metric itself.
+    norms, attention's output projections and the unembedding, and what hooks add to the stream.
+    The coordinate `total` is the metric itself.
     """
     if not (isinstance(metric, NextTokenMetric) and metric.is_linear):
         raise ValueError("Only a metric that is linear in the logits splits into parts: wb.logit_diff or wb.logit.")
@@ -100,7 +102,7 @@ def _shares(engine: Engine, scorer: Scorer, sites: Any, batch: Batch) -> tuple[n
     inputs = {point: site for point, site in engine.anatomy.sites.items() if point.variable in (V.PRE_ATTN, V.PRE_MLP)}
     with torch.enable_grad(), _HeldScales():
         scores = scorer.of(scorer.logits(engine, batch, last=own_wiring(inputs, hold) + own_wiring(sites, cut)), batch)
-    gradients = torch.autograd.grad(scores.sum(), list(leaves.values()), materialize_grads=True)
+    gradients = gradients_of(scores, list(leaves.values()))
     products = {
         point: leaf.detach().float() * gradient
         for (point, leaf), gradient in zip(leaves.items(), gradients, strict=True)
@@ -108,8 +110,15 @@ def _shares(engine: Engine, scorer: Scorer, sites: Any, batch: Batch) -> tuple[n
     return scores.detach().cpu().numpy(), {point: x.sum((-2, -1)).cpu().numpy() for point, x in products.items()}
 
 
+_NOT_LINEAR = {"gelu", "silu", "relu", "sigmoid", "softplus", "exp", "softmax"}
+
+
+def _refuse(name: str, _: Tensor) -> None:
+    raise ValueError(f"A {name} lies between this model's stream and its logits, so they are no sum of parts.")
+
+
 class _HeldScales(TorchFunctionMode):
-    """Leaves all values as they are, but gradients treat each norm's divisor, and a soft cap's shrinking, as constants."""
+    """Changes no value, but gradients treat each norm's divisor, and a soft cap's shrinking, as constants."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), name_of(func)
@@ -119,6 +128,8 @@ class _HeldScales(TorchFunctionMode):
             name == "pow" and isinstance(args[1], float) and args[1] < 1
         ):
             return result.detach()
+        if name in _NOT_LINEAR:
+            result.register_hook(partial(_refuse, name))  # called only if it lies between a part and the logits
         if name == "tanh":
             linear = args[0] * (result / args[0]).nan_to_num(1).detach()
         elif name in ("layer_norm", "rms_norm"):

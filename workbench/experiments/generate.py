@@ -15,6 +15,7 @@ from transformers import StoppingCriteria, StoppingCriteriaList, StopStringCrite
 
 from .. import store
 from ..anatomy import anatomy_of
+from ..anatomy.attention import cache_among
 from ..anatomy.probing import evaluating, forked_random_state, input_device
 from ..engine.kernels import faster_products
 from ..engine.shortcuts import Shortcuts, context_length
@@ -76,13 +77,15 @@ def generate(
     nothing_captured = capture is None or (isinstance(capture, list | tuple) and not capture)
     layout = None if nothing_captured or capture is None else Layout(model, capture, layers)
     settings = _Settings(model, options)
-    settings.check(samples, batch_size)
+    settings.check(samples, batch_size, is_captured=layout is not None)
     shortcuts = Shortcuts(model, anatomy_of(model))
 
     results: list[tuple[Sample, np.ndarray]] = []
     pieces = []
     with for_this_call(hooks, model), evaluating(model), torch.no_grad(), ExitStack() as stack:
         if layout is not None or active_wiring(model).sites:
+            settings.refuse("assistant_early_exit", "its drafts skip layers that may be hooked")
+            settings.refuse("guidance_scale", "it runs the model on a second prompt in between")
             options["disable_compile"] = True
         if shortcuts.allows("faster_kernels"):
             stack.enter_context(faster_products(input_device(model)))
@@ -90,7 +93,7 @@ def generate(
             stack.enter_context(forked_random_state(model))
             torch.manual_seed(seed)
         first_token, started = None, time.perf_counter()
-        for batch in _batches(shortcuts, samples, batch_size):
+        for batch in _batches(shortcuts, settings, samples, batch_size):
             recorder = None if layout is None else Recorder(model, layout)
             watch = _Watch(settings.stopping_criteria())
             found, piece = _generate_batch(model, batch, settings, watch, recorder, len(results))
@@ -132,7 +135,22 @@ class _Settings:
     def stopping_criteria(self) -> list[Any]:
         return [*self.criteria, *([StopStringCriteria(self.tokenizer, self.stop_strings)] if self.stop_strings else [])]
 
-    def check(self, samples: Sequence[Sample], batch_size: int) -> None:
+    @property
+    def counts_padding(self) -> bool:
+        """Whether an option would take padding for tokens, and so make a text depend on the other prompts."""
+        return bool(self.given("max_length") or self["min_length"] or self["no_repeat_ngram_size"])
+
+    def refuse(self, name: str, reason: str) -> None:
+        if self[name] and (name, self[name]) != ("guidance_scale", 1):
+            raise ValueError(f"{name} does not go with hooks or capture: {reason}.")
+
+    def check(self, samples: Sequence[Sample], batch_size: int, is_captured: bool) -> None:
+        if self["token_healing"]:
+            raise ValueError(
+                "token_healing changes the prompt, so the new tokens cannot be told from it. Use model.generate."
+            )
+        if is_captured and cache_among((), self.options) is not None:
+            raise ValueError("Capture covers the whole prompt, so it cannot start from a cache. Leave the cache out.")
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
         if self.options.get("streamer") is not None and len(samples) > 1:
@@ -162,9 +180,11 @@ class _Watch(StoppingCriteria):
         return done
 
 
-def _batches(shortcuts: Shortcuts, samples: Sequence[Sample], size: int) -> Iterator[Sequence[Sample]]:
+def _batches(
+    shortcuts: Shortcuts, settings: _Settings, samples: Sequence[Sample], size: int
+) -> Iterator[Sequence[Sample]]:
     lengths = {len(sample.ids) for sample in samples}
-    pads = len(lengths) == 1 or size == 1 or shortcuts.allows("left_padding")
+    pads = len(lengths) == 1 or size == 1 or (not settings.counts_padding and shortcuts.allows("left_padding"))
     for _, run in itertools.groupby(samples, key=lambda sample: pads or len(sample.ids)):
         alike = list(run)
         yield from (alike[start : start + size] for start in range(0, len(alike), size))

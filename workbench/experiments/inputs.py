@@ -1,17 +1,18 @@
 """From whatever users pass as prompts to samples: token ids without padding, and labels."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from ..anatomy.probing import vocabulary_size
 from ..engine.shortcuts import context_length
 
+T = TypeVar("T")
 Labels = Mapping[str, Iterable[Any]] | Sequence[str] | str | None
 
 _TEXTS_AT_ONCE = 128  # for the tokenizer's threads
@@ -45,7 +46,7 @@ class Inputs:
         self.given_labels = dict(labels) if isinstance(labels, Mapping) else {}
         self.label_columns = [] if self.given_labels else [labels] if isinstance(labels, str) else list(labels or ())
         for name, values in self.given_labels.items():
-            if isinstance(values, str) or not isinstance(values, Iterable):
+            if isinstance(values, str | Mapping | set) or not isinstance(values, Iterable):
                 raise TypeError(f"The label {name!r} needs a list with one value for each sample, not {values!r}.")
 
     @property
@@ -59,20 +60,17 @@ class Inputs:
         ) and not (isinstance(self.source, list | tuple) and any(isinstance(item, Iterator) for item in self.source))
 
     def __iter__(self) -> Iterator[Sample]:
-        given = {name: iter(values) for name, values in self.given_labels.items()}
-        entries, number = self._entries(self.source, {}), 0
-        while chunk := list(itertools.islice(entries, _TEXTS_AT_ONCE)):
+        given, number = {name: iter(values) for name, values in self.given_labels.items()}, 0
+        for chunk in in_groups(self._entries(self.source, {}), lambda chunk: len(chunk) == _TEXTS_AT_ONCE):
             texts = [prompt for prompt, _ in chunk if isinstance(prompt, str)]
             tokenized = iter(self._needed_tokenizer()(texts, verbose=False)["input_ids"] if texts else ())
             for prompt, labels in chunk:
-                labels = labels | {name: next(values, _END) for name, values in given.items()}
-                for name, value in labels.items():
-                    if value is _END:
-                        raise ValueError(
-                            f"The label {name!r} has {number} values, and there are more samples than that."
-                        )
+                for name, values in given.items():
+                    if (value := next(values, _END)) is _END:
+                        raise ValueError(f"The label {name!r} has {number} values, and there are more samples.")
+                    labels[name] = _scalar(name, value)
                 ids = self._with_one_bos(prompt, next(tokenized)) if isinstance(prompt, str) else prompt
-                yield Sample(number, self._checked(number, ids), {name: _scalar(name, x) for name, x in labels.items()})
+                yield Sample(number, self._checked(number, ids), labels)
                 number += 1
         if not number:
             raise ValueError("There are no prompts: the input is empty, or an iterator that was used up.")
@@ -84,6 +82,8 @@ class Inputs:
         """Each prompt, as text or ids, with the labels from its row of a table."""
         if isinstance(source, Tensor):
             source = source.cpu().numpy()
+        if isinstance(source, Dataset) and not hasattr(source, "__iter__") and isinstance(source, Sized):
+            source = map(source.__getitem__, range(len(source)))
         if isinstance(source, pd.DataFrame):
             source = source.to_dict("records")
         if isinstance(source, Mapping):
@@ -104,11 +104,15 @@ class Inputs:
                 f"labels={self.label_columns} names columns, but the input is no table. Pass {{name: values}}."
             )
         else:
-            yield (self._chat_ids(source) if _is_chat(source) else source), labels
+            prompt = (
+                source if isinstance(source, str) else self._chat_ids(source) if _is_chat(source) else _array(source)
+            )
+            yield prompt, {name: _scalar(name, value) for name, value in labels.items()}
 
     def _row_entries(self, row: Mapping[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
         """One row of a table, or a batch of them such as a tokenizer returns."""
-        column = "input_ids" if self.column == "text" and "input_ids" in row else self.column
+        has_text = "text" in row and self.tokenizer is not None
+        column = "input_ids" if self.column == "text" and "input_ids" in row and not has_text else self.column
         for name in (column, *self.label_columns):
             if name not in row:
                 raise ValueError(f"The input has no column {name!r}, only {list(row)}. Name the prompts' with column=.")
@@ -125,7 +129,7 @@ class Inputs:
         elif mask is None:
             yield from self._entries(prompts, labels)
         else:
-            yield _array(prompts)[_array(mask).astype(bool)], labels
+            yield from self._entries(_array(prompts)[_array(mask).astype(bool)], labels)
 
     def _needed_tokenizer(self) -> Any:
         if self.tokenizer is None:
@@ -180,8 +184,26 @@ class Prompts(Inputs):
         return {"continue_final_message" if messages[-1]["role"] == "assistant" else "add_generation_prompt": True}
 
 
+def in_groups(items: Iterable[T], is_full: Callable[[list[T]], bool]) -> Iterator[list[T]]:
+    """`is_full` is asked after each item. A stream cannot be read again, so what came before a fault is yielded first."""
+    group: list[T] = []
+    try:
+        for item in items:
+            group.append(item)
+            if is_full(group):
+                yield group
+                group = []
+    except Exception:
+        if group:
+            yield group
+        raise
+    if group:
+        yield group
+
+
 def _array(values: Any) -> np.ndarray:
-    return values.cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
+    """A copy: a stream may use its buffer again for the next sample."""
+    return values.cpu().numpy().copy() if isinstance(values, Tensor) else np.array(values)
 
 
 def _is_ids(source: Any) -> bool:
@@ -189,7 +211,11 @@ def _is_ids(source: Any) -> bool:
         return source.ndim == 1
     if isinstance(source, np.ndarray):
         return source.ndim == 1 and source.dtype.kind in "iuf"
-    return isinstance(source, list | tuple | range) and (not source or isinstance(source[0], int | np.integer))
+    return isinstance(source, list | tuple | range) and (
+        not source
+        or isinstance(source[0], int)
+        or (getattr(source[0], "shape", None) == () and not isinstance(source[0], str))
+    )
 
 
 def _is_chat(source: Any) -> bool:

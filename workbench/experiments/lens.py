@@ -44,7 +44,7 @@ def logit_lens(
     samples or one for each, `target_rank` (0 is the top), `target_logit` and `target_prob` are (layer, token).
     """
     variable, anatomy = variable_name(variable), anatomy_of(model)
-    if variable not in _STREAMS or tokens == "mean":
+    if variable not in _STREAMS or (isinstance(tokens, str) and tokens == "mean"):
         raise ValueError(f"The lens reads single tokens of the residual stream: {', '.join(_STREAMS)}.")
     shortcuts = Shortcuts(model, anatomy)
     if fault := shortcuts.fault("lens"):

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..anatomy.probing import vocabulary_size
+from ..anatomy import anatomy_of
+from ..anatomy.probing import text_config, vocabulary_size
+from ..anatomy.variables import V
 from ..engine.scoring import Scorer
 from ..hooks.hook import digest, function_digest
 
@@ -53,7 +55,12 @@ class NextTokenMetric:
     fn: Callable[..., Tensor]  # of the logits, the clean run's, and each answer's column
     is_linear: bool = False  # in the answers' logits, so that no others are needed
 
+    @torch.inference_mode(False)  # a backward pass may keep the indices
     def scorer(self, model: nn.Module, count: int | None) -> Scorer:
+        if text_config(model) is not None and not anatomy_of(model).has(V.LOGITS):
+            raise ValueError(
+                f"{self.name} needs next-token logits, and this model has none. Pass a function of its output."
+            )
         columns, vocabulary = [answer_ids(model, answers, count) for answers in self.answers], None
         if self.is_linear:
             vocabulary = torch.cat(columns).unique()
@@ -105,11 +112,30 @@ def scorer_for(metric: AnyMetric, model: nn.Module, count: int | None) -> Scorer
         return metric.scorer(model, count)
     if not callable(metric) or metric in (logit_diff, logit, log_prob, kl_divergence):
         raise TypeError(
-            f"A metric is made by a call such as wb.logit_diff(correct, wrong), or is a function of the logits; got {metric!r}."
+            f"A metric is a function of the logits, or made by a call such as wb.log_prob(1); got {metric!r}."
         )
     name = getattr(metric, "__name__", "metric").replace("<lambda>", "metric")
-    scorer = Metric(lambda logits, _: metric(logits), name).scorer(model, count)
+    scorer = Metric(_for_any_rows(metric, count), name).scorer(model, count)
     return replace(scorer, fingerprint=f"{name} {function_digest(metric)}")
+
+
+def _for_any_rows(metric: Callable[[Tensor], Tensor], count: int | None) -> Callable[[Tensor, Tensor], Tensor]:
+    """A function may take its i-th row for the i-th sample. That is right only while it is given all samples in order."""
+    is_tried = False
+
+    def score(logits: Tensor, samples: Tensor) -> Tensor:
+        nonlocal is_tried
+        if not is_tried and samples.tolist() != list(range(count or -1)):
+            is_tried = True
+            same = metric(logits[:1].detach().expand(min(count or 16, 16), *logits.shape[1:]))
+            if isinstance(same, Tensor) and same.ndim == 1 and not torch.allclose(same, same[0], equal_nan=True):
+                raise ValueError(
+                    "The metric treats each row differently, but samples of different lengths, or very many, are scored "
+                    "in groups. Tell it which they are: wb.Metric(lambda logits, samples: ...)."
+                )
+        return metric(logits)
+
+    return score
 
 
 def answer_ids(model: nn.Module, answers: Answers, count: int | None) -> Tensor:

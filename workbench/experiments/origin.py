@@ -9,14 +9,15 @@ from torch import nn
 
 from ..anatomy.probing import transformer_in
 from ..hooks.hook import digest
-from ..hooks.scope import active_scopes
+from ..hooks.scope import active_wiring
+from ..weights.streamed import Streamed
 from .layout import Layout
 
 
 def origin(model: nn.Module, layout: Layout, **settings: Any) -> dict[str, Any]:
     transformer = transformer_in(model)
     weight = next(model.parameters(), None)
-    hooks = [hook for scope in active_scopes() if scope.wiring(model).sites for hook in scope.hooks]
+    hooks = dict.fromkeys(hook for _, hook in active_wiring(model).hooks())
     return {
         "model": getattr(transformer, "name_or_path", "") or type(transformer).__name__,
         "revision": getattr(transformer, "revision", ""),
@@ -35,9 +36,11 @@ def as_attrs(found: dict[str, Any]) -> dict[str, str]:
 
 def weights_digest(model: nn.Module) -> str:
     """Tells a model from its own fine-tune. The bits are summed as integers, which gives the same on any device."""
-    sums = []
+    sums: list[Any] = []
     for weight in model.parameters():
-        if not weight.is_meta and type(weight.data) is torch.Tensor:
+        if isinstance(weight, Streamed):
+            sums.append(weight.weight.fingerprint())
+        elif not weight.is_meta and type(weight.data) is torch.Tensor:
             bits = weight.data.reshape(-1).view(torch.uint8)
             words = bits.view(torch.int32) if len(bits) % 4 == 0 else bits
             sums.append(int(words.sum(dtype=torch.int32)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -46,7 +47,7 @@ def patch(
 
         effect = patch(model, clean, corrupt, "pre_block", over=["layer", "position"], metric=logit_diff(right, wrong))
 
-    The result has the dims of `over`, then `sample`, and the unpatched metrics as the coordinates `clean` and `corrupt`.
+    The result has the dims of `over`, then `sample`, and the unpatched metrics as coordinates `clean` and `corrupt`.
     `layers`, `positions`, `heads` and `neurons` narrow an axis; one that is not in `over` is patched all at once.
     `method="attribution"` estimates every cell from one backward pass, or with `steps` by integrated gradients.
     """
@@ -65,7 +66,9 @@ def patch(
             estimates = attributed(baseline, sweep.cells, sites, steps)
             advance(len(estimates))
             return list(estimates.values())
-        return [exact(baseline, sweep.cells, together, advance) for together in sweep.layer_cells]
+        return baseline.engine.together(
+            [partial(exact, baseline, sweep.cells, cell, advance) for cell in sweep.layer_cells]
+        )
 
     with _engine(model, sites, hooks, batch_tokens) as engine:
         groups = baselines(engine, sweep.pairs, sweep.scorer, sites, {}, may_pack=method == "exact")
@@ -103,15 +106,17 @@ def path_patch(
     frozen = sites_of(model, V.ATTN_WEIGHTED_VALUES, None) | (
         {} if through_mlps else sites_of(model, V.MLP_RESIDUAL, None)
     )
-    paths = Paths(frozen, None if heads is None else _receivers(model, to, heads))
+    listed = None if heads is None else list(heads)
+    paths = Paths(frozen, None if listed is None else _receivers(model, to, listed))
     sweep = Sweep.plan(model, clean, corrupt, senders, ["layer", "head"], metric, positions, None, None)
 
     def score_all(baseline: Baseline, advance: Advance) -> list[np.ndarray]:
-        return [paths.scores(baseline, sweep.cells, sender, advance) for sender in sweep.layer_cells]
+        works = [partial(paths.scores, baseline, sweep.cells, sender, advance) for sender in sweep.layer_cells]
+        return baseline.engine.together(works)
 
     with _engine(model, frozen, hooks, batch_tokens) as engine:
         groups = baselines(engine, sweep.pairs, sweep.scorer, senders, frozen)
-        return sweep.run(groups, score_all, progress).assign_attrs(method=f"path to {to}")
+        return sweep.run(groups, score_all, progress).assign_attrs(method=f"path to {to}", receivers=str(listed or ""))
 
 
 @contextmanager
@@ -120,8 +125,7 @@ def _engine(model: nn.Module, sites: Sites, hooks: Hooks, batch_tokens: int | No
         yield Engine(model, sites, batch_tokens)
 
 
-def _receivers(model: nn.Module, variable: str, heads: Iterable[tuple[int, int]]) -> dict[Point, list[int]]:
-    pairs = list(heads)
+def _receivers(model: nn.Module, variable: str, pairs: list[tuple[int, int]]) -> dict[Point, list[int]]:
     if not pairs or any(np.shape(pair) != (2,) for pair in pairs):
         raise ValueError(f"`heads` is a list of (layer, head) pairs, not {pairs!r}.")
     found: dict[Point, list[int]] = {}

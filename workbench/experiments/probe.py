@@ -27,6 +27,7 @@ def probe(
     layers: Indices = None,
     task: Literal["classify", "regress"] | None = None,
     folds: int = 5,
+    groups: str = "sample",
     penalty: float = 1.0,
     seed: int = 0,
     progress: bool = True,
@@ -36,8 +37,9 @@ def probe(
         probes = probe(capture(model, texts, "post_mlp", tokens="last", labels={"true": truths}), "true")
 
     Float labels are regressed (ridge, scored by R²) and others classified (logistic, scored by accuracy), on
-    standardised features with an L2 `penalty`. All tokens of a sample fall in one fold. The result has `score` (layer,
-    fold), the `baseline` of ignoring the activations, and the `weights` and `intercept` of a probe fitted to all rows,
+    standardised features with an L2 `penalty`. All tokens of a sample fall in one fold, and so do samples that share
+    the label `groups`, such as the two sides of a pair. The result has `score` (layer, fold),
+    the `baseline` of ignoring the activations, and the `weights` and `intercept` of a probe fitted to all rows,
     in the activations' own units. With two classes, they are those of the second against the first.
     """
     array, rows, targets = labelled_rows(acts, label, variable)
@@ -46,10 +48,10 @@ def probe(
         raise ValueError(f"`task` is 'classify' or 'regress', and `penalty` is positive; got {task!r} and {penalty}.")
     has_layers = "layer" in array.dims
     if (chosen := integers(layers, "layers")) is not None:
-        if not has_layers or not set(chosen) <= set(array["layer"].values):
-            raise ValueError(
-                f"The capture has layers {array['layer'].values.tolist() if has_layers else []}, not {list(chosen)}."
-            )
+        held = array["layer"].values.tolist() if has_layers else []
+        chosen = tuple(held[layer] if -len(held) <= layer < 0 else layer for layer in chosen)
+        if not set(chosen) <= set(held):
+            raise ValueError(f"The capture has layers {held}, not {list(chosen)}.")
         array = array.sel(layer=list(chosen))
     features = [dim for dim in array.dims if dim not in ("layer", rows)]
     by_layer = [array.isel(layer=index) for index in range(array.sizes["layer"])] if has_layers else [array]
@@ -61,7 +63,9 @@ def probe(
     classes = None
     if task == "classify":
         classes, targets = np.unique(targets, return_inverse=True)
-    splits = _splits(array["sample"].values, targets, classes, label, folds, seed)
+    splits = _splits(
+        np.unique(labelled_rows(array, groups, None)[2], return_inverse=True)[1], targets, classes, label, folds, seed
+    )
     estimator = Ridge(penalty) if classes is None else LogisticRegression(C=1 / penalty, max_iter=1000)
     pipeline, results = make_pipeline(StandardScaler(), estimator), []
     for layer in tqdm(by_layer, "probe", unit="layer", delay=1, disable=not progress):
@@ -104,13 +108,19 @@ def _splits(
     if classes is None:
         if targets.dtype.kind not in "biuf" or not np.isfinite(targets).all():
             raise ValueError(f"To regress {label!r}, it must be a finite number in every row.")
+        if len(targets) < 2 * folds:
+            raise ValueError(
+                f"R² needs two rows in each fold, and there are {len(targets)} for {folds} folds. Lower `folds`."
+            )
         return list(GroupKFold(folds, shuffle=True, random_state=seed).split(targets, targets, samples))
     support = np.bincount(np.unique(np.stack([targets, samples]), axis=1)[0])
     if len(classes) < 2 or support.min() < 2:
         raise ValueError(
-            f"Classifying {label!r} takes two classes or more, each in two samples or more. {classes.tolist()[support.argmin()]!r} "
-            f"is in {support.min()}, of {len(classes)} classes. If the label is a quantity, pass task='regress'."
+            f"Classifying {label!r} takes two classes or more, each in two samples or more. Of its {len(classes)}, "
+            f"{classes.tolist()[support.argmin()]!r} is in {support.min()}. For a quantity, pass task='regress'."
         )
+    if np.bincount(targets).max() < folds:
+        raise ValueError(f"No class has as many rows as the {folds} folds. Lower `folds`, or capture more samples.")
     return list(StratifiedGroupKFold(folds, shuffle=True, random_state=seed).split(targets, targets, samples))
 
 

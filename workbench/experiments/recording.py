@@ -23,7 +23,7 @@ from ..hooks.hook import Edit
 from ..hooks.passes import LOSS
 from ..hooks.scope import for_this_call
 from ..hooks.state import changed_state, state
-from ..hooks.tokens import History, Tokens
+from ..hooks.tokens import History, Tokens, cached_length
 from .inputs import Sample
 from .layout import Layout, Table
 
@@ -145,12 +145,17 @@ class Recorder:
         recorded, call, self.steps = self.steps, self._last_call, []
         last, cache, mask = recorded[-1], cache_among((), call), call.get("attention_mask")
         takes_one_more = not is_beam and last.stop == stop - 1 and cache is not None and not cache.is_compileable
-        if takes_one_more and last.stop - last.start == 1 and (mask is None or mask.ndim == 2):
+        if (
+            takes_one_more
+            and "token_type_ids" not in call
+            and cached_length(cache) in (None, last.stop)
+            and (mask is None or mask.ndim == 2)
+        ):
             call = call | {"input_ids": sequences[:, stop - 1 : stop]}
             if mask is not None and mask.shape[1] == last.stop:
                 call["attention_mask"] = F.pad(mask, (0, 1), value=1)
             if call.get("position_ids") is not None:
-                call["position_ids"] = call["position_ids"] + 1
+                call["position_ids"] = call["position_ids"][..., -1:] + 1
             transformer_in(self.model)(**call)
         else:
             # The cache of a finished beam is gone, and a static one is full: go through the sequences again.

@@ -1,6 +1,8 @@
 """Find a steering vector in a capture, and try it at several strengths at once."""
 
+import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ import xarray as xr
 
 from ..hooks.edits import Positions, steer
 from ..hooks.hook import Hook, Indices
+from ..hooks.scope import Hooks, as_context
 from .generate import generate
 from .inputs import Prompts
 from .labelled import labelled_rows
@@ -51,7 +54,7 @@ def steering_sweep(
     layers: Indices = None,
     *,
     positions: Positions = None,
-    hooks: Sequence[Hook] = (),
+    hooks: Hooks = None,
     **options: Any,
 ) -> xr.Dataset:
     """Generate from each prompt at each strength, all in one batch. Other keywords go to `generate`.
@@ -67,7 +70,9 @@ def steering_sweep(
         )
     samples = list(Prompts(model, prompts))
     hook = steer(variable, vector, layers, strengths * len(samples), positions)
-    out = generate(model, [sample.ids for sample in samples for _ in strengths], [*hooks, hook], **options)
+    pctx = copy.copy(as_context(hooks, model))  # with the user's own `context` and `logs`
+    pctx.hooks = [*(_told_of_prompts(other, len(strengths)) for other in pctx.hooks), hook]
+    out = generate(model, [sample.ids for sample in samples for _ in strengths], pctx, **options)
     steps, shape = max(map(len, out.token_ids)), (len(samples), len(strengths))
     ids = np.array([new + [-1] * (steps - len(new)) for new in out.token_ids])
     texts = np.where(
@@ -82,3 +87,10 @@ def steering_sweep(
         },
         {"prompt": np.arange(len(samples)), "strength": strengths, "step": np.arange(steps)},
     )
+
+
+def _told_of_prompts(hook: Hook, repeats: int) -> Hook:
+    """To the user's hooks, all rows of one prompt are the same sample."""
+    told = copy.copy(hook)
+    told.fn = lambda x, ctx: hook.fn(x, replace(ctx, tokens=replace(ctx.tokens, samples=ctx.tokens.samples // repeats)))
+    return told

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -86,9 +87,7 @@ class Sweep:
             for baseline in groups:
                 samples = [pair.sample for pair in baseline.pairs]
                 share = len(samples) / count / len(self.layer_cells)
-                scores[..., samples] = score_all(
-                    baseline, lambda done, share=share: bar.update(min(done * share, 1 - bar.n))
-                )  # type: ignore[misc]
+                scores[..., samples] = score_all(baseline, partial(_advance, bar, share))
                 unpatched[:, samples] = baseline.clean_scores, baseline.corrupt_scores
         array = xr.DataArray(
             scores, dims=[*coords, "sample"], name=self.scorer.name, attrs={"variable": str(self.variable)}
@@ -101,7 +100,7 @@ class Sweep:
         """The clean and the corrupt token at each (position, sample): -1 and "" where a pair has no such position."""
         if not self.cells.by_position:
             return {}
-        found = {}
+        found: dict[str, Any] = {}
         for prefix, side in (("", "clean"), ("corrupt_", "corrupt")):
             rows = [getattr(pair, side) for pair in self.pairs]
             ids = np.array(
@@ -113,6 +112,10 @@ class Sweep:
                 f"{prefix}token_text": (("position", "sample"), texts),
             }
         return found
+
+
+def _advance(bar: tqdm, share: float, done: float) -> None:
+    bar.update(min(done * share, 1 - bar.n))
 
 
 def _pairs(model: nn.Module, clean: Any, corrupt: Any, texts: TokenTexts) -> list[Pair]:

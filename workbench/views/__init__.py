@@ -9,6 +9,7 @@ from .labels import label_axis, token_label
 from .lens import logit_lens
 from .patching import patching_effect
 from .probes import probe_scores
+from .profile import generation_profile
 from .registry import Visualizer, visualizer, visualizers
 from .spectrum import power_along_positions, power_spectrum
 from .steering import steering_texts
@@ -17,6 +18,7 @@ __all__ = [
     "Visualizer",
     "activation_heatmap",
     "attention_pattern",
+    "generation_profile",
     "heatmap",
     "label_axis",
     "logit_attribution",

@@ -1,0 +1,253 @@
+"""An offloaded model is its resident self, in less memory."""
+
+import copy
+import gc
+import io
+import os
+import re
+import tempfile
+import threading
+
+import peft
+import pytest
+import torch
+import xarray as xr
+
+import workbench as wb
+from tests.by_hand import close
+from tests.tiny import random_ids, tiny_model
+
+IDS = random_ids(3, 9)
+ROWS = [random_ids(1, length, seed)[0] for seed, length in enumerate([5, 11, 7, 5, 8, 12, 9])]
+FAMILIES = ["gpt2", "opt", "gpt_neox", "llama", "gemma2", "gemma3", "bloom", "falcon", "gptj", "phi3", "mamba"]
+FAMILIES += ["mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3", "jamba", "bert"]
+
+
+def least_memory(load):
+    with pytest.raises(ValueError, match="too small") as refusal:
+        load(1)
+    return int(re.search(r"memory=(\d+)", str(refusal.value))[1])
+
+
+def offloaded(folder, room=0, **options):
+    load = lambda memory: wb.load(folder, memory=memory, device="cpu", **options)  # noqa: E731
+    return load(least_memory(load) + room)
+
+
+def our_threads():
+    return [thread.name for thread in threading.enumerate() if thread.name.startswith("workbench")]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", FAMILIES)
+@torch.no_grad()
+def test_logits_are_bit_identical(kind, stored, tmp_path):
+    tiny_model(kind).to(stored).save_pretrained(tmp_path, max_shard_size="200KB" if stored == torch.bfloat16 else "1GB")
+    resident = wb.load(tmp_path)
+    in_hand = wb.load(tmp_path)
+    least = least_memory(lambda memory: wb.offload(in_hand, memory, device="cpu"))
+    for model in (offloaded(tmp_path), offloaded(tmp_path, 150_000), wb.offload(in_hand, least, device="cpu")):
+        assert model.offloading.resident + model.offloading.buffers <= model.offloading.budget
+        for ids in (IDS, IDS[:1, :1]):
+            assert torch.equal(model(ids).logits, resident(ids).logits)
+        assert torch.equal(model.generate(IDS, max_new_tokens=3), resident.generate(IDS, max_new_tokens=3))
+        assert model.offloading.bytes_moved > 0
+        assert all(weight.sources[0].file.path.parent == tmp_path for weight in model.offloading.streamer.weights)
+    assert wb.describe(model).variables == wb.describe(resident).variables
+    assert not our_threads()
+
+
+@torch.no_grad()
+def test_a_tied_model_with_every_matrix_on_disk(tmp_path):
+    tiny_model("gemma2").save_pretrained(tmp_path)
+    model = offloaded(tmp_path)
+    assert set(model.offloading.plan["tier"]) == {"disk"}
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    with torch.inference_mode():
+        assert torch.equal(model(IDS).logits, wb.load(tmp_path)(IDS).logits)
+
+
+def test_a_real_model_in_a_part_of_its_size(gpt2):
+    model = wb.load("openai-community/gpt2", memory="220MB", device="cpu")
+    assert model.offloading.resident > 170e6
+    for ids in (IDS, IDS[:1, :1]):
+        assert torch.equal(model(ids).logits, gpt2(ids).logits)
+    hook = wb.ablate("attn_weighted_values", heads=[(9, 9)])
+    assert (
+        wb.generate(model, "Once upon a", hook, max_new_tokens=4).texts
+        == wb.generate(gpt2, "Once upon a", hook, max_new_tokens=4).texts
+    )
+
+
+def test_stored_bytes_move_once_a_pass_and_widen_on_arrival(tmp_path):
+    tiny_model("llama").bfloat16().save_pretrained(tmp_path)
+    model = offloaded(tmp_path, 120_000)
+    report, plan = model.offloading, model.offloading.plan.drop("model.embed_tokens.weight")
+    assert report.streamed == plan["bytes"][plan["tier"] == "disk"].sum() / 2
+    wb.describe(model)
+    assert report.bytes_moved == 0
+    model(IDS)
+    assert report.bytes_moved == report.streamed + len(IDS.unique()) * 64 * 2
+    assert "waited so far" in repr(report)
+
+
+@pytest.mark.parametrize("variables", [["post_mlp"], ["attn_probs", "post_act"]])
+def test_capture_brings_each_weight_once_and_none_above_the_last_layer(folder, variables):
+    model = offloaded(folder, 100_000)
+    acts = wb.capture(model, ROWS, variables, layers=1, batch_tokens=14)
+    xr.testing.assert_allclose(acts, wb.capture(wb.load(folder), ROWS, variables, layers=1), atol=1e-5)
+    plan = model.offloading.plan
+    needed = plan["bytes"][(plan["tier"] == "disk") & plan.index.str.match(r"model\.layers\.[01]\.")].sum()
+    assert needed / 2 < model.offloading.bytes_moved <= needed + sum(map(len, ROWS)) * 64 * 4
+    assert not our_threads()
+
+
+def test_experiments_give_what_they_give_on_the_resident_model(folder):
+    clean, corrupt, metric = IDS, IDS.flip(1), wb.logit_diff(5, 6)
+    hook = wb.Hook("post_mlp", lambda x, _: x.roll(1, 1), 1)
+    experiments = [
+        lambda model: wb.patch(model, clean, corrupt, "pre_block", metric=metric, batch_tokens=64),
+        lambda model: wb.patch(
+            model, clean, corrupt, "post_act", ["layer", "neuron"], metric=metric, method="attribution"
+        ),
+        lambda model: wb.path_patch(model, clean, corrupt, "key_states", [(3, 0)], metric=wb.kl_divergence()),
+        lambda model: wb.logit_lens(model, ROWS, 7)["target_prob"],
+        lambda model: wb.attribute_logits(model, ROWS, metric)["heads"],
+        lambda model: wb.capture(model, ROWS, "post_mlp", metric=metric)["post_mlp_grad"],
+        lambda model: wb.capture(model, ROWS, "post_mlp", hooks=hook)["post_mlp"],
+        lambda model: wb.generate(model, ROWS, hook, "attn_probs", max_new_tokens=3, num_beams=2).activations[
+            "attn_probs"
+        ],
+    ]
+    model, resident = offloaded(folder, 100_000), wb.load(folder)
+    for experiment in experiments:
+        close(experiment(model), experiment(resident))
+    assert not our_threads()
+
+
+def test_a_sweep_shares_each_weight_among_its_layers_and_backward_brings_it_again(folder):
+    model = offloaded(folder, 100_000)
+    report, arguments = model.offloading, (model, IDS, IDS.flip(1), "pre_block")
+    wb.patch(*arguments, metric=wb.logit(5))
+    assert report.bytes_moved < 3.2 * report.streamed  # the clean run, the corrupt run, and all the reruns
+    before = report.bytes_moved
+    wb.patch(*arguments, metric=wb.logit(5), method="attribution")
+    assert 3.2 * report.streamed < report.bytes_moved - before < 4.5 * report.streamed
+
+
+@torch.no_grad()
+def test_edits_survive_and_only_they_are_copied(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    model = wb.load(folder)
+    model.model.layers[2].mlp.up_proj.weight[3, 5] += 1
+    model.model.norm.weight.mul_(2)
+    expected = model(IDS).logits
+    wb.offload(model, least_memory(lambda memory: wb.offload(model, memory, device="cpu")), device="cpu")
+    assert torch.equal(model(IDS).logits, expected)
+    assert len(list(tmp_path.glob("workbench-weights-*/*"))) == 1
+    wb.offload(model, 300_000, device="cpu")  # again, as when a cell is run twice
+    gc.collect()
+    assert torch.equal(model(IDS).logits, expected)
+    del model
+    gc.collect()
+    assert not list(tmp_path.glob("workbench-weights-*"))
+
+
+@torch.no_grad()
+def test_models_without_a_checkpoint_and_with_adapters(folder):
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    plain = torch.nn.Sequential(torch.nn.Embedding(128, 64), *(torch.nn.Linear(64, 64) for _ in range(9)))
+    for model in (tiny_model("gpt2"), peft.get_peft_model(wb.load(folder), config), plain):
+        output = lambda model=model: getattr(out := model(IDS), "logits", out)  # noqa: E731
+        expected = output()
+        wb.offload(model, 130_000, device="cpu")
+        assert torch.equal(output(), expected)
+
+
+def test_a_model_that_fits_stays_as_it_is(folder):
+    for model in (wb.offload(wb.load(folder), device="cpu"), wb.load(folder, memory="auto", device="cpu")):
+        assert all(type(weight) is torch.nn.Parameter for weight in model.parameters())
+        assert torch.equal(model(IDS).logits, wb.load(folder)(IDS).logits)
+        model.save_pretrained(folder.parent / "again")
+
+
+def test_an_offloaded_weight_reads_true_and_refuses_changes(folder):
+    model, true = offloaded(folder), wb.load(folder).lm_head.weight.detach()
+    weight = model.lm_head.weight.detach()
+    torch.save(model.state_dict(), saved := io.BytesIO())
+    saved.seek(0)
+    for values in (weight + 0, torch.tensor(weight.numpy()), weight.T.T.clone(), torch.load(saved)["lm_head.weight"]):
+        assert torch.equal(values, true)
+    close(
+        weight @ model.model.layers[0].self_attn.q_proj.weight,
+        true @ wb.load(folder).model.layers[0].self_attn.q_proj.weight,
+    )
+    assert torch.equal(copy.deepcopy(model)(IDS).logits, model(IDS).logits)
+    with pytest.raises(RuntimeError, match=r"lm_head\.weight is offloaded"):
+        weight[3] = 0
+    with pytest.raises(RuntimeError, match="cannot be saved"):
+        model.save_pretrained(folder.parent / "again")
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+def test_a_failure_leaves_the_model_usable_and_no_thread(folder, error, monkeypatch):
+    model = offloaded(folder, 100_000)
+    expected = model(IDS).logits
+
+    def fail(*_):
+        raise error
+
+    with pytest.raises(error):
+        wb.generate(model, IDS, wb.Hook("post_act", fail, 2))
+    assert not our_threads()
+    wb.describe(model)
+    with monkeypatch.context() as patched, pytest.raises(error):  # noqa: PT012
+        patched.setattr(type(model.model.layers[0].mlp), "forward", fail)
+        wb.capture(model, ROWS, "post_mlp", batch_tokens=12)
+    assert not our_threads()
+    assert torch.equal(model(IDS).logits, expected)
+
+
+@pytest.mark.parametrize(
+    "harm", [lambda file: os.truncate(file, 50_000), lambda file: file.write_bytes(file.read_bytes()), os.unlink]
+)
+def test_a_harmed_checkpoint_is_named(folder, harm):
+    model = offloaded(folder, 100_000)
+    model(IDS)
+    harm(folder / "model.safetensors")
+    with pytest.raises(OSError, match=r"model\.safetensors (was changed|is gone)"):
+        model(IDS)
+    assert not our_threads()
+
+
+def test_bad_requests_change_nothing(folder):
+    model = wb.load(folder)
+    least = least_memory(lambda memory: wb.offload(model, memory, device="cpu"))
+    for memory, message in ((least - 1, "too small"), ("plenty", "such as '4GB'")):
+        with pytest.raises(ValueError, match=message):
+            wb.offload(model, memory, device="cpu")
+    assert all(type(weight) is torch.nn.Parameter for weight in model.parameters())
+    with pytest.raises(TypeError, match=r"wb\.load"):
+        wb.offload(str(folder))
+    del model
+    os.truncate(folder / "model.safetensors", 50_000)
+    with pytest.raises(OSError, match=r"model\.safetensors is damaged or cut short"):
+        wb.load(folder, memory="1GB")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "mixtral"])
+@torch.no_grad()
+def test_on_a_gpu_from_host_memory_and_from_disk(kind, tmp_path):
+    tiny_model(kind).half().save_pretrained(tmp_path)
+    resident, ids = wb.load(tmp_path, device="cuda"), IDS.cuda()
+    for model in (wb.offload(wb.load(tmp_path, dtype="float16"), 200_000), wb.load(tmp_path, memory=200_000)):
+        assert torch.equal(model(ids).logits, resident(ids).logits)
+        assert torch.equal(model.generate(ids, max_new_tokens=8), resident.generate(ids, max_new_tokens=8))
+        close(*(wb.capture(m, ROWS, "post_mlp", batch_tokens=14)["post_mlp"] for m in (model, resident)), 0.05)

@@ -1,0 +1,85 @@
+import os
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import save_file
+
+from workbench.weights import slots
+from workbench.weights.checkpoint import tensors_of
+from workbench.weights.plan import Candidate, Plan, make_plan
+from workbench.weights.recipes import Recipe
+from workbench.weights.streamer import Streamer, Weight
+
+CPU = torch.device("cpu")
+candidates = st.builds(
+    lambda size, kind, is_lookup: Candidate(size, *[(size, 0), (size // 2, size)][kind], is_lookup),
+    st.sampled_from([10, 40, 400]),
+    st.integers(0, 1),
+    st.booleans(),
+)
+
+
+@given(st.lists(candidates, min_size=1, max_size=30), st.integers(0, 2000))
+def test_a_plan_fits_and_wastes_no_room(weights, budget):
+    try:
+        plan = make_plan(weights, 7, budget)
+    except ValueError as refusal:
+        budget = int(str(refusal).split("memory=")[1].split()[0])
+        with pytest.raises(ValueError, match="too small"):
+            make_plan(weights, 7, budget - 1)
+        plan = make_plan(weights, 7, budget)
+    left = budget - 7 - plan.buffers - sum(weights[i].size for i in plan.resident)
+    streamed = [weight for i, weight in enumerate(weights) if i not in plan.resident]
+    assert left >= 0
+    assert all(weight.size > left for weight in streamed)
+    assert all(
+        weight.slot <= plan.slot_size and weight.work <= plan.work_size for weight in streamed if not weight.is_lookup
+    )
+
+
+@given(st.lists(st.integers(0, 7), max_size=40), st.integers(1, 4), st.booleans())
+def test_weights_in_host_memory_arrive_right_in_any_order(order, count, loops):
+    values = [torch.randn(3 + i, 5) for i in range(8)]
+    weights = [Weight(str(i), Recipe(x.to("meta"), x), 0, False) for i, x in enumerate(values)]
+    streamer = Streamer(weights, Plan(frozenset(), count, 4096), CPU)
+    with streamer.running(loops):
+        for i in order:
+            with streamer.holding(weights[i]) as held:
+                assert torch.equal(held, values[i])
+
+
+def test_reading_ahead_follows_the_order_of_use(monkeypatch):
+    values, started = [torch.full((2, 2), float(i)) for i in range(6)], []
+    weights = [Weight(str(i), Recipe(x.to("meta"), x), 0, False) for i, x in enumerate(values)]
+    streamer, order, start = Streamer(weights, Plan(frozenset(), 3, 4096), CPU), [4, 0, 5, 2, 1], Streamer._start
+    monkeypatch.setattr(
+        Streamer, "_start", lambda self, weight: started.append(int(weight.name)) or start(self, weight)
+    )
+    for _ in range(2):
+        started.clear()
+        with streamer.one_pass():
+            for step, i in enumerate(order):
+                with streamer.holding(weights[i]):
+                    ahead = started[step:] if step == 0 else ahead  # noqa: F821
+    assert (ahead, started) == (order[:3], order)
+
+
+@pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="needs Linux")
+def test_a_scan_that_the_page_cache_cannot_hold_goes_around_it(tmp_path, monkeypatch):
+    values = {str(i): torch.randn(50, 33) for i in range(4)}
+    save_file(values, tmp_path / "weights")
+    stored, flags, open_file = tensors_of(tmp_path / "weights"), [], os.open
+    monkeypatch.setattr(os, "open", lambda path, how: flags.append(how & os.O_DIRECT) or open_file(path, how))
+    monkeypatch.setattr(slots.PageCache, "holds", lambda *_: False)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 18_000}))
+    (slot,) = slots.make_slots(1, 16384, CPU)
+
+    def is_direct(name):
+        flags.clear()
+        assert torch.equal(slot.load([stored[name]])[0], values[name])
+        return any(flags)
+
+    assert list(map(is_direct, values)) == [False, False, True, True]  # there is room for two
+    assert list(map(is_direct, values)) == [True] * 4  # and they were evicted

@@ -1,0 +1,180 @@
+"""The work of a capture, a window of samples at a time.
+
+The engine may run a window's samples in any order. Their values go into one table in input order, which becomes one
+shard while the next window is computed.
+"""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+import xarray as xr
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..anatomy.probing import agree, tolerance
+from ..engine.batches import Row
+from ..engine.reading import Reader, Reading
+from ..hooks.hook import integers
+from .inputs import Inputs, Sample, in_groups
+from .layout import GRADIENT, Layout, Table
+
+# A window ends at either limit. A kill loses the work on one window at most.
+_WINDOW_BYTES = 64 << 20
+_WINDOW_TOKENS = 1 << 15
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which tokens of each sample are kept."""
+
+    positions: tuple[int, ...] | None
+    is_mean: bool
+    text: str
+
+    @classmethod
+    def of(cls, tokens: Any) -> "Choice":
+        if not isinstance(tokens, str):
+            positions = integers(tokens, "tokens")
+            return cls(positions, False, "all" if positions is None else str(list(positions)))
+        if tokens not in ("all", "last", "mean"):
+            raise ValueError(f"`tokens` takes 'all', 'last', 'mean' or positions, not {tokens!r}.")
+        return cls((-1,) if tokens == "last" else None, tokens == "mean", tokens)
+
+    def within(self, sample: Sample) -> np.ndarray:
+        length = len(sample.ids)
+        if self.positions is None:
+            return np.arange(length)
+        for position in self.positions:
+            if not -length <= position < length:
+                raise ValueError(f"Sample {sample.number} has {length} tokens, and so no position {position}.")
+        return np.unique(np.array(self.positions) % length)
+
+    def rows(self, sample: Sample) -> int:
+        return 1 if self.is_mean else len(self.within(sample))
+
+
+@dataclass
+class Job:
+    reader: Reader
+    layout: Layout
+    choice: Choice
+    source: Inputs
+    progress: bool
+    total_tokens: int | None = None
+
+    def survey(self, itemsize: int, free: int, of_what: str, remedy: str, done: int = 0) -> None:
+        """Where the inputs can be read twice, meet bad ones and a lack of room before any long work."""
+        if not self.source.can_be_read_twice:
+            return
+        self.total_tokens = rows = longest = 0
+        for sample in itertools.islice(self.source, done, None):
+            self.total_tokens += len(sample.ids)
+            rows, longest = rows + self.choice.rows(sample), max(longest, len(sample.ids))
+        size = rows * self._values_per_token(longest) * itemsize
+        if size > free:
+            raise OSError(
+                f"The result needs up to {size / 1e9:,.1f} GB, and there is {free / 1e9:,.1f} GB of free {of_what}. "
+                f"{remedy}, or capture fewer layers or tokens."
+            )
+
+    def pieces(
+        self, done: int = 0, done_digest: str = "", stored: xr.Dataset | None = None, at_once: bool = False
+    ) -> Iterator[tuple[xr.Dataset, str]]:
+        """Each window's Dataset, with a digest of the inputs so far. `at_once` makes one window of all.
+
+        The first `done` samples are `stored` already, and are only compared.
+        """
+        samples, seen = iter(self.source), hashlib.sha256()
+        ends: list[Sample] = []
+
+        def note(window: Iterable[Sample]) -> str:
+            for sample in window:
+                seen.update(ascii((len(sample.ids), sample.labels)).encode() + sample.ids.tobytes())
+                ends[1:] = [sample]
+            return seen.hexdigest()
+
+        if stored is not None:
+            if note(itertools.islice(samples, done)) != done_digest:
+                raise ValueError(
+                    f"Cannot resume: the store holds {done} samples, and the first {done} of these inputs, or their "
+                    "labels, are not the same. Pass the same inputs in the same order, or overwrite=True."
+                )
+            for sample in ends:
+                self._check_same_values(sample, stored)
+        shown = {"total": self.total_tokens, "disable": not self.progress}
+        with tqdm(desc="capture", unit="token", unit_scale=True, delay=1, **shown) as bar:
+            for window in [list(samples)] if at_once else self._windows(samples):
+                yield self._compute(window, bar.update), note(window)
+
+    def _check_same_values(self, sample: Sample, stored: xr.Dataset) -> None:
+        """Only its results tell whether a function does what it did: it may read any object."""
+        engine = self.reader.engine
+        if not engine.wiring.sites and not engine.has_torch_hooks and self.reader.objective is None:
+            return
+        dtype = getattr(torch, stored.attrs["storage_dtype"])
+        limit = max(5 * tolerance(engine.model), 2 * torch.finfo(dtype).eps)
+
+        def same(new: xr.Dataset, old: xr.Dataset) -> bool:
+            old = old.isel({dim: slice(size) for dim, size in new.sizes.items()})
+            pairs = ([torch.tensor(x[name].values).nan_to_num(0, 0, 0).flatten() for x in (new, old)] for name in new)
+            return all(agree(first, second, limit) for first, second in pairs)
+
+        now = self._compute([sample])
+        is_random = not same(now, self._compute([sample]))
+        if not is_random and not same(now, stored.wb.select(sample=sample.number)):
+            raise ValueError(
+                f"Cannot resume: sample {sample.number} now gives other values than the store holds, so the hooks or "
+                "the metric do something else than before. Use the same, or overwrite=True."
+            )
+
+    def _values_per_token(self, keys: int) -> int:
+        return self.layout.values_per_token(keys) * (1 if self.reader.objective is None else 2)
+
+    def _windows(self, samples: Iterator[Sample]) -> Iterator[list[Sample]]:
+        engine, tokens, rows, longest = self.reader.engine, 0, 0, 0
+        # Streamed weights arrive once for each window, so there it is as large as memory allows.
+        most_bytes = _WINDOW_BYTES if engine.streamer is None else psutil.virtual_memory().available // 8
+        width = functools.cache(self._values_per_token)
+
+        def is_full(window: list[Sample]) -> bool:
+            nonlocal tokens, rows, longest
+            if len(window) == 1:
+                tokens = rows = longest = 0
+            length = len(window[-1].ids)
+            tokens, rows, longest = tokens + length, rows + self.choice.rows(window[-1]), max(longest, length)
+            fills_a_batch = tokens >= engine.batch_tokens or engine.streamer is not None
+            return tokens >= _WINDOW_TOKENS or (fills_a_batch and 4 * rows * width(longest) >= most_bytes)
+
+        return in_groups(filter(self.choice.rows, samples), is_full)  # `rows` raises where a sample lacks a position
+
+    def _compute(self, window: Sequence[Sample], advance: Callable[[int], object] = lambda _: None) -> xr.Dataset:
+        positions = [self.choice.within(sample) for sample in window]
+        table = Table(self.layout, window, None if self.choice.is_mean else positions)
+        for reading in self.reader.read([Row(sample.number, sample.ids) for sample in window]):
+            self._fill(table, reading, positions, window[0].number)
+            advance(sum(len(row.ids) for row in reading.rows))
+        return table.dataset()
+
+    def _fill(self, table: Table, reading: Reading, positions: list[np.ndarray], first: int) -> None:
+        indices = [row.sample - first for row in reading.rows]
+        rows = np.concatenate([np.arange(*table.starts[index : index + 2]) for index in indices])
+        slots = [own[positions[index]] for own, index in zip(reading.slots, indices, strict=True)]
+        wanted = torch.from_numpy(np.concatenate(slots))
+        for suffix, tensors in (("", reading.values), (GRADIENT, reading.gradients)):
+            for point, values in tensors.items():
+                values = values.index_select(0, wanted.to(values.device))
+                if self.choice.is_mean:
+                    values = torch.stack([_mean(point.variable, part) for part in values.split(list(map(len, slots)))])
+                table.put(point, rows, values, suffix)
+
+
+def _mean(variable: str, values: Tensor) -> Tensor:
+    values = values[:-1] if variable == "unreduced_loss" else values  # the last token has none
+    return values.mean(0, dtype=torch.promote_types(values.dtype, torch.float32))

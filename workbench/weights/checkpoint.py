@@ -1,0 +1,150 @@
+"""Tensors in safetensors files, read in place."""
+
+import json
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+class File:
+    """A file as it was when the model was loaded. Weights from any other version of it would be silently wrong."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.version = _version(self.path.stat())
+        self.keeps: Any = None  # alive, for as long as the file is in use
+
+    @contextmanager
+    def opened(self, flags: int = 0) -> Iterator[int]:
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY | flags)
+        except FileNotFoundError:
+            raise OSError(
+                f"The checkpoint {self.path} is gone, and an offloaded model reads from it. Load it again."
+            ) from None
+        try:
+            self._check(descriptor)
+            yield descriptor
+            self._check(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def _check(self, descriptor: int) -> None:
+        if _version(os.fstat(descriptor)) != self.version:
+            raise OSError(
+                f"The checkpoint {self.path} was changed or cut short after the model was loaded. Load it again."
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """One tensor of a file. `meta` has its shape and dtype."""
+
+    file: File
+    offset: int
+    meta: Tensor
+
+    def read(self) -> Tensor:
+        raw = np.empty(self.meta.nbytes, np.uint8)
+        with self.file.opened() as descriptor:
+            read_into(descriptor, raw, self.offset)
+        return as_tensor(raw, self.meta)
+
+    def part(self, start: int, stop: int) -> "Stored":
+        """A run of entries of the first axis."""
+        return Stored(self.file, self.offset + start * self.meta[0].nbytes, self.meta[start:stop])
+
+    def rows(self, indices: np.ndarray) -> Tensor:
+        """Just these entries of the first axis."""
+        size = self.meta[0].nbytes
+        raw, offsets = np.empty((len(indices), size), np.uint8), (self.offset + indices * size).tolist()
+        with self.file.opened() as descriptor:
+            for offset in offsets if hasattr(os, "posix_fadvise") else ():
+                os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)  # the disk works on all at once
+            for row, offset in zip(raw, offsets, strict=True):
+                read_into(descriptor, row, offset)
+        return as_tensor(raw.ravel(), self.meta.new_empty(len(indices), *self.meta.shape[1:]))
+
+
+def read_into(descriptor: int, buffer: np.ndarray, offset: int, needed: int | None = None) -> None:
+    """One read gives 2 GB at most. Only the first `needed` bytes must exist."""
+    done, needed = 0, len(buffer) if needed is None else needed
+    while done < needed and (count := os.preadv(descriptor, [buffer[done:].data], offset + done)):
+        done += count
+
+
+def as_tensor(raw: np.ndarray, like: Tensor) -> Tensor:
+    """The bytes as a tensor, without a copy, wherever they lie and even if they are read-only."""
+    return (
+        torch.from_dlpack(raw).view(like.dtype).view(like.shape) if len(raw) else torch.empty_like(like, device="cpu")
+    )
+
+
+def tensors_of(path: Path) -> dict[str, Stored]:
+    file = File(path)
+    try:
+        safe_open(path, "numpy")  # checks the header against the file's length
+    except SafetensorError as error:
+        raise OSError(f"The checkpoint {path} is damaged or cut short ({error}). Download or save it again.") from None
+    with path.open("rb") as stream:
+        (length,) = struct.unpack("<Q", stream.read(8))
+        header = json.loads(stream.read(length))
+    header.pop("__metadata__", None)
+    if unknown := {entry["dtype"] for entry in header.values()} - _DTYPES.keys():
+        raise ValueError(
+            f"The checkpoint {path} holds quantised weights ({', '.join(unknown)}), which cannot be offloaded."
+        )
+    return {
+        name: Stored(
+            file,
+            8 + length + entry["data_offsets"][0],
+            torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]], device="meta"),
+        )
+        for name, entry in header.items()
+    }
+
+
+def checkpoint_of(name: str, **where: Any) -> dict[str, Stored]:
+    """All tensors of a model in a folder or on the hub, in one file or several."""
+
+    def find(file: str) -> Path:
+        return Path(str(cached_file(name, file, **where)))
+
+    try:
+        files = [find(SAFE_WEIGHTS_NAME)]
+    except OSError:
+        try:
+            index = json.loads(find(SAFE_WEIGHTS_INDEX_NAME).read_text())
+        except OSError as error:
+            raise OSError(
+                f"Offloading reads safetensors files, and {name!r} has none. Save it with save_pretrained."
+            ) from error
+        files = [find(file) for file in sorted(set(index["weight_map"].values()))]
+    return {key: stored for file in files for key, stored in tensors_of(file).items()}
+
+
+def _version(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -1,0 +1,221 @@
+"""Give a model a memory budget: keep what fits on the compute device, and leave the rest where it can be streamed from."""
+
+import shutil
+import tempfile
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from dask.utils import parse_bytes
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+from transformers import PreTrainedModel
+
+from ..anatomy import require_eager
+from ..anatomy.overrides import keep_wrapped
+from ..anatomy.probing import transformer_in
+from .checkpoint import tensors_of
+from .plan import Candidate, make_plan
+from .recipes import Deferred, Recipe
+from .report import Offloading
+from .skeleton import Unread, skeleton
+from .slots import size_in_slot
+from .streamed import Streamed
+from .streamer import ALIGNMENT, Streamer, Weight, whole
+
+_SHARE_OF_FREE = 0.7  # the rest is for activations and the KV cache
+
+Owners = list[tuple[nn.Module, str]]
+
+
+def compute_device(device: torch.device | str | None) -> torch.device:
+    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"An offloaded model computes on 'cpu' or 'cuda', not on {device.type!r}.")
+    return torch.empty(0, device=device).device  # with its index
+
+
+def streamer_of(model: nn.Module) -> Streamer | None:
+    """The model's scheduler, if any of its weights are streamed."""
+    found = vars(transformer_in(model)).get("offloading")
+    return found.streamer if isinstance(found, Offloading) and found.streamer.weights else None
+
+
+def place_weights(model: nn.Module, memory: int | str, device: torch.device, progress: bool) -> None:
+    """Nothing of the model is changed until the budget is known to do."""
+    require_eager(model)
+    owners: dict[Tensor, Owners] = defaultdict(list)
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    for module in model.modules():
+        for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            if parameter.is_meta or type(parameter) not in (nn.Parameter, Unread, Streamed):
+                raise ValueError(
+                    f"{names[parameter]} is quantised, sharded or placed by device_map, so it cannot be offloaded."
+                )
+            owners[parameter].append((module, key))
+    matrices = [
+        parameter for parameter in names if parameter.ndim > 1 and parameter.is_floating_point() and parameter.numel()
+    ]
+    fixed = sum(x.nbytes for x in (*names.keys() - set(matrices), *model.buffers()))
+    budget = _budget(
+        memory, device, held=sum(p.nbytes for p in names if p.device == device and not isinstance(p, Deferred))
+    )
+
+    weights = [_weight(names[parameter], parameter, owners[parameter]) for parameter in matrices]
+    if device.type == "cpu" and fixed + sum(parameter.nbytes for parameter in matrices) > budget:
+        _find_in_checkpoint(model, matrices, weights)
+    candidates = [_candidate(weight, device) for weight in weights]
+    plan = make_plan(candidates, fixed, budget)
+    streamed = [weight for index, weight in enumerate(weights) if index not in plan.resident]
+    _spill([weight for weight in streamed if isinstance(weight.sources[0], Tensor)], device)
+    streamer = Streamer(streamed, plan, device)
+
+    kept = sum(candidates[index].size for index in plan.resident)
+    with tqdm(desc="load", total=kept, unit="B", unit_scale=True, delay=1, disable=not progress) as bar:
+        for index, weight in sorted(enumerate(weights), key=lambda pair: pair[0] in plan.resident):  # make room first
+            parameter, matrices[index] = matrices[index], torch.empty(0)
+            if index not in plan.resident:
+                _replace(parameter, owners.pop(parameter), Streamed(Recipe(weight.recipe.meta, weight), device))
+            elif streamed or isinstance(parameter, Deferred) or parameter.device != device:
+                # A copy even of what is there: transformers maps the checkpoint, and any one weight keeps it all mapped.
+                _replace(parameter, owners.pop(parameter), whole(weight, device))
+                bar.update(weight.recipe.meta.nbytes)
+            del names[parameter]
+    for parameter in names:
+        values = parameter.read() if isinstance(parameter, Unread) else parameter.detach()
+        _replace(parameter, owners[parameter], values.to(device, copy=bool(streamed)))
+    for module in model.modules():
+        for key, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, key, buffer.to(device, copy=bool(streamed)))
+    transformer_in(model).offloading = Offloading(
+        streamer, budget, fixed + kept, plan.buffers, [weight.name for weight in weights], candidates
+    )
+    _wrap_calls(model)
+
+
+def _budget(memory: int | str, device: torch.device, held: int) -> int:
+    if memory == "auto":
+        free = psutil.virtual_memory().available if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
+        return int((free + held) * _SHARE_OF_FREE)
+    try:
+        return parse_bytes(memory)
+    except (ValueError, AttributeError):
+        raise ValueError(
+            f"`memory` is a number of bytes, or a size such as '4GB' or '512MiB'; got {memory!r}."
+        ) from None
+
+
+def _weight(name: str, parameter: Tensor, owners: Owners) -> Weight:
+    is_table = all(isinstance(module, nn.Embedding) for module, _ in owners)
+    if isinstance(parameter, Streamed):
+        recipe, alignment = parameter.weight.recipe, parameter.weight.alignment
+    elif isinstance(parameter, Unread):
+        # transformers leaves a weight where the file has it, unless it has to convert it.
+        recipe, source = parameter.recipe, parameter.recipe.cast_source()
+        alignment = source.offset % ALIGNMENT if source is not None and source.meta.dtype == parameter.dtype else 0
+    else:
+        recipe, alignment = Recipe(parameter.detach().to("meta"), parameter.detach()), parameter.data_ptr() % ALIGNMENT
+    return Weight(name, recipe, alignment, is_table and recipe.cast_source() is not None)
+
+
+def _candidate(weight: Weight, device: torch.device) -> Candidate:
+    size = weight.recipe.meta.nbytes
+    # Where a weight that is still in memory will lie in its file is not known yet, so allow for the worst.
+    will_spill = device.type == "cpu" and isinstance(weight.sources[0], Tensor)
+    slot = size_in_slot(weight.sources) + will_spill * 4096
+    return Candidate(
+        size, slot, 0 if weight.is_used_as_stored(device) and not will_spill else size + ALIGNMENT, weight.is_lookup
+    )
+
+
+def _find_in_checkpoint(model: nn.Module, parameters: list[Tensor], weights: list[Weight]) -> None:
+    """Point each weight that still equals the checkpoint's at that, so that no second copy is written."""
+    transformer = transformer_in(model)
+    if (
+        not isinstance(transformer, PreTrainedModel)
+        or not transformer.name_or_path
+        or all(isinstance(p, Deferred) for p in parameters)
+    ):
+        return
+    try:
+        where = {"local_files_only": True, "revision": getattr(transformer, "revision", None)}
+        twin = skeleton(type(transformer), transformer.name_or_path, transformer.config, transformer.dtype, where)
+    except (OSError, ValueError, RuntimeError):  # moved, in another format, or of another shape by now
+        return
+    originals = dict(twin.named_parameters(remove_duplicate=False))
+    names = {parameter: name.replace(".base_layer", "") for name, parameter in transformer.named_parameters()}  # PEFT's
+    for index, parameter in enumerate(parameters):
+        original, weight = originals.get(names.get(parameter, "")), weights[index]
+        is_candidate = (
+            isinstance(original, Unread) and not isinstance(parameter, Deferred) and parameter.is_contiguous()
+        )
+        if (
+            is_candidate
+            and isinstance(original, Unread)
+            and original.dtype == parameter.dtype
+            and torch.equal(original.read(), parameter)
+        ):
+            weights[index] = Weight(
+                weight.name,
+                original.recipe,
+                weight.alignment,
+                weight.is_lookup and original.recipe.cast_source() is not None,
+            )
+
+
+def _spill(weights: list[Weight], device: torch.device) -> None:
+    """Move weights that are in no checkpoint one tier down: to host memory from a GPU, else to a temporary folder."""
+    folder = _TemporaryFolder() if weights and device.type == "cpu" else None
+    for index, weight in enumerate(weights):
+        source = weight.recipe.source.cpu().contiguous()
+        if folder is not None:
+            save_file({"weight": source}, path := Path(folder.path, f"{index}.safetensors"))
+            source = tensors_of(path)["weight"]
+            source.file.keeps = folder
+        weight.recipe, weight.sources = Recipe(weight.recipe.meta, source), [source]
+
+
+class _TemporaryFolder:
+    """Deleted when no weight is read from it any more."""
+
+    def __init__(self) -> None:
+        self.path = tempfile.mkdtemp(prefix="workbench-weights-")
+        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+
+
+def _replace(parameter: Tensor, owners: Owners, values: Tensor) -> None:
+    if not isinstance(parameter, Deferred) and not isinstance(values, Deferred):
+        parameter.data = values  # an optimizer may hold the parameter
+        return
+    replacement = nn.Parameter(values, parameter.requires_grad)
+    for module, key in owners:
+        setattr(module, key, replacement)
+
+
+def _wrap_calls(model: nn.Module) -> None:
+    root = transformer_in(model)
+    for module in (root, *(part for part in root.children() if isinstance(part, PreTrainedModel))):
+        for method in ("forward", "generate", "save_pretrained"):
+            keep_wrapped(module, method, partial(_while_streaming, root, method, module is root))
+
+
+def _while_streaming(
+    root: nn.Module, method: str, is_whole: bool, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    streamer = streamer_of(root)
+    session: AbstractContextManager[None] = nullcontext()
+    if streamer is not None:
+        if method == "save_pretrained":
+            raise RuntimeError("An offloaded model cannot be saved. Save it before offloading, or copy its checkpoint.")
+        session = (
+            streamer.one_pass() if method == "forward" and is_whole else streamer.running(loops=method == "generate")
+        )
+    with session:
+        return call(*args, **kwargs)

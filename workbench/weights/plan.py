@@ -1,0 +1,76 @@
+"""Which weights stay on the compute device, and how much of the budget goes to moving the others."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_MOST_SLOTS = 4  # one in use, and enough reads in flight to keep a disk busy
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A weight that could be streamed, with what it would then take."""
+
+    size: int  # resident
+    slot: int  # its stored bytes
+    work: int  # to put it together, if it is not used as stored
+    is_lookup: bool = False  # only ever read by the row, which needs no buffer
+
+
+@dataclass(frozen=True)
+class Plan:
+    resident: frozenset[int]  # indices of candidates
+    slots: int = 0
+    slot_size: int = 0
+    work_size: int = 0
+
+    @property
+    def buffers(self) -> int:
+        return self.slots * self.slot_size + self.work_size
+
+
+def make_plan(candidates: Sequence[Candidate], fixed: int, budget: int) -> Plan:
+    """`fixed` bytes always stay: vectors and buffers, which are too small to be worth a trip."""
+    room, everything = budget - fixed, frozenset(range(len(candidates)))
+    if sum(candidate.size for candidate in candidates) <= room:
+        return Plan(everything)
+
+    def smallest(resident: frozenset[int]) -> Plan:
+        streamed = [candidates[i] for i in everything - resident] or [Candidate(0, 0, 0)]
+        streamed = [c for c in streamed if not c.is_lookup] or streamed
+        return Plan(resident, 1, max(c.slot for c in streamed), max(c.work for c in streamed))
+
+    def needs(plan: Plan) -> int:
+        return plan.buffers + sum(candidates[i].size for i in plan.resident)
+
+    # A slot is as large as the largest streamed weight, so the few that dwarf the rest (the unembedding) stay if they can.
+    counts = Counter(c.size for c in candidates)
+    usual = max((size for size, count in counts.items() if count > 2), default=0)
+    largest = sorted(
+        (i for i, c in enumerate(candidates) if c.size > usual and not c.is_lookup), key=lambda i: -candidates[i].size
+    )
+    options = [smallest(frozenset(largest[:count])) for count in range(len(largest) + 1)]
+    fitting = [plan for plan in options if needs(plan) <= room]
+    if not fitting:
+        least = fixed + min(*map(needs, options), sum(candidate.size for candidate in candidates))
+        raise ValueError(
+            f"A budget of {budget:,} bytes is too small for this model. The least that would do is memory={least} "
+            f"({least / 1e6:,.1f} MB): its vectors and buffers, and room for its largest weight."
+        )
+    plan = fitting[-1]
+    slots = min(_MOST_SLOTS, 1 + (room - needs(plan)) // max(plan.slot_size, 1))
+    room -= needs(plan) + (slots - 1) * plan.slot_size
+
+    # Those that stay are spread evenly, so that the link never idles through a long run of them.
+    rest = [i for i in sorted(everything - plan.resident) if not candidates[i].is_lookup]
+    share, credit, resident = room / max(1, sum(candidates[i].size for i in rest)), 0.0, set(plan.resident)
+    for first_round, i in [
+        *((True, i) for i in rest),
+        *((False, i) for i in sorted(everything, key=lambda i: candidates[i].is_lookup)),
+    ]:
+        size = candidates[i].size
+        credit += share * size * first_round
+        if i not in resident and size <= room and (credit >= size or not first_round):
+            resident.add(i)
+            room, credit = room - size, credit - size
+    return Plan(frozenset(resident), slots, plan.slot_size, plan.work_size)

@@ -1,0 +1,68 @@
+"""What lives where in an offloaded model, and what moving it has cost."""
+
+import html
+from dataclasses import dataclass
+
+import pandas as pd
+
+from .checkpoint import Stored
+from .plan import Candidate
+from .streamer import Streamer
+
+
+@dataclass(frozen=True, repr=False)
+class Offloading:
+    """`model.offloading`. Sizes are bytes; `bytes_moved` and `seconds_waiting` count up as the model runs."""
+
+    streamer: Streamer
+    budget: int
+    resident: int
+    buffers: int
+    _names: list[str]
+    _candidates: list[Candidate]
+
+    @property
+    def bytes_moved(self) -> int:
+        return self.streamer.bytes_moved
+
+    @property
+    def seconds_waiting(self) -> float:
+        return self.streamer.seconds_waiting
+
+    @property
+    def streamed(self) -> int:
+        """As stored, which is what one whole pass moves. Embedding tables that are only read by the row are left out."""
+        return sum(weight.stored_bytes for weight in self.streamer.weights if not weight.is_lookup)
+
+    @property
+    def plan(self) -> pd.DataFrame:
+        """Each matrix's tier and size. Vectors and buffers always stay on the compute device."""
+        tiers = {w.name: "disk" if isinstance(w.sources[0], Stored) else "host" for w in self.streamer.weights}
+        rows = {
+            name: (tiers.get(name, str(self.streamer.device)), candidate.size)
+            for name, candidate in zip(self._names, self._candidates, strict=True)
+        }
+        return pd.DataFrame.from_dict(rows, orient="index", columns=["tier", "bytes"])
+
+    def _lines(self) -> dict[str, str]:
+        sizes = {
+            f"budget on {self.streamer.device}": self.budget,
+            "resident weights": self.resident,
+            "transfer buffers": self.buffers,
+            **{
+                f"weights on {tier}": size
+                for tier, size in self.plan.groupby("tier")["bytes"].sum().items()
+                if tier in ("disk", "host")
+            },
+            "moved in a whole pass": self.streamed,
+            "moved so far": self.bytes_moved,
+        }
+        lines = {name: f"{size / 1e6:,.1f} MB" for name, size in sizes.items()}
+        return lines | {"waited so far": f"{self.seconds_waiting:,.2f} s"}
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name:<22}{value:>14}" for name, value in self._lines().items())
+
+    def _repr_html_(self) -> str:
+        rows = (f"<tr><th>{html.escape(name)}</th><td>{value}</td></tr>" for name, value in self._lines().items())
+        return f"<table>{''.join(rows)}</table>"

@@ -1,0 +1,191 @@
+"""The fixed buffers through which streamed weights pass, and how their stored bytes get into one."""
+
+import errno
+import mmap
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from .checkpoint import Stored, as_tensor, read_into
+
+Source = Stored | Tensor  # on disk, or in host memory
+
+_PAGE = 4096  # direct reads start and end on one
+_PROBED = (1, 3, 5, 7)  # the eighths of a tensor at which to ask whether it is cached
+_RETRY_SECONDS = 60  # before an evicted tensor is let in again, if all fit
+
+
+def size_in_slot(sources: Sequence[Source]) -> int:
+    return sum(_span(source)[1] for source in sources)
+
+
+def _span(source: Source) -> tuple[int, int]:
+    """How far into its first page a source starts, and the bytes of its pages."""
+    lead, size = (source.offset % _PAGE, source.meta.nbytes) if isinstance(source, Stored) else (0, source.nbytes)
+    return lead, -(-(lead + size) // _PAGE) * _PAGE
+
+
+class PageCache:
+    """Decides how to read from disk.
+
+    Left alone, the kernel meets a cyclic scan larger than RAM by evicting each page just before it is needed again. So
+    a tensor is let into its cache only while there is room; one that was evicted is then read around the cache, which
+    leaves the others in it.
+    """
+
+    def __init__(self) -> None:
+        self._admitted: dict[Stored, float] = {}  # when
+        self._room = psutil.virtual_memory().available * 0.8
+
+    def holds(self, stored: Stored, descriptor: int) -> bool:
+        if not hasattr(os, "RWF_NOWAIT"):
+            return True  # there is no telling, and no direct reading either
+        probe, size = bytearray(1), stored.meta.nbytes
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # a miss must not start reading ahead
+        try:
+            return all(os.preadv(descriptor, [probe], stored.offset + size * i // 8, os.RWF_NOWAIT) for i in _PROBED)
+        except BlockingIOError:
+            return False
+        except OSError:  # a file system that cannot tell, such as one in memory
+            return True
+
+    def admits(self, stored: Stored) -> bool:
+        now, since = time.monotonic(), self._admitted.get(stored)
+        if since is None:
+            if self._room < stored.meta.nbytes:
+                return False
+            self._room -= stored.meta.nbytes
+        elif now - since < _RETRY_SECONDS or self._room < stored.meta.nbytes:
+            return False
+        self._admitted[stored] = now
+        return True
+
+
+class HostSlot:
+    """For computing on the CPU. Bytes that the page cache holds are mapped, not copied."""
+
+    def __init__(self, size: int, cache: PageCache) -> None:
+        self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with suppress(AttributeError, OSError):
+            self._memory.madvise(mmap.MADV_HUGEPAGE)
+        self._bytes, self._cache = np.frombuffer(self._memory, np.uint8), cache
+        self._is_touched = False
+
+    def load(self, sources: Sequence[Source]) -> list[Tensor]:
+        """Called on a worker thread."""
+        if all(isinstance(source, Stored) and self._is_cached(source) for source in sources):
+            if self._is_touched:  # the mapping takes this slot's share of the budget
+                self._memory.madvise(mmap.MADV_DONTNEED)
+                self._is_touched = False
+            return [_mapped(source) for source in sources if isinstance(source, Stored)]
+        self._is_touched = True
+        places = read_all(sources, self._bytes, self._cache)
+        return [as_tensor(self._bytes[place], _meta(source)) for source, place in zip(sources, places, strict=True)]
+
+    def _is_cached(self, stored: Stored) -> bool:
+        with stored.file.opened() as descriptor:
+            return self._cache.holds(stored, descriptor)
+
+    def scratch(self) -> Tensor:
+        self._is_touched = True
+        return torch.from_numpy(self._bytes)
+
+    def arrive(self) -> None:
+        """Called before the computation reads what was loaded."""
+
+    def release(self) -> None:
+        """Called after it has."""
+
+
+class CudaSlot:
+    """Pinned staging and a buffer on the GPU. Events order its copy stream against the computation; the GPU never waits idle."""
+
+    def __init__(self, size: int, cache: PageCache, stream: "torch.cuda.Stream") -> None:
+        self._staging = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+        self._buffer = torch.empty(size, dtype=torch.uint8, device=stream.device)
+        self._cache, self._stream = cache, stream
+        self._copied, self._used = torch.cuda.Event(), torch.cuda.Event()
+
+    def load(self, sources: Sequence[Source]) -> list[Tensor]:
+        self._copied.synchronize()  # the staging buffer's last copy
+        places, tensors, start = read_all(sources, self._staging.numpy(), self._cache), [], 0
+        with torch.cuda.stream(self._stream):
+            self._stream.wait_event(self._used)
+            for source, place in zip(sources, places, strict=True):
+                target = self._buffer[start : start + place.stop - place.start]
+                tensors.append(
+                    target.copy_(self._staging[place], non_blocking=True)
+                    .view(_meta(source).dtype)
+                    .view(_meta(source).shape)
+                )
+                start += _span(source)[1]
+            self._copied.record(self._stream)
+        return tensors
+
+    def scratch(self) -> Tensor:
+        self.arrive()
+        return self._buffer
+
+    def arrive(self) -> None:
+        torch.cuda.current_stream(self._stream.device).wait_event(self._copied)
+
+    def release(self) -> None:
+        self._used.record(torch.cuda.current_stream(self._stream.device))
+
+
+Slot = HostSlot | CudaSlot
+
+
+def make_slots(count: int, size: int, device: torch.device) -> list[Slot]:
+    cache = PageCache()
+    if device.type == "cpu":
+        return [HostSlot(size, cache) for _ in range(count)]
+    stream = torch.cuda.Stream(device)
+    return [CudaSlot(size, cache, stream) for _ in range(count)]
+
+
+def read_all(sources: Sequence[Source], buffer: np.ndarray, cache: PageCache) -> list[slice]:
+    """Put the sources' bytes one after another into a buffer that starts on a page, and say where each lies."""
+    places, start = [], 0
+    for source in sources:
+        lead, span = _span(source)
+        places.append(slice(start + lead, start + lead + _meta(source).nbytes))
+        if isinstance(source, Stored):
+            _read_pages(source, buffer[start : start + span], lead, cache)
+        else:
+            np.copyto(buffer[places[-1]], source.reshape(-1).view(torch.uint8).numpy())
+        start += span
+    return places
+
+
+def _read_pages(stored: Stored, pages: np.ndarray, lead: int, cache: PageCache) -> None:
+    def read(flags: int) -> None:
+        with stored.file.opened(flags) as descriptor:
+            read_into(descriptor, pages, stored.offset - lead, lead + stored.meta.nbytes)
+
+    with stored.file.opened() as descriptor:
+        through_cache = cache.holds(stored, descriptor) or cache.admits(stored)
+    try:
+        read(0 if through_cache else os.O_DIRECT)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # the file system has no direct reads
+            raise
+        read(0)
+
+
+def _mapped(stored: Stored) -> Tensor:
+    lead = stored.offset % mmap.ALLOCATIONGRANULARITY
+    flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)  # here, not fault by fault in the computation
+    with stored.file.opened() as descriptor:
+        pages = mmap.mmap(descriptor, lead + stored.meta.nbytes, flags, mmap.PROT_READ, offset=stored.offset - lead)
+    return as_tensor(np.frombuffer(pages, np.uint8, offset=lead), stored.meta)
+
+
+def _meta(source: Source) -> Tensor:
+    return source.meta if isinstance(source, Stored) else source

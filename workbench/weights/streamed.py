@@ -1,0 +1,93 @@
+"""The tensor that stands in the model for a weight that is elsewhere.
+
+It has the weight's shape, dtype and device. A view of it is streamed too, so autograd keeps no values for the backward
+pass, and brings the weight again. Any other operation gets the true values for as long as it runs.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..anatomy.internals import writes_to
+from .recipes import Deferred, among, aten, mapped
+from .streamer import Weight
+
+
+class Streamed(Deferred):
+    """Its recipe is a chain of views of one `Weight`."""
+
+    @property
+    def weight(self) -> Weight:
+        return self.recipe.sources()[0]
+
+    @contextmanager
+    def values_held(self) -> Iterator[Tensor]:
+        weight = self.weight
+        with weight.streamer.holding(weight) as values:
+            yield self.recipe.evaluate(lambda _: values)
+
+    def copy_of_values(self) -> Tensor:
+        with self.values_held() as values:
+            return values.clone()
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        for written in among(writes_to(op, args, kwargs), Streamed):
+            raise RuntimeError(
+                f"{written.weight.name} is offloaded, so it cannot be changed. Edit weights before offloading, or use a hook."
+            )
+        if (
+            op.is_view
+            and isinstance(args[0], Streamed)
+            and not list(among(args[1:], Tensor))
+            and "device" not in kwargs
+        ):
+            return cls.deferring(op, args, kwargs)
+        if (rows := _looked_up(op, args)) is not None:
+            return rows
+        # One weight is held at a time, so an operation on several gets copies of the others.
+        held = list(among((*args, *kwargs.values()), Streamed))[-1]
+        args, options = mapped(
+            (args, list(kwargs.values())), Streamed, lambda x: x if x is held else x.copy_of_values()
+        )
+        with held.values_held() as values:
+            args, options = mapped((args, options), Streamed, lambda _: values)
+            result = op(*args, **dict(zip(kwargs, options, strict=True)))
+            return mapped(result, Tensor, lambda x: x.clone() if _shares_memory(x, values) else x)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.copy_of_values().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.copy_of_values().tolist()
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        twin = Streamed(self.recipe, self.device)
+        return torch.nn.Parameter(twin, self.requires_grad) if isinstance(self, torch.nn.Parameter) else twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.copy_of_values().__reduce_ex__(protocol)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"<offloaded {self.weight.name}: {tuple(self.shape)}, {self.dtype}>"
+
+
+def _looked_up(op: Any, args: tuple[Any, ...]) -> Tensor | None:
+    """An embedding's rows, or some rows of the unembedding, are read alone."""
+    if op is aten.embedding.default:
+        indices = args[1]
+    elif op is aten.index.Tensor and len(args[1]) == 1 and args[1][0].dtype == torch.int64:
+        indices = args[1][0]
+    else:
+        return None
+    table = args[0]
+    weight = table.recipe.cast_source() if isinstance(table, Streamed) else None
+    return None if weight is None else weight.streamer.rows(weight, indices)
+
+
+def _shares_memory(first: Tensor, second: Tensor) -> bool:
+    return first.layout == torch.strided and first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()

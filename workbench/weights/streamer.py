@@ -1,0 +1,246 @@
+"""The scheduler: has each streamed weight in a slot by the time the model needs it, from disk or from host memory.
+
+It reads ahead in the order in which the last whole pass used the weights (before that, the order of their definition).
+Its threads live only while a call of the model is under way.
+"""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..anatomy.probing import is_probing
+from .checkpoint import Stored
+from .lockstep import wait_for_turn
+from .plan import Plan
+from .recipes import Recipe
+from .slots import Slot, Source, make_slots
+
+# A CPU's kernels round differently by where a matrix starts within this many bytes. Weights keep their place in it.
+ALIGNMENT = 64
+_PIECE = 4 << 20
+
+# Only weights whose names start with one of these will be needed.
+only_needed: ContextVar[tuple[str, ...]] = ContextVar("only_needed", default=("",))
+_used: ContextVar[dict["Weight", None] | None] = ContextVar("used", default=None)
+
+
+@dataclass(eq=False)
+class Weight:
+    name: str
+    recipe: Recipe  # over Stored tensors, or tensors in host memory
+    alignment: int
+    is_lookup: bool
+    sources: list[Source] = field(init=False)
+    streamer: "Streamer" = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.sources = self.recipe.sources()
+
+    def is_used_as_stored(self, device: torch.device) -> bool:
+        source = self.recipe.cast_source()
+        stored = source.meta if isinstance(source, Stored) else source
+        if stored is None or stored.dtype != self.recipe.meta.dtype or not self.recipe.meta.is_contiguous():
+            return False
+        return device.type != "cpu" or self.alignment == getattr(source, "offset", 0) % ALIGNMENT
+
+    def fingerprint(self) -> bytes:
+        """The first row of each source, which tells it from a fine-tune without reading it all."""
+        rows = (source.part(0, 1).read() if isinstance(source, Stored) else source[:1] for source in self.sources)
+        return b"".join(row.view(torch.uint8).numpy().tobytes() for row in rows)
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum((source.meta if isinstance(source, Stored) else source).nbytes for source in self.sources)
+
+
+@dataclass
+class _Transfer:
+    weight: Weight
+    slot: Slot
+    future: "Future[list[Tensor]]"
+    tensor: Tensor | None = None
+
+
+class Streamer:
+    def __init__(self, weights: Sequence[Weight], plan: Plan, device: torch.device) -> None:
+        self.weights, self.device = weights, device
+        self.bytes_moved, self.seconds_waiting = 0, 0.0
+        for weight in weights:
+            weight.streamer = self
+        self._plan = plan
+        self._free = deque(make_slots(plan.slots, plan.slot_size, device) if weights else ())
+        self._work = torch.empty(plan.work_size, dtype=torch.uint8, device=device)
+        self._transfers: deque[_Transfer] = deque()  # the first is the weight in use
+        self._learn([weight for weight in weights if not weight.is_lookup])
+        self._last, self._seen_most = -1, 0
+        self._lock = threading.RLock()
+        self._calls = self._loops = 0
+        self._pool: ThreadPoolExecutor | None = None
+        self._noise: set[tuple[bool, torch.dtype]] = set()
+
+    def __deepcopy__(self, _: Any) -> "Streamer":
+        return self  # copies of a model share its files
+
+    @contextmanager
+    def running(self, loops: bool = False) -> Iterator[None]:
+        """Read ahead while inside. If the model `loops`, that goes on from its last weight to its first."""
+        with self._lock:
+            self._calls, self._loops = self._calls + 1, self._loops + loops
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._calls, self._loops = self._calls - 1, self._loops - loops
+                if not self._calls:
+                    self._rest()
+
+    @contextmanager
+    def one_pass(self) -> Iterator[None]:
+        used: dict[Weight, None] = {}
+        token = _used.set(used)
+        try:
+            with self.running():
+                yield
+        finally:
+            _used.reset(token)
+        with self._lock:
+            # A pass that started late uses fewer weights than a whole one, and says nothing about the order.
+            if len(used) > self._seen_most:
+                self._seen_most = len(used)
+                self._learn(list(used))
+
+    @contextmanager
+    def holding(self, weight: Weight) -> Iterator[Tensor]:
+        """The weight's values, which are good until the block ends."""
+        if (used := _used.get()) is not None and not weight.is_lookup:
+            used[weight] = None
+        if not is_probing.get() and not (self._transfers and self._transfers[0].weight is weight):
+            wait_for_turn(self._position.get(weight, 0))
+        with self._lock, self.running():
+            if weight.is_lookup:  # no slot is meant for it
+                yield whole(weight, self.device)
+            else:
+                yield self._stand_in(weight) if is_probing.get() else self._bring(weight)
+
+    def rows(self, weight: Weight, indices: Tensor) -> Tensor | None:
+        """`weight[indices]` without the rest of it, if the way in which it is stored allows."""
+        source, meta = weight.recipe.cast_source(), weight.recipe.meta
+        if source is None or (is_probing.get() and not weight.is_lookup):
+            return None
+        distinct, inverse = np.unique(indices.cpu().numpy(), return_inverse=True)
+        if not len(distinct) or distinct[0] < 0 or distinct[-1] >= len(meta):
+            return None
+        started = time.perf_counter()
+        found = source.rows(distinct.astype(np.int64)) if isinstance(source, Stored) else source[distinct]
+        if not is_probing.get():
+            self.bytes_moved += found.nbytes
+            self.seconds_waiting += time.perf_counter() - started
+        return found.to(self.device).to(meta.dtype)[torch.from_numpy(inverse.reshape(indices.shape))]
+
+    def _learn(self, order: list[Weight]) -> None:
+        self._order, self._position = order, {weight: index for index, weight in enumerate(order)}
+
+    def _bring(self, weight: Weight) -> Tensor:
+        started = time.perf_counter()
+        self._noise.clear()
+        while self._transfers and self._transfers[0].weight is not weight:
+            self._drop_first()
+        if not self._transfers:
+            self._start(weight)
+        transfer = self._transfers[0]
+        if transfer.tensor is None:
+            for upcoming in self._after(weight)[len(self._transfers) - 1 :]:
+                self._start(upcoming)
+            try:
+                parts = dict(zip(weight.sources, transfer.future.result(), strict=True))
+            except Exception:
+                self._drop_first()
+                raise
+            transfer.slot.arrive()
+            self.seconds_waiting += time.perf_counter() - started
+            if weight.is_used_as_stored(self.device):
+                transfer.tensor = parts[weight.sources[0]]
+            else:
+                target = placed(self._work, weight)
+                weight.recipe.fill(target, parts.__getitem__)
+                transfer.tensor = target
+        return transfer.tensor
+
+    def _after(self, weight: Weight) -> list[Weight]:
+        """The weights to have under way besides this one."""
+        position, count = self._position.get(weight), len(self._order)
+        if position is None or self._calls == 1:  # unforeseen, or used outside any call of the model
+            return []
+        step = -1 if position == self._last - 1 and count > 2 else 1  # a backward pass
+        self._last = position
+        ahead = (position + step * distance for distance in range(1, min(self._plan.slots, count)))
+        upcoming = [self._order[index % count] for index in ahead if self._loops or 0 <= index < count]
+        return [other for other in upcoming if other.name.startswith(only_needed.get())]
+
+    def _start(self, weight: Weight) -> None:
+        self._pool = self._pool or ThreadPoolExecutor(self._plan.slots, "workbench-weights")
+        slot = self._free[0]
+        self._transfers.append(_Transfer(weight, slot, self._pool.submit(slot.load, weight.sources)))
+        self._free.popleft()
+        self.bytes_moved += weight.stored_bytes
+
+    def _drop_first(self) -> None:
+        transfer = self._transfers[0]
+        wait([transfer.future])
+        transfer.slot.release()
+        self._free.append(self._transfers.popleft().slot)
+
+    def _rest(self) -> None:
+        while self._transfers:
+            self._drop_first()
+        if self._pool is not None:
+            self._pool.shutdown()
+        self._pool, self._last = None, -1
+
+    def _stand_in(self, weight: Weight) -> Tensor:
+        """Fixed noise in the weight's shape. Probes check a model's code, and need not read it all a dozen times for that."""
+        while self._transfers:
+            self._drop_first()
+        as_stored, meta = weight.is_used_as_stored(self.device), weight.recipe.meta
+        buffer = min(self._free, key=id).scratch() if as_stored else self._work
+        values = buffer[: len(buffer) // 8 * 8].view(meta.dtype)
+        if (as_stored, meta.dtype) not in self._noise:
+            noise = torch.randn(100_003, generator=torch.Generator().manual_seed(0)).mul_(0.02).to(values)
+            for piece in values.split(len(noise)):
+                piece.copy_(noise[: len(piece)])
+            self._noise = {entry for entry in self._noise if entry[0] != as_stored} | {(as_stored, meta.dtype)}
+        return values[: math.prod(meta.shape)].view(meta.shape)
+
+
+def placed(buffer: Tensor, weight: Weight) -> Tensor:
+    """The start of a buffer of bytes, laid out as the weight would be if it were resident."""
+    meta = weight.recipe.meta
+    start = (weight.alignment - buffer.data_ptr()) % ALIGNMENT if buffer.is_cpu else 0
+    raw = buffer[start : start + meta.nbytes]
+    flat = (torch.from_numpy(raw.numpy()) if buffer.is_cpu else raw).view(meta.dtype)
+    return flat.as_strided(meta.shape, torch.empty_like(meta).stride())
+
+
+def whole(weight: Weight, device: torch.device) -> Tensor:
+    """A weight in memory of its own."""
+    target = placed(torch.empty(weight.recipe.meta.nbytes + ALIGNMENT, dtype=torch.uint8, device=device), weight)
+    source = weight.recipe.cast_source()
+    if isinstance(source, Stored):  # in pieces, so that the stored form never takes as much memory again
+        for start, piece in zip(
+            range(0, len(target), step := max(1, _PIECE // target[0].nbytes)), target.split(step), strict=True
+        ):
+            piece.copy_(source.part(start, start + len(piece)).read())
+    else:
+        weight.recipe.fill(target, lambda part: part.read() if isinstance(part, Stored) else part)
+    return target
