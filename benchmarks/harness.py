@@ -22,6 +22,8 @@ import numpy as np
 HERE = Path(__file__).resolve().parent
 MODELS = {"GPT-2": "openai-community/gpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 PEERS = {"TransformerLens": "with_transformer_lens", "nnsight": "with_nnsight"}
+OFFLOADERS = {"accelerate": "with_accelerate", "fpwap": "with_fpwap"}
+OURS = {"workbench": "with_workbench", "offloaded": "with_offloading"}
 
 
 def peers_python() -> str:
@@ -44,9 +46,9 @@ class Result:
 class Worker:
     """A process that holds one model in one library. `worker.method(...)` is a call that `race` can time."""
 
-    def __init__(self, library: str, model: str) -> None:
-        python = peers_python() if library in PEERS else sys.executable
-        command = [python, __file__, PEERS.get(library, "with_workbench"), model]
+    def __init__(self, library: str, *arguments: Any) -> None:
+        python = sys.executable if library in OURS else peers_python()
+        command = [python, __file__, (OURS | PEERS | OFFLOADERS)[library], *map(str, arguments)]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def __enter__(self) -> "Worker":
@@ -88,15 +90,15 @@ def print_table(title: str, header: Iterable[str], rows: Iterable[Iterable[str]]
     )
 
 
-def serve(module: str, model: str) -> None:
+def serve(module: str, *arguments: str) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever the libraries print must stay out of the replies
-    contender = importlib.import_module(f"contenders.{module}").Contender(model)
+    contender = importlib.import_module(f"contenders.{module}").Contender(*arguments)
     while sys.stdin.buffer.peek(1):
         method, args, kwargs = pickle.load(sys.stdin.buffer)
         started = time.perf_counter()
         value = getattr(contender, method)(*args, **kwargs)
-        seconds = time.perf_counter() - started
+        seconds = time.perf_counter() - started - vars(contender).pop("untimed", 0)
         # A method may leave reading its result back, which is not timed, to a function.
         pickle.dump((seconds, value() if callable(value) else value), replies)
         replies.flush()

@@ -123,7 +123,7 @@ def _from_pretrained(
         config, options = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **source, **options)
         where = {key: value for key, value in source.items() if key != "trust_remote_code"}
         unused = {key: value for key, value in options.items() if key not in (*source, "name_or_path", "_from_auto")}
-        model = skeleton(
+        model: Any = skeleton(
             _class_for(config), name, unused.pop("config", config), dtype, where, source["trust_remote_code"], **unused
         )
     else:

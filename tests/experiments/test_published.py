@@ -1,4 +1,4 @@
-"""Published values for GPT-2 small, from TransformerLens's demo notebooks, on the task of Wang et al. (arXiv 2211.00593)."""
+"""GPT-2 small's values from TransformerLens's demo notebooks, on the task of Wang et al. (arXiv 2211.00593)."""
 
 import pytest
 import torch

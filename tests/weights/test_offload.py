@@ -7,6 +7,7 @@ import os
 import re
 import tempfile
 import threading
+from functools import partial
 
 import peft
 import pytest
@@ -148,7 +149,7 @@ def test_edits_survive_and_only_they_are_copied(folder, tmp_path, monkeypatch):
     model.model.layers[2].mlp.up_proj.weight[3, 5] += 1
     model.model.norm.weight.mul_(2)
     expected = model(IDS).logits
-    wb.offload(model, least_memory(lambda memory: wb.offload(model, memory, device="cpu")), device="cpu")
+    wb.offload(model, least_memory(partial(wb.offload, model, device="cpu")), device="cpu")
     assert torch.equal(model(IDS).logits, expected)
     assert len(list(tmp_path.glob("workbench-weights-*/*"))) == 1
     wb.offload(model, 300_000, device="cpu")  # again, as when a cell is run twice
@@ -228,7 +229,7 @@ def test_a_harmed_checkpoint_is_named(folder, harm):
 
 def test_bad_requests_change_nothing(folder):
     model = wb.load(folder)
-    least = least_memory(lambda memory: wb.offload(model, memory, device="cpu"))
+    least = least_memory(partial(wb.offload, model, device="cpu"))
     for memory, message in ((least - 1, "too small"), ("plenty", "such as '4GB'")):
         with pytest.raises(ValueError, match=message):
             wb.offload(model, memory, device="cpu")

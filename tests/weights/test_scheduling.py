@@ -72,7 +72,7 @@ def test_a_scan_that_the_page_cache_cannot_hold_goes_around_it(tmp_path, monkeyp
     save_file(values, tmp_path / "weights")
     stored, flags, open_file = tensors_of(tmp_path / "weights"), [], os.open
     monkeypatch.setattr(os, "open", lambda path, how: flags.append(how & os.O_DIRECT) or open_file(path, how))
-    monkeypatch.setattr(slots.PageCache, "holds", lambda *_: False)
+    monkeypatch.setattr(slots.PageCache, "_holds", lambda *_: False)
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 18_000}))
     (slot,) = slots.make_slots(1, 16384, CPU)
 

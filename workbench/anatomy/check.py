@@ -22,7 +22,7 @@ class Check:
         output = self.output
         self.anatomy.causal = output.ndim == 3 and agree(output[0, :-2], output[1, :-2], self.tolerance / 4)
         self._read_all()
-        # Weak or zero weights can hide from the output that a token sees later ones. They cannot hide it from the pattern.
+        # Weak or zero weights can hide from the output that a token sees later ones, but not from the pattern.
         self.anatomy.causal &= not any(
             x.triu(1).any() for point, x in self.seen.items() if point.variable == V.ATTN_PROBS
         )

@@ -130,7 +130,8 @@ class Engine:
         """`step(start)` says where a batch ends and how to run it. A batch that runs out of memory is cut smaller."""
         start = 0
         while start < len(rows):
-            stop, runs, tokens = start, [], 0
+            runs: list[Callable[[], T]] = []
+            stop, tokens = start, 0
             while stop < len(rows) and (not runs or (len(runs) < self.passes_at_once and tokens < _TOKENS_AT_ONCE)):
                 begin, (stop, run) = stop, step(stop)
                 runs.append(run)

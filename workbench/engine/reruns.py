@@ -36,7 +36,7 @@ class Pair:
 
 @dataclass(frozen=True)
 class Rerun:
-    """One batch of reruns. For each of its tokens: which rerun it is in, and which token of the first run it stands for."""
+    """One batch of reruns. For each token: which rerun it is in, and which token of the first run it stands for."""
 
     batch: Batch
     which: slice  # of the reruns asked for
@@ -124,7 +124,7 @@ class Baseline:
         return self.engine.in_plain_batches(rows, run, len(self.pairs) if self.scorer.reads_all_positions else None)
 
     def entry(self, rerun: Rerun, point: Point) -> tuple[int, Wiring]:
-        """The layer at which a rerun can start if its first edit is at `point`, and the hook that puts the stream in."""
+        """The layer where a rerun can start if its first edit is at `point`, and the hook that puts the stream in."""
         anatomy = self.engine.anatomy
         is_after = point.variable in (V.POST_FINAL_LAYER_NORM, V.LOGITS)
         if not self.starts_late or (point.layer is None and not is_after):

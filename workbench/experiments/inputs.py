@@ -185,7 +185,7 @@ class Prompts(Inputs):
 
 
 def in_groups(items: Iterable[T], is_full: Callable[[list[T]], bool]) -> Iterator[list[T]]:
-    """`is_full` is asked after each item. A stream cannot be read again, so what came before a fault is yielded first."""
+    """`is_full` is asked after each item. A stream cannot be reread, so what precedes a fault is yielded first."""
     group: list[T] = []
     try:
         for item in items:

@@ -120,7 +120,7 @@ def scorer_for(metric: AnyMetric, model: nn.Module, count: int | None) -> Scorer
 
 
 def _for_any_rows(metric: Callable[[Tensor], Tensor], count: int | None) -> Callable[[Tensor, Tensor], Tensor]:
-    """A function may take its i-th row for the i-th sample. That is right only while it is given all samples in order."""
+    """A function may take its i-th row for the i-th sample. That is right only while it gets all samples in order."""
     is_tried = False
 
     def score(logits: Tensor, samples: Tensor) -> Tensor:
@@ -130,8 +130,8 @@ def _for_any_rows(metric: Callable[[Tensor], Tensor], count: int | None) -> Call
             same = metric(logits[:1].detach().expand(min(count or 16, 16), *logits.shape[1:]))
             if isinstance(same, Tensor) and same.ndim == 1 and not torch.allclose(same, same[0], equal_nan=True):
                 raise ValueError(
-                    "The metric treats each row differently, but samples of different lengths, or very many, are scored "
-                    "in groups. Tell it which they are: wb.Metric(lambda logits, samples: ...)."
+                    "The metric treats each row differently, but samples of different lengths, or very many, are "
+                    "scored in groups. Tell it which they are: wb.Metric(lambda logits, samples: ...)."
                 )
         return metric(logits)
 

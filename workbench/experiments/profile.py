@@ -74,7 +74,8 @@ def profile(
         runs = [_measure(model, hooks, *case) for _ in range(repeats)]
         if len({output for _, output in runs}) > 1:
             raise RuntimeError(
-                f"Repeats of {dict(zip(grid, case, strict=True))} gave different tokens: the model or a hook is not deterministic."
+                f"Repeats of {dict(zip(grid, case, strict=True))} gave different tokens: "
+                "the model or a hook is not deterministic."
             )
         measures.append([values for values, _ in runs])
         digests.append(runs[0][1])
@@ -89,7 +90,7 @@ def profile(
 
 
 def _measure(model: Any, hooks: Hooks, method: str, length: int, new: int, rows: int) -> tuple[list[float], str]:
-    options = _METHODS[method] | {"max_new_tokens": new, "eos_token_id": None, "batch_size": rows}
+    options: dict[str, Any] = _METHODS[method] | {"max_new_tokens": new, "eos_token_id": None, "batch_size": rows}
     prompts, streamer = made_up_tokens(model, rows, length), streamer_of(model)
 
     def moved() -> np.ndarray:

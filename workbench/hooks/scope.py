@@ -64,7 +64,7 @@ class Scope:
 
     @contextmanager
     def doors(self) -> Iterator[None]:
-        """Wrap each way in: the model; the text models inside it, which users and PEFT also call; each hooked module."""
+        """Wrap each way in: the model; the text models in it, which users and PEFT call too; each hooked module."""
         hooked = {self.owner.get_submodule(hook.variable) for hook in self.hooks if not isinstance(hook.variable, V)}
         with ExitStack() as stack:
             for module in self.owner.modules():

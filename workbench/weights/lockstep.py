@@ -1,7 +1,7 @@
 """Run several forward passes weight by weight, so that each weight arrives once for all of them.
 
-Each pass has a thread only to keep its place: one runs at a time, until it needs a weight that is not there. Weights are
-then served in the model's order, each to all who wait for it.
+Each pass has a thread only to keep its place: one runs at a time, until it needs a weight that is not there. Weights
+are then served in the model's order, each to all who wait for it.
 """
 
 import contextvars

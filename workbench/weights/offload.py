@@ -1,4 +1,4 @@
-"""Give a model a memory budget: keep what fits on the compute device, and leave the rest where it can be streamed from."""
+"""Give a model a memory budget: keep what fits on the compute device, and stream the rest."""
 
 import shutil
 import tempfile
@@ -52,7 +52,8 @@ def place_weights(model: nn.Module, memory: int | str, device: torch.device, pro
     """Nothing of the model is changed until the budget is known to do."""
     require_eager(model)
     owners: dict[Tensor, Owners] = defaultdict(list)
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    parameter: Tensor
+    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     for module in model.modules():
         for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             if parameter.is_meta or type(parameter) not in (nn.Parameter, Unread, Streamed):
@@ -60,7 +61,7 @@ def place_weights(model: nn.Module, memory: int | str, device: torch.device, pro
                     f"{names[parameter]} is quantised, sharded or placed by device_map, so it cannot be offloaded."
                 )
             owners[parameter].append((module, key))
-    matrices = [
+    matrices: list[Tensor] = [
         parameter for parameter in names if parameter.ndim > 1 and parameter.is_floating_point() and parameter.numel()
     ]
     fixed = sum(x.nbytes for x in (*names.keys() - set(matrices), *model.buffers()))
@@ -84,7 +85,7 @@ def place_weights(model: nn.Module, memory: int | str, device: torch.device, pro
             if index not in plan.resident:
                 _replace(parameter, owners.pop(parameter), Streamed(Recipe(weight.recipe.meta, weight), device))
             elif streamed or isinstance(parameter, Deferred) or parameter.device != device:
-                # A copy even of what is there: transformers maps the checkpoint, and any one weight keeps it all mapped.
+                # A copy even of what is there: transformers maps the checkpoint, and one weight keeps it all mapped.
                 _replace(parameter, owners.pop(parameter), whole(weight, device))
                 bar.update(weight.recipe.meta.nbytes)
             del names[parameter]
@@ -150,18 +151,13 @@ def _find_in_checkpoint(model: nn.Module, parameters: list[Tensor], weights: lis
     except (OSError, ValueError, RuntimeError):  # moved, in another format, or of another shape by now
         return
     originals = dict(twin.named_parameters(remove_duplicate=False))
-    names = {parameter: name.replace(".base_layer", "") for name, parameter in transformer.named_parameters()}  # PEFT's
+    # PEFT moves a weight into `base_layer`.
+    names: dict[Tensor, str] = {p: name.replace(".base_layer", "") for name, p in transformer.named_parameters()}
     for index, parameter in enumerate(parameters):
         original, weight = originals.get(names.get(parameter, "")), weights[index]
-        is_candidate = (
-            isinstance(original, Unread) and not isinstance(parameter, Deferred) and parameter.is_contiguous()
-        )
-        if (
-            is_candidate
-            and isinstance(original, Unread)
-            and original.dtype == parameter.dtype
-            and torch.equal(original.read(), parameter)
-        ):
+        if not isinstance(original, Unread) or isinstance(parameter, Deferred) or not parameter.is_contiguous():
+            continue
+        if original.dtype == parameter.dtype and torch.equal(original.read(), parameter):
             weights[index] = Weight(
                 weight.name,
                 original.recipe,

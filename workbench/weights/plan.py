@@ -43,7 +43,7 @@ def make_plan(candidates: Sequence[Candidate], fixed: int, budget: int) -> Plan:
     def needs(plan: Plan) -> int:
         return plan.buffers + sum(candidates[i].size for i in plan.resident)
 
-    # A slot is as large as the largest streamed weight, so the few that dwarf the rest (the unembedding) stay if they can.
+    # A slot is as large as the largest streamed weight, so outsize ones (the unembedding) stay if they can.
     counts = Counter(c.size for c in candidates)
     usual = max((size for size, count in counts.items() if count > 2), default=0)
     largest = sorted(

@@ -37,7 +37,7 @@ class Recipe:
 
     def fill(self, target: Tensor, values: Callable[[Any], Tensor]) -> None:
         """Evaluate into `target`. Casts, and the stacking of experts, take no memory on the way."""
-        first = self.args[0] if self.args else None
+        first: Any = self.args[0] if self.args else None
         axis = self.args[1] if len(self.args) > 1 else 0
         if self.op in _COPIES:
             first.fill(target, values)

@@ -31,7 +31,7 @@ class Offloading:
 
     @property
     def streamed(self) -> int:
-        """As stored, which is what one whole pass moves. Embedding tables that are only read by the row are left out."""
+        """As stored, which is what one whole pass moves. Tables that are only read by the row are left out."""
         return sum(weight.stored_bytes for weight in self.streamer.weights if not weight.is_lookup)
 
     @property

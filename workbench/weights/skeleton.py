@@ -1,7 +1,7 @@
 """Load a model without reading its large weights.
 
-transformers renames keys, casts, and fuses experts as it loads. It is handed tensors that only note down what is done to
-them, so each weight of the model comes back as a recipe over the checkpoint's own bytes.
+transformers renames keys, casts, and fuses experts as it loads. It is handed tensors that only note down what is done
+to them, so each weight of the model comes back as a recipe over the checkpoint's own bytes.
 """
 
 from contextlib import suppress
@@ -66,7 +66,7 @@ def skeleton(
 
 
 def _equal(first: Recipe, second: Recipe) -> bool:
-    """transformers compares two embeddings before it ties them. They may be the largest weights, so go piece by piece."""
+    """transformers compares two embeddings before it ties them. They may be the largest weights, so go in pieces."""
     sources = first.cast_source(), second.cast_source()
     if first.meta.shape != second.meta.shape or None in sources:
         return torch.equal(first.evaluate(Stored.read), second.evaluate(Stored.read))

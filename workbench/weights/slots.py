@@ -4,7 +4,7 @@ import errno
 import mmap
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -43,7 +43,12 @@ class PageCache:
         self._admitted: dict[Stored, float] = {}  # when
         self._room = psutil.virtual_memory().available * 0.8
 
-    def holds(self, stored: Stored, descriptor: int) -> bool:
+    def serves(self, stored: Stored) -> bool:
+        """Whether to read this tensor through the cache."""
+        with stored.file.opened() as descriptor:
+            return self._holds(stored, descriptor) or self._admits(stored)
+
+    def _holds(self, stored: Stored, descriptor: int) -> bool:
         if not hasattr(os, "RWF_NOWAIT"):
             return True  # there is no telling, and no direct reading either
         probe, size = bytearray(1), stored.meta.nbytes
@@ -55,7 +60,7 @@ class PageCache:
         except OSError:  # a file system that cannot tell, such as one in memory
             return True
 
-    def admits(self, stored: Stored) -> bool:
+    def _admits(self, stored: Stored) -> bool:
         now, since = time.monotonic(), self._admitted.get(stored)
         if since is None:
             if self._room < stored.meta.nbytes:
@@ -68,29 +73,25 @@ class PageCache:
 
 
 class HostSlot:
-    """For computing on the CPU. Bytes that the page cache holds are mapped, not copied."""
+    """For computing on the CPU. Bytes in the page cache are mapped, not copied."""
 
     def __init__(self, size: int, cache: PageCache) -> None:
         self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with suppress(AttributeError, OSError):
-            self._memory.madvise(mmap.MADV_HUGEPAGE)
+        _prefer_huge_pages(self._memory)
         self._bytes, self._cache = np.frombuffer(self._memory, np.uint8), cache
         self._is_touched = False
 
     def load(self, sources: Sequence[Source]) -> list[Tensor]:
         """Called on a worker thread."""
-        if all(isinstance(source, Stored) and self._is_cached(source) for source in sources):
+        stored = [source for source in sources if isinstance(source, Stored)]
+        if len(stored) == len(sources) and all(map(self._cache.serves, stored)):
             if self._is_touched:  # the mapping takes this slot's share of the budget
                 self._memory.madvise(mmap.MADV_DONTNEED)
                 self._is_touched = False
-            return [_mapped(source) for source in sources if isinstance(source, Stored)]
+            return list(map(_mapped, stored))
         self._is_touched = True
-        places = read_all(sources, self._bytes, self._cache)
+        places = read_all(sources, self._bytes, lambda _: False)
         return [as_tensor(self._bytes[place], _meta(source)) for source, place in zip(sources, places, strict=True)]
-
-    def _is_cached(self, stored: Stored) -> bool:
-        with stored.file.opened() as descriptor:
-            return self._cache.holds(stored, descriptor)
 
     def scratch(self) -> Tensor:
         self._is_touched = True
@@ -104,7 +105,7 @@ class HostSlot:
 
 
 class CudaSlot:
-    """Pinned staging and a buffer on the GPU. Events order its copy stream against the computation; the GPU never waits idle."""
+    """Pinned staging and a buffer on the GPU. Events order the copy stream against the computation."""
 
     def __init__(self, size: int, cache: PageCache, stream: "torch.cuda.Stream") -> None:
         self._staging = torch.empty(size, dtype=torch.uint8, pin_memory=True)
@@ -114,7 +115,7 @@ class CudaSlot:
 
     def load(self, sources: Sequence[Source]) -> list[Tensor]:
         self._copied.synchronize()  # the staging buffer's last copy
-        places, tensors, start = read_all(sources, self._staging.numpy(), self._cache), [], 0
+        places, tensors, start = read_all(sources, self._staging.numpy(), self._cache.serves), [], 0
         with torch.cuda.stream(self._stream):
             self._stream.wait_event(self._used)
             for source, place in zip(sources, places, strict=True):
@@ -150,29 +151,27 @@ def make_slots(count: int, size: int, device: torch.device) -> list[Slot]:
     return [CudaSlot(size, cache, stream) for _ in range(count)]
 
 
-def read_all(sources: Sequence[Source], buffer: np.ndarray, cache: PageCache) -> list[slice]:
+def read_all(sources: Sequence[Source], buffer: np.ndarray, through_cache: Callable[[Stored], bool]) -> list[slice]:
     """Put the sources' bytes one after another into a buffer that starts on a page, and say where each lies."""
     places, start = [], 0
     for source in sources:
         lead, span = _span(source)
         places.append(slice(start + lead, start + lead + _meta(source).nbytes))
         if isinstance(source, Stored):
-            _read_pages(source, buffer[start : start + span], lead, cache)
+            _read_pages(source, buffer[start : start + span], lead, through_cache(source))
         else:
             np.copyto(buffer[places[-1]], source.reshape(-1).view(torch.uint8).numpy())
         start += span
     return places
 
 
-def _read_pages(stored: Stored, pages: np.ndarray, lead: int, cache: PageCache) -> None:
+def _read_pages(stored: Stored, pages: np.ndarray, lead: int, through_cache: bool) -> None:
     def read(flags: int) -> None:
         with stored.file.opened(flags) as descriptor:
             read_into(descriptor, pages, stored.offset - lead, lead + stored.meta.nbytes)
 
-    with stored.file.opened() as descriptor:
-        through_cache = cache.holds(stored, descriptor) or cache.admits(stored)
     try:
-        read(0 if through_cache else os.O_DIRECT)
+        read(0 if through_cache else getattr(os, "O_DIRECT", 0))
     except OSError as error:
         if error.errno != errno.EINVAL:  # the file system has no direct reads
             raise
@@ -181,10 +180,18 @@ def _read_pages(stored: Stored, pages: np.ndarray, lead: int, cache: PageCache) 
 
 def _mapped(stored: Stored) -> Tensor:
     lead = stored.offset % mmap.ALLOCATIONGRANULARITY
-    flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)  # here, not fault by fault in the computation
     with stored.file.opened() as descriptor:
-        pages = mmap.mmap(descriptor, lead + stored.meta.nbytes, flags, mmap.PROT_READ, offset=stored.offset - lead)
-    return as_tensor(np.frombuffer(pages, np.uint8, offset=lead), stored.meta)
+        pages = mmap.mmap(descriptor, lead + stored.meta.nbytes, prot=mmap.PROT_READ, offset=stored.offset - lead)
+        _prefer_huge_pages(pages)
+        raw = np.frombuffer(pages, np.uint8, offset=lead)
+        np.bitwise_or.reduce(raw[:: _PAGE * 4])  # take the page faults here, and not in the computation
+    return as_tensor(raw, stored.meta)
+
+
+def _prefer_huge_pages(memory: mmap.mmap) -> None:
+    """A file that enters the page cache in 2 MB pieces is almost free to map again."""
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
 
 
 def _meta(source: Source) -> Tensor:

@@ -38,7 +38,8 @@ class Streamed(Deferred):
         kwargs = kwargs or {}
         for written in among(writes_to(op, args, kwargs), Streamed):
             raise RuntimeError(
-                f"{written.weight.name} is offloaded, so it cannot be changed. Edit weights before offloading, or use a hook."
+                f"{written.weight.name} is offloaded, so it cannot be changed. "
+                "Edit weights before offloading, or use a hook."
             )
         if (
             op.is_view

@@ -209,7 +209,7 @@ class Streamer:
         self._pool, self._last = None, -1
 
     def _stand_in(self, weight: Weight) -> Tensor:
-        """Fixed noise in the weight's shape. Probes check a model's code, and need not read it all a dozen times for that."""
+        """Fixed noise in the weight's shape. Probes check a model's code, which takes no dozen readings of it all."""
         while self._transfers:
             self._drop_first()
         as_stored, meta = weight.is_used_as_stored(self.device), weight.recipe.meta

@@ -1,0 +1,30 @@
+from collections.abc import Callable
+
+import numpy as np
+
+import workbench as wb
+
+from .on_disk import OnDisk
+
+
+class Contender(OnDisk):
+    """Without a budget, the resident model."""
+
+    def __init__(self, checkpoint: str, budget: str | None = None) -> None:
+        super().__init__(checkpoint)
+        self.model = wb.load(self.folder, memory=budget, device="cpu", progress=False)
+
+    def bytes_moved(self) -> int:
+        return self.model.offloading.bytes_moved
+
+    def count(self, texts: list[str]) -> tuple[int, int]:
+        """Tokens, and layers."""
+        return sum(map(len, self.tokenizer(texts)["input_ids"])), self.model.config.num_hidden_layers
+
+    def decode(self, prompt: str, new_tokens: int, cold: bool) -> list[int]:
+        return wb.generate(self.model, prompt, **self.decoding_options(new_tokens, cold)).token_ids[0]
+
+    def capture(self, texts: list[str], layer: int, cold: bool) -> Callable[[], np.ndarray]:
+        self.prepare(cold)
+        acts = wb.capture(self.model, texts, "post_mlp", layers=layer, progress=False)
+        return lambda: acts["post_mlp"].values[0]

@@ -1,0 +1,72 @@
+"""Host memory to GPU, against the pinned copy rate and accelerate: `python benchmarks/offload_gpu.py [--opt-30b]`.
+
+`--opt-30b` writes 60 GB of random float16 weights to the temporary folder, and generates from them in 2 GiB.
+"""
+
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import accelerate
+import disk
+import torch
+from harness import Result, print_table, race
+from transformers import AutoModelForCausalLM, OPTConfig
+
+import workbench as wb
+
+NEW_TOKENS = 16
+
+
+def timed(work: Callable[[], Any]) -> Result:
+    torch.cuda.synchronize()
+    started, value = time.perf_counter(), work()
+    torch.cuda.synchronize()
+    return Result(time.perf_counter() - started, value)
+
+
+def opt(width: int, layers: int) -> OPTConfig:
+    return OPTConfig(hidden_size=width, ffn_dim=4 * width, num_hidden_layers=layers, num_attention_heads=width // 128)
+
+
+def decode(model: Any, new_tokens: int = NEW_TOKENS) -> list[int]:
+    ids = torch.arange(8, device="cuda")[None] + 100
+    return model.generate(ids, max_new_tokens=new_tokens, eos_token_id=None)[0].tolist()
+
+
+def against_accelerate(folder: Path) -> None:
+    disk.write_random(opt(4096, 16), torch.float16, folder)
+    ours = wb.offload(AutoModelForCausalLM.from_pretrained(folder), "1GB")
+    peer = accelerate.cpu_offload(AutoModelForCausalLM.from_pretrained(folder), torch.device("cuda"))
+    pinned = torch.empty(ours.offloading.streamed // 8, dtype=torch.uint8, pin_memory=True)
+    target = pinned.cuda()
+    calls = {
+        "workbench": partial(decode, ours),
+        "accelerate's cpu_offload": partial(decode, peer),
+        "pinned copies alone": lambda: [target.copy_(pinned, non_blocking=True) for _ in range(8 * NEW_TOKENS)],
+    }
+    results = race({name: partial(timed, call) for name, call in calls.items()}, 3)
+    first, second, _ = results.values()
+    assert first.value == second.value
+    print_table(
+        "A random OPT of 3.4 billion weights, in 1 GB",
+        ["", "s/token", "workbench's speed over it"],
+        ([k, f"{r.seconds / NEW_TOKENS:.3f}", f"{r.seconds / first.seconds:.2f}x"] for k, r in results.items()),
+    )
+
+
+def largest(folder: Path) -> None:
+    disk.write_random(opt(7168, 48), torch.float16, folder)
+    model = wb.load(folder, memory="1.9GiB", device="cuda")
+    seconds = timed(partial(decode, model, 4)).seconds / 4
+    row = [f"{torch.cuda.max_memory_allocated() / 2**30:.2f} GiB", f"{seconds:.1f}"]
+    print_table("OPT-30B's shape", ["peak GPU memory", "s/token"], [row])
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        (largest if "--opt-30b" in sys.argv else against_accelerate)(Path(temporary))
