@@ -22,8 +22,8 @@ import numpy as np
 HERE = Path(__file__).resolve().parent
 MODELS = {"GPT-2": "openai-community/gpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 PEERS = {"TransformerLens": "with_transformer_lens", "nnsight": "with_nnsight"}
-OFFLOADERS = {"accelerate": "with_accelerate", "fpwap": "with_fpwap"}
-OURS = {"workbench": "with_workbench", "offloaded": "with_offloading"}
+OTHERS = {"accelerate": "with_accelerate", "fpwap": "with_fpwap", "TensorBoard": "with_tensorboard"}
+OURS = {"workbench": "with_workbench", "offloaded": "with_offloading", "run": "with_run"}
 
 
 def peers_python() -> str:
@@ -48,7 +48,7 @@ class Worker:
 
     def __init__(self, library: str, *arguments: Any) -> None:
         python = sys.executable if library in OURS else peers_python()
-        command = [python, __file__, (OURS | PEERS | OFFLOADERS)[library], *map(str, arguments)]
+        command = [python, __file__, (OURS | PEERS | OTHERS)[library], *map(str, arguments)]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def __enter__(self) -> "Worker":

@@ -25,6 +25,11 @@ from .hooks.state import isolated as isolated
 from .loading import HookedOPTForCausalLM as HookedOPTForCausalLM
 from .loading import load as load
 from .loading import offload as offload
+from .runs.listing import histories as histories
+from .runs.listing import list_runs as list_runs
+from .runs.run import Run as Run
+from .runs.saved import open_run as open_run
+from .runs.sweep import sweep as sweep
 from .store import open_store as open_store
 from .store import shuffled_batches as shuffled_batches
 from .views import visualizer as visualizer

@@ -1,6 +1,5 @@
 """Capture activations, into memory or into a store."""
 
-import os
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -39,7 +38,7 @@ def capture(
     labels: Labels = None,
     max_length: int | None = None,
     dtype: str | torch.dtype | None = None,
-    to: str | os.PathLike[str] | None = None,
+    to: Any = None,
     resume: bool = False,
     overwrite: bool = False,
     batch_tokens: int | None = None,
@@ -52,8 +51,9 @@ def capture(
 
     `inputs` is a text, a chat, token ids, a table with a `column` of these, or any iterable of them. `labels` maps
     names to one value a sample, or lists columns of the table. `tokens` keeps all tokens, the last, chosen positions
-    or each sample's mean. `dtype` is the precision to store; values always read as float32 or wider. An existing
-    store needs `resume=True` or `overwrite=True`. `batch_tokens` replaces the engine's own choice of batch size.
+    or each sample's mean. `dtype` is the precision to store; values always read as float32 or wider. `to` is a
+    folder or a `Run`. An existing store needs `resume=True` or `overwrite=True`. `batch_tokens` replaces the engine's
+    own choice of batch size.
 
     With a `metric`, such as `logit_diff(correct, wrong)`, each variable comes with its gradient, `<variable>_grad`.
     """
@@ -86,6 +86,7 @@ def capture(
             job.survey(4, psutil.virtual_memory().available, "memory", "Write it to disk with to=")
             pieces = [store.narrow(piece, dtype) for piece, _ in job.pieces(at_once=source.can_be_read_twice)]
             return store.concat(pieces).assign_attrs(as_attrs(settings))
+        to = to.store(resume=resume) if hasattr(to, "store") else to
         settings["weights"] = weights_digest(model)
         with store.StoreWriter(to, settings, dtype=dtype, resume=resume, overwrite=overwrite) as writer:
             size, free = getattr(torch, dtype).itemsize, shutil.disk_usage(Path(to).expanduser()).free

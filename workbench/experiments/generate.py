@@ -52,6 +52,17 @@ class Generation:
     token_ids: list[list[int]]
     activations: xr.Dataset | None
     timing: Timing
+    prompts: list[str]
+
+    def to_xarray(self) -> xr.Dataset:
+        """The activations, with each sequence's prompt, text and new tokens (padded with -1) along `sequence`."""
+        longest = max(map(len, self.token_ids))
+        ids = np.array([ids + [-1] * (longest - len(ids)) for ids in self.token_ids], np.int64)
+        return (xr.Dataset() if self.activations is None else self.activations).assign(
+            prompt_text=store.label_variable("sequence", np.array(self.prompts, object)),
+            text=store.label_variable("sequence", np.array(self.texts, object)),
+            new_token_id=(("sequence", "new_token"), ids),
+        )
 
 
 def generate(
@@ -64,15 +75,19 @@ def generate(
     seed: int | None = None,
     column: str = "text",
     batch_size: int = 32,
+    to: Any = None,
     **options: Any,
 ) -> Generation:
     """Go on from each prompt, with `hooks` in place, and capture variables for the prompt and every new token.
 
         out = generate(model, "The Eiffel Tower is in", hooks=[steer(...)], capture="post_mlp", max_new_tokens=20)
 
-    `prompts` takes what `capture` does. `seed` makes sampling repeatable and leaves torch's random state alone. Other
-    keywords (`do_sample`, `num_beams`, `streamer`, ...) are those of transformers' `generate`.
+    `prompts` takes what `capture` does. `seed` makes sampling repeatable and leaves torch's random state alone. `to`
+    is a `Run` to save the result in, as "generation". Other keywords (`do_sample`, `num_beams`, `streamer`, ...) are
+    those of transformers' `generate`.
     """
+    if to is not None and not hasattr(to, "save"):
+        raise TypeError(f"generate writes into a wb.Run, not into a {type(to).__name__}.")
     samples = list(Prompts(model, prompts, column=column))
     nothing_captured = capture is None or (isinstance(capture, list | tuple) and not capture)
     layout = None if nothing_captured or capture is None else Layout(model, capture, layers)
@@ -102,8 +117,13 @@ def generate(
         total = time.perf_counter() - started
         activations = None if layout is None else store.concat(pieces).assign_attrs(as_attrs(origin(model, layout)))
     timing = Timing((first_token or started) - started, total, sum(len(new) for _, new in results))
-    texts = [_continuation(getattr(model, "tokenizer", None), sample.ids, new) for sample, new in results]
-    return Generation(texts, [new.tolist() for _, new in results], activations, timing)
+    tokenizer, nothing = getattr(model, "tokenizer", None), np.empty(0, np.int64)
+    texts = [_continuation(tokenizer, sample.ids, new) for sample, new in results]
+    read = [_continuation(tokenizer, nothing, sample.ids) for sample, _ in results]
+    generation = Generation(texts, [new.tolist() for _, new in results], activations, timing, read)
+    if to is not None:
+        to.save("generation", generation)
+    return generation
 
 
 class _Settings:

@@ -1,7 +1,7 @@
 """A set of hooks with the state that they share, and what each call of a hook is told."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +30,7 @@ class PrecomputeContext:
         self.hooks: list[Hook] = []
         self.context: dict[str, Any] = {}
         self.logs: dict[str, dict[int | None, list[Any]]] = {}
+        self.is_logging = True
         self.add_hooks(hooks)
 
     def add_hooks(self, hooks: Hook | Iterable[Hook]) -> None:
@@ -94,11 +95,16 @@ class HookContext:
         # A sliding cache has dropped the earliest keys; a static one has room left at its end.
         return F.pad(positions[:, -keys:], (0, max(0, keys - positions.shape[1])), value=-1)
 
-    def log(self, **values: Any) -> None:
+    @property
+    def is_logging(self) -> bool:
+        """Whether `log` keeps anything now. Under `run.watch`, a hook can save its work on the other steps."""
+        return self.pctx.is_logging and not self.is_replay
+
+    def log(self, /, *named: Mapping[str, Any], **values: Any) -> None:
         """Keep a snapshot of each value under the current layer."""
-        if self.is_replay:
+        if not self.is_logging:
             return
-        for name, value in values.items():
+        for name, value in (item for each in (*named, values) for item in each.items()):
             snapshot = value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
             self.pctx.logs.setdefault(name, {}).setdefault(self.layer, []).append(snapshot)
 

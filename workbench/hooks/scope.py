@@ -35,9 +35,9 @@ _attached: list["Scope"] = []
 class Scope:
     """The hooks of one context, on one model, for one `with` block or call."""
 
-    def __init__(self, pctx: PrecomputeContext, owner: nn.Module) -> None:
+    def __init__(self, pctx: PrecomputeContext, owner: nn.Module, holds: Callable[[], bool] = lambda: True) -> None:
         require_eager(owner)
-        self.pctx, self.owner, self.hooks = pctx, owner, tuple(pctx.hooks)
+        self.pctx, self.owner, self.hooks, self.holds = pctx, owner, tuple(pctx.hooks), holds
         self.had_a_chance: set[Hook] = set()
         self.fired: set[Hook] = set()
         self.longest = 0  # row so far
@@ -86,7 +86,7 @@ class Scope:
 def active_scopes() -> list[Scope]:
     """Outermost first."""
     now = state.get()
-    return [*(() if now.isolated else _attached), *now.scopes]
+    return [*(scope for scope in (() if now.isolated else tuple(_attached)) if scope.holds()), *now.scopes]
 
 
 def hooks_of_call() -> tuple[Hook, ...]:
@@ -118,8 +118,11 @@ def note_pass(model: nn.Module, fired: Iterable[Point], longest: int) -> None:
 
 
 @contextmanager
-def attached(pctx: PrecomputeContext, model: nn.Module) -> Iterator[PrecomputeContext]:
-    scope = Scope(pctx, model)
+def attached(
+    pctx: PrecomputeContext, model: nn.Module, holds: Callable[[], bool] = lambda: True
+) -> Iterator[PrecomputeContext]:
+    """`holds` is for callers that cannot be sure of leaving the block: the hooks fire only while it says so."""
+    scope = Scope(pctx, model, holds)
     with scope.doors():
         _attached.append(scope)
         try:

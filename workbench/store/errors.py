@@ -16,8 +16,10 @@ def damaged_shard(file: Path, fault: str) -> StoreError:
     )
 
 
-def unknown_name(kind: str, name: Hashable, known: Iterable[Hashable]) -> KeyError:
+def unknown_name(
+    kind: str, name: Hashable, known: Iterable[Hashable], owner: str = "These activations have"
+) -> KeyError:
     names = [str(each) for each in known]
     close = difflib.get_close_matches(str(name), names, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
-    return KeyError(f"There is no {kind} {name!r}.{hint} These activations have: {', '.join(names) or 'none'}.")
+    return KeyError(f"There is no {kind} {name!r}.{hint} {owner}: {', '.join(names) or 'none'}.")

@@ -1,6 +1,8 @@
 """The one place that uses xarray's lazy indexing, which its guide to backends documents but its API does not list."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -48,3 +50,12 @@ def _pick(part: int | slice | np.ndarray, size: int) -> np.ndarray:
     if pick.size and not -size <= pick.min() <= pick.max() < size:
         raise IndexError(f"Index {pick[(pick < -size) | (pick >= size)][0]} is out of bounds for size {size}.")
     return np.where(pick < 0, pick + size, pick)
+
+
+def outer_index(picks: Sequence[np.ndarray]) -> tuple[Any, ...]:
+    """`np.ix_(*picks)`, but with slices for the trailing axes that are runs, which NumPy copies many times faster."""
+    fancy, runs = list(picks), list[slice]()
+    while fancy and len(fancy[-1]) and (np.diff(fancy[-1]) == 1).all():
+        run = fancy.pop()
+        runs.insert(0, slice(run[0], run[-1] + 1))
+    return (*np.ix_(*fancy), *runs)

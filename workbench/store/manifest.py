@@ -46,11 +46,7 @@ class Manifest:
             data = json.loads(file.read_bytes())
             if not isinstance(data, dict) or data.get("format") != FORMAT:
                 raise StoreError(f"{folder} is not a store: its {MANIFEST} belongs to something else.")
-            if data["format_version"] > FORMAT_VERSION:
-                raise StoreError(
-                    f"The store {folder} has format {data['format_version']}, which is newer than this version of "
-                    f"precompute-workbench reads ({FORMAT_VERSION}). Upgrade the package."
-                )
+            check_version(f"The store {folder}", data["format_version"])
             return cls(data["generation"], data["dtype"], data["origin"], data["shards"])
         except (ValueError, KeyError, TypeError) as error:
             raise _damaged(file, "cannot be read") from error
@@ -115,6 +111,14 @@ class Index:
         if len(lines) < (manifest.shards or 0):
             raise _damaged(file, f"lists {len(lines)} of {manifest.shards} shards")
         return index
+
+
+def check_version(what: str, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise StoreError(
+            f"{what} has format {version}, which is newer than this version of precompute-workbench reads "
+            f"({FORMAT_VERSION}). Upgrade the package."
+        )
 
 
 def commit(folder: Path, manifest: Manifest, entry: Entry, schema: Schema | None) -> None:

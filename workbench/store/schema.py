@@ -53,7 +53,7 @@ class Schema:
             str(name): _describe(name, variable, rows, name in piece.coords)
             for name, variable in piece.variables.items()
         }
-        return cls(rows, sizes, fields, _plain(piece.attrs))
+        return cls(rows, sizes, fields, plain_attrs(piece.attrs))
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Schema":
@@ -104,7 +104,7 @@ def _describe(name: Hashable, variable: xr.Variable, rows: str, is_coord: bool) 
         raise TypeError(f"{name!r} is of type {variable.dtype}; only bool, int, float and text can be kept.")
     is_text = kind in "OUT"
     dims = [str(dim) for dim in variable.dims]
-    field = Field(dims, TEXT if is_text else variable.dtype.name, is_coord, _plain(variable.attrs))
+    field = Field(dims, TEXT if is_text else variable.dtype.name, is_coord, plain_attrs(variable.attrs))
     if rows not in dims:
         field = replace(field, values=variable.values.tolist())
     if is_text:
@@ -140,7 +140,7 @@ def _merge(name: str, earlier: Field, later: Field) -> Field:
     return replace(earlier, dtype=dtype.name, values=values, escaped=escaped, beyond_float=beyond_float)
 
 
-def _plain(attrs: Mapping[Any, Any]) -> dict[str, Any]:
+def plain_attrs(attrs: Mapping[Any, Any]) -> dict[str, Any]:
     return {
         str(name): value.tolist() if isinstance(value, np.generic | np.ndarray) else value
         for name, value in attrs.items()

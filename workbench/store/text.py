@@ -16,6 +16,7 @@ import xarray as xr
 ESCAPED = {"dtype": "S1", "_Encoding": "unicode_escape"}
 
 _NOT_FOR_HDF5 = re.compile("[\0\ud800-\udfff]")
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def needs_escapes(texts: Iterable[str]) -> bool:
@@ -34,9 +35,13 @@ def factorize(values: list[Any]) -> tuple[np.ndarray, list[Any]]:
     return np.fromiter(map(code_of.__getitem__, values), "<i4", len(values)), distinct
 
 
-def pack_table(distinct: list[str]) -> np.ndarray:
+def to_json(value: Any) -> bytes:
     # Unescaped, because JSON would read two escaped surrogates in a row back as one character.
-    return np.frombuffer(json.dumps(distinct, ensure_ascii=False).encode("utf-8", "surrogatepass"), np.uint8)
+    return _encode(value).encode("utf-8", "surrogatepass")
+
+
+def pack_table(distinct: list[str]) -> np.ndarray:
+    return np.frombuffer(to_json(distinct), np.uint8)
 
 
 def unpack_table(packed: bytes) -> np.ndarray:

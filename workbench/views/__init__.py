@@ -5,6 +5,7 @@ from .attention import attention_pattern
 from .attribution import logit_attribution
 from .figures import new_figure, to_png
 from .heatmaps import heatmap
+from .history import histogram_over_time, history_lines
 from .labels import label_axis, token_label
 from .lens import logit_lens
 from .patching import patching_effect
@@ -20,6 +21,8 @@ __all__ = [
     "attention_pattern",
     "generation_profile",
     "heatmap",
+    "histogram_over_time",
+    "history_lines",
     "label_axis",
     "logit_attribution",
     "logit_lens",

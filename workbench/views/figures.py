@@ -5,6 +5,9 @@ import io
 
 from matplotlib.figure import Figure
 
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+LINE_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+
 _PIXEL_RATIO = 2  # sharp on high-density screens
 
 

@@ -5,7 +5,7 @@ import itertools
 import xarray as xr
 from matplotlib.figure import Figure
 
-from .figures import new_figure
+from .figures import LINE_COLOURS, new_figure
 from .registry import result_visualizer
 from .selections import with_dims
 
@@ -16,8 +16,6 @@ _PANELS = {
     "peak_memory": ("peak memory (GB)", 1e-9),
 }
 _SERIES = {"method": "{}", "batch_size": "batch of {}", "new_tokens": "{} new tokens"}
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 
 
 @result_visualizer("wb.profile", xr.Dataset, holds=list(_PANELS))
@@ -27,7 +25,7 @@ def generation_profile(profile: xr.Dataset) -> Figure:
     for axes, (name, (label, scale)) in zip(figure.subplots(2, 2, sharex=True).flat, _PANELS.items(), strict=True):
         values = with_dims(profile[name], "prompt_length", "repeat", *_SERIES).sortby("prompt_length")
         values = values.median("repeat", skipna=False) * scale
-        styles = itertools.cycle(itertools.product("os^D", _COLOURS))
+        styles = itertools.cycle(itertools.product("os^D", LINE_COLOURS))
         for case in itertools.product(*(values[dim].values for dim in _SERIES)):
             chosen = dict(zip(_SERIES, case, strict=True))
             named = [_SERIES[dim].format(x) for dim, x in chosen.items() if values.sizes[dim] > 1 or dim == "method"]

@@ -1,0 +1,14 @@
+import pytest
+
+import workbench as wb
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def run():
+    with wb.Run({"model": "tiny"}) as run:
+        yield run

@@ -1,0 +1,135 @@
+"""A run's artifacts: each version is a file or a store of its own, and counts once the index has its line."""
+
+import io
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import xarray as xr
+
+from ..store import StoreError, open_store
+from ..store.errors import unknown_name
+from ..store.manifest import write_atomically
+from ..store.single import Contents, write_single
+from .config import slug
+from .journal import Journal, read_lines
+from .memmap import open_memmap
+from .record import now
+from .values import labelled
+
+_INDEX = "index.jsonl"
+_VALUES = "values"  # the variable that holds a saved DataArray
+
+
+@dataclass(frozen=True)
+class Artifact:
+    name: str
+    version: int
+    kind: str  # array, dataset, figure, memmap or store
+    file: str
+    time: str
+
+
+@dataclass(frozen=True)
+class SavedFigure:
+    """A figure as pictures. A notebook shows it."""
+
+    png: bytes
+    svg: str
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        return self.png, {"width": int.from_bytes(self.png[16:20]) // 2}  # it is saved at twice its resolution
+
+    def __repr__(self) -> str:
+        return "<saved figure, with .png and .svg>"
+
+
+class Artifacts:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def _listed(self) -> list[Artifact]:
+        index = self.folder / _INDEX
+        return [Artifact(**line) for line in read_lines(index)[0]] if index.exists() else []
+
+    def all(self) -> list[Artifact]:
+        """Without stores that were given a path and never written."""
+        return [each for each in self._listed() if each.kind != "store" or self.path(each).exists()]
+
+    def versions(self, name: str) -> list[Artifact]:
+        return [each for each in self.all() if each.name == name]
+
+    def path(self, artifact: Artifact) -> Path:
+        return self.folder / Path(artifact.file).name
+
+    def planned(self, name: str, kind: str) -> Artifact:
+        if not isinstance(name, str):
+            raise TypeError(f"An artifact's name is text, not {name!r}.")
+        self.folder.mkdir(exist_ok=True)
+        listed = self._listed()
+        version = 1 + max((each.version for each in listed if each.name == name), default=-1)
+        suffix = {"figure": ".png", "store": ""}.get(kind, ".h5")
+        return Artifact(name, version, kind, f"{len(listed):04d}-{slug(name)}-v{version}{suffix}", now())
+
+    def commit(self, artifact: Artifact) -> None:
+        index = Journal(self.folder / _INDEX)
+        try:
+            index.append(asdict(artifact))
+            index.sync()
+        finally:
+            index.close()
+
+    def save(self, name: str, value: Any) -> Artifact:
+        if hasattr(value, "savefig"):
+            artifact = self.planned(name, "figure")
+            for kind in ("svg", "png"):
+                value.savefig(picture := io.BytesIO(), format=kind, dpi=2 * value.dpi)
+                write_atomically(self.path(artifact).with_suffix(f".{kind}"), [(0, picture.getbuffer())])
+        else:
+            kind, dataset = _as_dataset(name, value)
+            artifact = self.planned(name, kind)
+            if dataset.nbytes > psutil.virtual_memory().total // 2:
+                raise MemoryError(f"{name!r} has {dataset.nbytes / 1e9:,.1f} GB. Use run.store or run.memmap for it.")
+            try:
+                write_single(self.path(artifact), dataset)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"Cannot save {name!r}: {error}") from None
+        self.commit(artifact)
+        return artifact
+
+    def load(self, name: str, version: int | None) -> Any:
+        versions = {each.version: each for each in self.versions(name)}
+        if not versions:
+            raise unknown_name("artifact", name, dict.fromkeys(each.name for each in self.all()), "The run has")
+        if version is not None and version not in versions:
+            raise KeyError(f"There is no version {version} of {name!r}. It has: {', '.join(map(str, versions))}.")
+        artifact = versions[max(versions) if version is None else version]
+        path = self.path(artifact)
+        if artifact.kind == "store":
+            return open_store(path)
+        if artifact.kind == "memmap":
+            return open_memmap(path).rename(name)
+        if artifact.kind == "figure":
+            png = path.read_bytes()
+            if not png.endswith(b"IEND\xaeB`\x82"):
+                raise StoreError(f"The file {path} is damaged. Restore it from a copy.")
+            return SavedFigure(png, path.with_suffix(".svg").read_text("utf-8"))
+        dataset = Contents.read(path).dataset()
+        if artifact.kind == "dataset":
+            return dataset
+        return next(iter(dataset.data_vars.values())).rename(dataset.attrs["array_name"])
+
+
+def _as_dataset(name: str, value: Any) -> tuple[str, xr.Dataset]:
+    if hasattr(value, "to_xarray"):  # a Generation, or one of pandas' tables
+        value = value.to_xarray()
+    if isinstance(value, xr.Dataset):
+        return "dataset", value
+    if not isinstance(value, xr.DataArray):
+        found = labelled(name, value)
+        value = xr.DataArray(xr.Variable(found.dims, found.values, fastpath=True), name=name)
+    key = _VALUES
+    while key in value.coords or key in value.dims:
+        key += "_"
+    return "array", value.to_dataset(name=key).assign_attrs(array_name=value.name)

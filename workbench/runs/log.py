@@ -1,0 +1,132 @@
+"""A run's log on disk: segments that are each a journal while they are written, and an HDF5 shard from then on.
+
+A segment is named `<session>-<number>`, where a session is the time from a start or a resume to a close or a kill.
+"""
+
+import json
+import threading
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ..store.single import Contents, Placed, write_single
+from .journal import read_lines
+from .values import decoded
+
+JOURNAL, SHARD = ".jsonl", ".h5"
+_SCALARS = {float: np.float64, int: np.int64, bool: np.bool_, str: object}
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The values of one name in one segment that have the same shape, dtype and labels, one a row."""
+
+    name: str
+    dims: tuple[str, ...]
+    labels: dict[str, list[Any]]
+    values: np.ndarray | Placed
+    lines: np.ndarray
+    steps: np.ndarray
+    times: np.ndarray
+    segment: tuple[int, int] = (0, 0)
+
+
+def segment_file(folder: Path, segment: tuple[int, int], suffix: str) -> Path:
+    return folder / f"{segment[0]:03d}-{segment[1]:06d}{suffix}"
+
+
+def segments_in(folder: Path) -> list[tuple[int, int]]:
+    files = (file for suffix in (JOURNAL, SHARD) for file in folder.glob(f"[0-9]*-[0-9]*{suffix}"))
+    parts = (file.stem.partition("-") for file in files)
+    return sorted({(int(first), int(second)) for first, _, second in parts if (first + second).isdigit()})
+
+
+class _Columns:
+    """A journal's lines, `[step, time, {name: value}]`, sorted into columns as far as they have been read."""
+
+    def __init__(self, file: Path) -> None:
+        self._file, self._offset = file, 0
+        self._steps: list[int] = []
+        self._times: list[float] = []
+        self._columns: dict[tuple[str, Any], tuple[list[int], list[Any]]] = defaultdict(lambda: ([], []))
+
+    def chunks(self) -> list[Chunk]:
+        lines, self._offset = read_lines(self._file, self._offset)
+        for number, (step, time, entries) in enumerate(lines, len(self._steps)):
+            self._steps.append(step)
+            self._times.append(time)
+            for name, value in entries.items():
+                kind: Any = type(value)
+                if kind is dict:
+                    kind, value = json.dumps(value | {"data": None}), decoded(value)
+                numbers, values = self._columns[name, kind]
+                numbers.append(number)
+                values.append(value)
+        steps, times, chunks = np.array(self._steps, np.int64), np.array(self._times), []
+        for (name, kind), (numbers, values) in self._columns.items():
+            form = {"dims": (), "labels": {}, "dtype": _SCALARS[kind]} if kind in _SCALARS else json.loads(kind)
+            at, stacked = np.array(numbers), np.array(values, form["dtype"])
+            chunks.append(Chunk(name, tuple(form["dims"]), form["labels"], stacked, at, steps[at], times[at]))
+        return chunks
+
+
+def seal(journal: Path) -> None:
+    """Turn a finished journal into a shard. Chunks that were logged together share their steps and times."""
+    variables, coords, groups = {}, {}, dict[bytes, int]()
+    for number, chunk in enumerate(_Columns(journal).chunks()):
+        group = groups.setdefault(chunk.lines.tobytes(), len(groups))
+        line = f"line{group}"
+        coords |= {line: (line, chunk.lines), f"step{group}": (line, chunk.steps), f"time{group}": (line, chunk.times)}
+        dims = [line, *(f"value{number}_dim{axis}" for axis in range(len(chunk.dims)))]
+        attrs = {"series": chunk.name, "dims": chunk.dims, "labels": chunk.labels}
+        variables[f"value{number}"] = xr.Variable(dims, chunk.values, attrs, fastpath=True)
+    if variables:
+        write_single(journal.with_suffix(SHARD), xr.Dataset(variables, coords))
+    journal.unlink()
+
+
+def _sealed_chunks(shard: Path) -> list[Chunk]:
+    contents, chunks = Contents.read(shard), []
+    along = {name: contents.arrays[name][...] for name in contents.coords}
+    for name, placed in contents.arrays.items():
+        if name not in along:
+            attrs, group = placed.attrs, placed.dims[0].removeprefix("line")
+            rows = (along[coord + group] for coord in ("line", "step", "time"))
+            chunks.append(Chunk(attrs["series"], tuple(attrs["dims"]), attrs["labels"], placed, *rows))
+    return chunks
+
+
+class LogReader:
+    """Follows a log, which may be growing. Each call reads only what is new."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._sealed: dict[tuple[int, int], list[Chunk]] = {}
+        self._open: dict[tuple[int, int], _Columns] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LogReader, (self.folder,)
+
+    def chunks(self) -> list[Chunk]:
+        with self._lock:
+            # A listing can miss a segment that is sealed just then, but two listings cannot.
+            segments = sorted({*segments_in(self.folder), *segments_in(self.folder)})
+            return [replace(chunk, segment=segment) for segment in segments for chunk in self._read(segment)]
+
+    def _read(self, segment: tuple[int, int]) -> list[Chunk]:
+        shard = segment_file(self.folder, segment, SHARD)
+        if segment not in self._sealed:
+            try:
+                if not shard.exists():
+                    return self._open.setdefault(segment, _Columns(shard.with_suffix(JOURNAL))).chunks()
+            except FileNotFoundError:  # sealed just now, or dropped because it was empty
+                if not shard.exists():
+                    return []
+            self._sealed[segment] = _sealed_chunks(shard)
+            self._open.pop(segment, None)
+        return self._sealed[segment]

@@ -1,0 +1,102 @@
+"""`run.json`: what a run is, and how it stands. Its writer holds a lock for as long as it lives."""
+
+import fcntl
+import json
+import platform
+import time
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ..store.errors import StoreError
+from ..store.manifest import FORMAT_VERSION, LOCK, check_version, write_atomically
+
+RECORD = "run.json"
+_FORMAT = "workbench-run"
+_LIBRARIES = ("precompute-workbench", "torch", "transformers", "numpy", "xarray")
+
+
+@dataclass
+class Record:
+    config: dict[str, Any]
+    repeat: int = 0
+    status: str = "running"
+    error: str | None = None
+    sessions: list[dict[str, Any]] = field(default_factory=list)  # each: started, ended, versions
+    step: int | None = None  # these two as of the last close, so that a listing reads no logs
+    last: dict[str, Any] | None = None
+    result: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Record":
+        file = folder / RECORD
+        try:
+            data = json.loads(file.read_bytes())
+            if data.pop("format") != _FORMAT:
+                raise ValueError
+            check_version(f"The run {folder}", data.pop("format_version"))
+            return cls(**data)
+        except (FileNotFoundError, NotADirectoryError):
+            raise FileNotFoundError(f"There is no run at {folder}. wb.list_runs(root) gives the paths.") from None
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise StoreError(f"The run is damaged: {file} cannot be read. Restore it from a copy.") from error
+
+    def write(self, folder: Path) -> None:
+        text = json.dumps({"format": _FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
+        write_atomically(folder / RECORD, [(0, memoryview(text.encode()))])
+
+    def begin(self) -> None:
+        self.status, self.error, self.step, self.last = "running", None, None, None
+        self.sessions.append({"started": now(), "ended": None, "versions": _versions()})
+
+
+def standing(folder: Path) -> Record:
+    """The record, with the status "killed" if its writer is gone and never said how it ended."""
+    record = Record.read(folder)
+    if record.status == "running" and (probe := _try_lock(folder, "rb", fcntl.LOCK_SH)) is not None:
+        with probe:
+            record = Record.read(folder)  # it may have ended in between
+        record.status = record.status.replace("running", "killed")
+    return record
+
+
+def lock(folder: Path) -> BinaryIO:
+    for _ in range(50):  # readers take it for a moment
+        if (held := _try_lock(folder, "ab", fcntl.LOCK_EX)) is not None:
+            return held
+        time.sleep(0.01)
+    raise StoreError(f"Another process is writing the run {folder}. Stop it, or leave out resume= for a new attempt.")
+
+
+def unlock(held: BinaryIO) -> None:
+    fcntl.flock(held, fcntl.LOCK_UN)  # closing is not enough: forked data loaders have the file open too
+    held.close()
+
+
+def _try_lock(folder: Path, mode: str, kind: int) -> Any:
+    file = folder / LOCK
+    stream = (file if mode == "ab" or file.exists() else folder / RECORD).open(mode)  # a copy may lack the lock
+    try:
+        fcntl.flock(stream, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        stream.close()
+        return None
+    return stream
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+@cache
+def _versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        try:
+            found[name] = version(name)
+        except PackageNotFoundError:
+            continue
+    return found

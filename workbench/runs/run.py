@@ -1,0 +1,206 @@
+"""A run that this process writes."""
+
+import itertools
+import operator
+import os
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from . import memmap
+from .config import as_dict, name_of, recorded
+from .credentials import HIDDEN, scrubbed
+from .log import LogReader
+from .record import Record
+from .saved import SavedRun, attempts_in
+from .writer import Writer
+
+if TYPE_CHECKING:
+    from transformers import TrainerCallback
+
+    from .watch import Watcher
+
+_writers: weakref.WeakValueDictionary[Path, Writer] = weakref.WeakValueDictionary()
+
+
+class Run(SavedRun):
+    """A place for all that comes of one config, named by it.
+
+        with Run({"model": "gpt2", "lr": 3e-4}) as run:
+            run.log(step, loss=0.7)
+            run.save("spectrum", array)
+
+    `config` is a dict, a dataclass or a transformers config. The same config again starts a new attempt. `resume=True`
+    reopens the latest, if there is one, and changes nothing in it until something is written. `repeat` tells apart
+    runs of one config that are meant to be several.
+    """
+
+    def __init__(
+        self, config: Any, root: str | os.PathLike[str] = "runs", resume: bool = False, *, repeat: int = 0
+    ) -> None:
+        self._secrets: list[str] = []
+        record = Record(recorded(own := as_dict(config), self._secrets), repeat)
+        home = Path(root).expanduser().resolve() / name_of(record.config)
+        earlier = (path for path in reversed(attempts_in(home) if resume else ()) if Record.read(path).repeat == repeat)
+        path = next(earlier, None)
+        self.is_resumed = path is not None
+        super().__init__(path or _new_attempt(home), record)
+        self.config = own
+        self.watched_steps: int | None = None
+        self._session: Writer | None = None
+        self._mapped: set[str] = set()
+        if not self.is_resumed:
+            self._begin(record)
+
+    def _begin(self, new: Record | None) -> Writer:
+        # A notebook's interrupted cell leaves its run open, and running the cell again resumes it.
+        if (earlier := _writers.get(self.path)) is not None:
+            with suppress(OSError):
+                earlier.close("interrupted")
+        self._session = _writers[self.path] = Writer(LogReader(self.reader.folder), new)
+        weakref.finalize(self, _close_at_last, self._session, self._secrets)
+        return self._session
+
+    @property
+    def writer(self) -> Writer:
+        writer = self._session or self._begin(None)
+        writer.check()
+        return writer
+
+    @property
+    def is_closed(self) -> bool:
+        return self._session is not None and self._session.is_closed
+
+    def log(self, /, step: int, *named: Mapping[str, Any], **values: Any) -> None:
+        """Keep a snapshot of numbers, texts and arrays: `run.log(step, {"train/loss": loss}, lr=lr)`."""
+        if not all(isinstance(each, Mapping) for each in named):
+            raise TypeError("Values need names: run.log(step, loss=0.7), or run.log(step, {'train/loss': 0.7}).")
+        try:
+            step = operator.index(step)
+        except TypeError:
+            raise TypeError(f"The first argument of run.log is the step, an integer, not {step!r:.80}.") from None
+        if abs(step) >= 2**62:
+            raise ValueError(f"The step {step} is too large.")
+        for each in named:
+            values = {**each, **values}
+        if values:
+            self.writer.log(step, values)
+
+    def save(self, name: str, value: Any) -> int:
+        """Keep an array, a Dataset, a generation or a figure as a new version of `name`, and return its number."""
+        with self.writer.mutex:
+            return self._artifacts.save(name, value).version
+
+    def store(self, name: str = "capture", resume: bool = False) -> Path:
+        """The path for a new version of a store, or for the latest: `capture(..., to=run.store("acts"))`."""
+        with self.writer.mutex:
+            stores = [each for each in self._artifacts.versions(name) if each.kind == "store"]
+            if not (resume and stores):
+                stores = [self._artifacts.planned(name, "store")]
+                self._artifacts.commit(stores[-1])
+            return self._artifacts.path(stores[-1])
+
+    def memmap(
+        self,
+        name: str,
+        shape: int | Sequence[int],
+        dims: Sequence[str] | None = None,
+        dtype: Any = "float32",
+        coords: Mapping[str, Any] | None = None,
+    ) -> memmap.Memmap:
+        """An array on disk to fill bit by bit. `load` gives NaN for what was never written.
+
+        In a resumed run, it starts with what the last one of this name and form holds.
+        """
+        form, artifacts = memmap.blank(name, shape, dims, dtype, coords), self._artifacts
+        with self.writer.mutex:
+            earlier = [artifacts.path(each) for each in artifacts.versions(name)[-1:] if each.kind == "memmap"]
+            file = next((file for file in earlier if name not in self._mapped and memmap.has_form(file, *form)), None)
+            if file is None or memmap.is_sealed(file):
+                artifact, start_from = artifacts.planned(name, "memmap"), file
+                memmap.create(file := artifacts.path(artifact), *form, start_from)
+                artifacts.commit(artifact)
+            self._mapped.add(name)
+            return self.writer.closing.enter_context(memmap.Memmap(name, file))
+
+    def watch(
+        self,
+        model: Any,
+        optimizer: Any,
+        pctx: Any = None,
+        every: int = 10,
+        *,
+        stats: bool | str | Iterable[str] = (),
+        histograms: bool = False,
+        start: int | None = None,
+    ) -> AbstractContextManager["Watcher"]:
+        """Inside the `with` block, record every `every`-th step of the optimizer.
+
+        That is what the hooks of `pctx`, which is attached, pass to `ctx.log`, and each layer's statistics for
+        `stats`: "activations", "weights", "gradients", a variable's name, or True for the first three. All steps are
+        checked for NaNs and infinities. `start` is the number of the first step, if the optimizer does not know it.
+        """
+        from .watch import Watcher
+
+        return Watcher(self, pctx, every, stats, histograms).watching(model, optimizer, start)
+
+    def callback(
+        self, pctx: Any = None, every: int = 10, *, stats: bool | str | Iterable[str] = (), histograms: bool = False
+    ) -> "TrainerCallback":
+        """`watch` for transformers' `Trainer(callbacks=[...])`. It also keeps what the Trainer logs."""
+        from .trainer import RunCallback
+        from .watch import Watcher
+
+        return RunCallback(Watcher(self, pctx, every, stats, histograms))
+
+    def close(self) -> None:
+        """Mark the run as finished, and seal its files. It can still be read."""
+        if self._session is not None:
+            self._session.close("finished")
+
+    def __enter__(self) -> Self:
+        self.writer.check()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        assert self._session is not None
+        try:
+            self._session.close(*_ending(error, self._secrets))
+        except OSError as failure:
+            if error is None:
+                raise
+            error.add_note(str(failure))
+
+
+def _new_attempt(home: Path) -> Path:
+    """Making a folder is atomic, so two processes never get the same."""
+    home.mkdir(parents=True, exist_ok=True)
+    first = 1 + max((int(each.name) for each in home.iterdir() if each.name.isdigit()), default=-1)
+    for number in itertools.count(first):
+        with suppress(FileExistsError):
+            (home / str(number)).mkdir()
+            break
+    return home / str(number)
+
+
+def _ending(error: BaseException | None, secrets: list[str]) -> tuple[str, str | None]:
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return "finished", None
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted", None
+    text = "".join(traceback.format_exception_only(error)).strip()
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
+        text = text.replace(secret, HIDDEN)
+    return "failed", scrubbed(text)
+
+
+def _close_at_last(writer: Writer, secrets: list[str]) -> None:
+    """For a run that nobody closed. Only the end of a script says how it went."""
+    is_script_end = not threading.main_thread().is_alive() and not hasattr(sys, "ps1")
+    writer.close(*_ending(getattr(sys, "last_value", None), secrets) if is_script_end else ("interrupted", None))

@@ -1,0 +1,109 @@
+"""Reading a run, from any process, while it is written or afterwards."""
+
+import html
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from .artifacts import Artifact, Artifacts
+from .config import flattened
+from .history import by_name, current, every_record, last_values, over_steps
+from .log import LogReader
+from .record import RECORD, Record, standing
+
+NON_FINITE = "non_finite"
+
+
+def open_run(path: str | os.PathLike[str]) -> "SavedRun":
+    """Read the run at a path that `list_runs` gives. The folder of a name means its latest attempt."""
+    folder = Path(path).expanduser().absolute()
+    return SavedRun([folder, *attempts_in(folder)][-1])
+
+
+def attempts_in(folder: Path) -> list[Path]:
+    found = (file.parent for file in folder.glob(f"[0-9]*/{RECORD}") if file.parent.name.isdigit())
+    return sorted(found, key=lambda each: int(each.name))
+
+
+class SavedRun:
+    """One attempt at one config. Each call shows it as it stands now."""
+
+    def __init__(self, path: Path, record: Record | None = None) -> None:
+        record = record or Record.read(path)
+        self.path, self.name = path, path.parent.name
+        self.attempt, self.repeat = int(path.name) if path.name.isdigit() else 0, record.repeat
+        self.config: dict[str, Any] = record.config
+        self.reader, self._artifacts = LogReader(path / "log"), Artifacts(path / "artifacts")
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}/{self.attempt}"
+
+    @property
+    def status(self) -> str:
+        """One of running, finished, failed, interrupted and killed."""
+        return standing(self.path).status
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """Status, times, library versions, last step and last values."""
+        record = standing(self.path)
+        step, last = last_values(self.reader.chunks()) if record.last is None else (record.step, record.last)
+        return {
+            "status": record.status,
+            "error": record.error,
+            "started": record.sessions[0]["started"],
+            "ended": record.sessions[-1]["ended"],
+            "versions": record.sessions[-1]["versions"],
+            "step": step,
+            "last": last | record.result,
+        }
+
+    @property
+    def series(self) -> dict[str, str]:
+        """The names in the log, each with what it holds: "number", "text" or "array"."""
+        firsts = {name: chunks[0] for name, chunks in by_name(self.reader.chunks()).items()}
+        return {k: "array" if c.dims else "text" if c.values.dtype == object else "number" for k, c in firsts.items()}
+
+    def history(self, names: str | Iterable[str] | None = None) -> xr.Dataset:
+        """What was logged, over the steps at which any of `names` was, with NaN in the gaps."""
+        return over_steps(current(self.reader.chunks(), names))
+
+    def records(self, name: str) -> xr.DataArray:
+        """Every value ever logged under a name, in order. `hidden` marks those that `history` leaves out."""
+        return every_record(self.reader.chunks(), name)
+
+    @property
+    def first_non_finite(self) -> dict[str, Any] | None:
+        """Where `watch` first met a NaN or an infinity: its `step`, `layer`, and the kind of values (`where`)."""
+        names = [f"{NON_FINITE}/layer", f"{NON_FINITE}/where"]
+        if names[0] not in self.series or not (marks := self.history(names)).sizes["step"]:
+            return None
+        layer, where = (marks[name].values[0] for name in names)
+        return {"step": int(marks["step"][0]), "layer": None if pd.isna(layer) else int(layer), "where": where}
+
+    @property
+    def artifacts(self) -> pd.DataFrame:
+        """A row for each version of each artifact."""
+        return pd.DataFrame(
+            map(asdict, self._artifacts.all()), columns=[f.name for f in fields(Artifact)], dtype=object
+        )
+
+    def load(self, name: str, version: int | None = None) -> Any:
+        """An artifact's latest version, or the one named. Arrays come back as lazy xarray objects."""
+        return self._artifacts.load(name, version)
+
+    def __repr__(self) -> str:
+        return f"<run {self.label}, {self.status}>"
+
+    def _repr_html_(self) -> str:
+        info = self.info
+        rows = [("status", info["status"]), ("step", info["step"]), *flattened(Record.read(self.path).config).items()]
+        cells = (f"<tr><th>{html.escape(key)}</th><td>{html.escape(str(value))}</td></tr>" for key, value in rows)
+        caption = f"<caption>{html.escape(self.label)}</caption>"
+        return f'<table class="tex2jax_ignore mathjax_ignore">{caption}{"".join(cells)}</table>'

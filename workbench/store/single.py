@@ -1,0 +1,153 @@
+"""Any one Dataset in one shard that describes itself, so that it comes back exactly, and lazily."""
+
+import json
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import xarray as xr
+
+from .errors import StoreError
+from .hdf5 import Column, Places, text_column, write_columns
+from .lazy import OuterArray, outer_index
+from .manifest import FORMAT_VERSION, check_version
+from .precision import presented_dtype, raw_dtype, widen
+from .schema import Field, plain_attrs
+from .text import ESCAPED, decode_chars, needs_escapes, unpack_table
+
+_CONTENTS = "workbench_contents"
+_TIME_UNITS = {"D": "days", "s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
+
+
+def write_single(file: Path, dataset: xr.Dataset, columns: Mapping[str, Column] | None = None) -> None:
+    """`columns` holds the stored form of those variables for which the caller has chosen it."""
+    stored, fields, described = dict(columns or {}), {}, {}
+    for name, variable in dataset.variables.items():
+        if not all(isinstance(each, str) for each in (name, *variable.dims)):
+            raise TypeError(f"Names and dims must be text, but {name!r} has the dims {variable.dims}.")
+        name, dims, attrs = str(name), list(map(str, variable.dims)), _checked(variable.attrs, name)
+        if name in dataset.dims and dims != [name]:
+            raise ValueError(f"{name!r} is both a dim and a variable with the dims {variable.dims}. Rename one.")
+        if name not in stored:
+            stored[name] = _column(name, variable.values)
+        dtype = variable.dtype
+        described[name] = {"dims": dims, "shape": variable.shape, "dtype": dtype.str, "attrs": attrs}
+        if dtype.kind in "mM" and (unit := _TIME_UNITS.get(np.datetime_data(dtype)[0])):  # for other readers
+            attrs = attrs | {"units": unit + " since 1970-01-01" * (dtype.kind == "M")}
+        fields[name] = Field(dims, dtype.name, name in dataset.coords, attrs)
+    attrs = _checked(dataset.attrs, "the Dataset")
+
+    def with_contents(places: Places) -> dict[str, Any]:
+        variables = {name: described[name] | {"place": places[name]} for name in described}
+        contents = {"variables": variables, "coords": list(dataset.coords), "attrs": attrs}
+        return attrs | {"format_version": FORMAT_VERSION, _CONTENTS: json.dumps(contents)}
+
+    write_columns(file, stored, fields, with_contents)
+
+
+def _checked(attrs: Mapping[Any, Any], owner: Hashable) -> dict[str, Any]:
+    plain = plain_attrs(attrs)
+    for name, value in plain.items():
+        try:
+            json.dumps(value)
+        except (TypeError, ValueError):
+            raise TypeError(f"The attribute {name!r} of {owner} is a {type(value).__name__}. Make it text.") from None
+    return plain
+
+
+def _column(name: str, values: np.ndarray) -> Column:
+    if values.dtype.kind in "biufc":
+        return Column(values.dtype.name, values.astype(values.dtype.newbyteorder("<"), copy=False))
+    if values.dtype.kind in "mM":
+        return Column("int64", values.view("<i8"))
+    texts = values.ravel().tolist()
+    # Text may have gaps, as in a history. The table form keeps them.
+    odd = [text for text in texts if not isinstance(text, str)]
+    if wrong := [x for x in odd if not (x is None or (isinstance(x, float) and math.isnan(x)))]:
+        remedy = " Reset the MultiIndex with reset_index." * isinstance(wrong[0], tuple)
+        raise TypeError(f"{name!r} holds {wrong[0]!r}; only numbers, times and text can be kept.{remedy}")
+    return text_column(values, bool(odd) or needs_escapes(texts))
+
+
+@dataclass(frozen=True)
+class Placed:
+    """An array where it lies in a file. The file is open only while it is read."""
+
+    file: Path
+    dims: list[str]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    attrs: dict[str, Any]
+    place: list[Any]
+
+    def mapped(self, mode: Any = "r") -> np.ndarray:
+        """The stored form."""
+        kind, offset, *extra = self.place
+        raw = {"chars": np.dtype("u1"), "table": np.dtype("<i4")}.get(kind) or raw_dtype(kind)
+        shape = (*self.shape, *extra) if kind == "chars" else self.shape
+        if not math.prod(shape):
+            return np.empty(shape, raw)
+        try:
+            return np.memmap(self.file, raw, mode, offset, (math.prod(shape),)).reshape(shape)
+        except (ValueError, FileNotFoundError) as error:
+            raise _damaged(self.file) from error
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        kind, _, *extra = self.place
+        stored = np.array(self.mapped()[index])
+        if kind == "chars":
+            texts = decode_chars(stored.reshape(-1, *extra)).reshape(stored.shape[:-1])
+        elif kind == "table":
+            table = unpack_table(np.fromfile(self.file, np.uint8, extra[1], offset=extra[0]).tobytes())
+            texts = table[stored.ravel()].reshape(stored.shape)
+        else:
+            return stored.view(self.dtype) if self.dtype.kind in "mM" else widen(stored, kind)
+        return texts.astype(self.dtype, copy=False)
+
+
+@dataclass(frozen=True)
+class Contents:
+    arrays: dict[str, Placed]
+    coords: list[str]
+    attrs: dict[str, Any]
+
+    @classmethod
+    def read(cls, file: Path) -> "Contents":
+        try:
+            with h5py.File(file, locking=False) as h5:
+                version, contents = h5.attrs["format_version"], json.loads(h5.attrs[_CONTENTS])
+        except (OSError, KeyError, ValueError) as error:
+            raise _damaged(file) from error
+        check_version(f"The file {file}", version)
+        arrays = {}
+        for name, v in contents["variables"].items():
+            kind = v["place"][0]
+            dtype = np.dtype(presented_dtype(kind) if "float" in kind else v["dtype"])
+            arrays[name] = Placed(file, v["dims"], tuple(v["shape"]), dtype, v["attrs"], v["place"])
+        return cls(arrays, contents["coords"], contents["attrs"])
+
+    def dataset(self) -> xr.Dataset:
+        variables = {}
+        for name, placed in self.arrays.items():
+            is_index = placed.dims == [name] or not placed.shape
+            data = placed[...] if is_index else _Lazy(placed).lazily()
+            encoding = dict(ESCAPED) if placed.place[0] == "table" else None
+            variables[name] = xr.Variable(placed.dims, data, placed.attrs, encoding, fastpath=True)
+        coords = {name: variables.pop(name) for name in self.coords}
+        return xr.Dataset(variables, coords, self.attrs)
+
+
+class _Lazy(OuterArray):
+    def __init__(self, placed: Placed) -> None:
+        self._placed, self.shape, self.dtype = placed, placed.shape, placed.dtype
+
+    def read(self, picks: list[np.ndarray]) -> np.ndarray:
+        return self._placed[outer_index(picks)]
+
+
+def _damaged(file: Path) -> StoreError:
+    return StoreError(f"The file {file} is {'damaged' if file.exists() else 'missing'}. Restore it from a copy.")
