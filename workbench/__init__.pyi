@@ -25,11 +25,13 @@ from .hooks.state import isolated as isolated
 from .loading import HookedOPTForCausalLM as HookedOPTForCausalLM
 from .loading import load as load
 from .loading import offload as offload
+from .runs.listing import find_runs as find_runs
 from .runs.listing import histories as histories
 from .runs.listing import list_runs as list_runs
 from .runs.run import Run as Run
 from .runs.saved import open_run as open_run
 from .runs.sweep import sweep as sweep
+from .store import list_stores as list_stores
 from .store import open_store as open_store
 from .store import shuffled_batches as shuffled_batches
 from .views import visualizer as visualizer

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokeni
 from transformers.utils import cached_file
 
 from .hooks.scope import accept_pctx
+from .progress import Progress
 from .weights.offload import compute_device, place_weights
 from .weights.skeleton import skeleton
 
@@ -33,7 +34,7 @@ def load(
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | None = None,
     memory: int | str | None = None,
-    progress: bool = True,
+    progress: Progress = True,
     **options: Any,
 ) -> Any:
     """A model from the hub, from a folder or in hand, with its `.tokenizer`, that takes `pctx=` in its calls.
@@ -80,7 +81,7 @@ def offload(
     memory: int | str | None = None,
     *,
     device: torch.device | str | None = None,
-    progress: bool = True,
+    progress: Progress = True,
 ) -> Any:
     """Cap the weights that a model holds on the compute device, and stream the rest as it runs. Returns the model.
 

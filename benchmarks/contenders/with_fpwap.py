@@ -9,7 +9,8 @@ from .on_disk import OnDisk
 class Contender(OnDisk):
     def capture(self, texts: list[str], layer: int, batch_size: int) -> np.ndarray:
         rows = self.tokenizer(texts)["input_ids"]
-        ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), True, padding_value=-1)
+        order = np.argsort(list(map(len, rows)))  # in any other order, its buckets come back shuffled
+        ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(rows[i]) for i in order], True, padding_value=-1)
         self.prepare(cold=True)
         sweep = Sweep(
             model=self.folder,
@@ -23,4 +24,5 @@ class Contender(OnDisk):
             apply_final_norm=False,
             progress=False,
         )
-        return sweep.run().activations(layer, "residual_post")[ids >= 0].numpy()
+        found = sweep.run().activations(layer, "residual_post")
+        return torch.cat([found[at, : len(row)] for at, row in zip(np.argsort(order), rows, strict=True)]).numpy()

@@ -180,9 +180,8 @@ def test_a_sweep_runs_only_the_tokens_and_layers_that_a_patch_reaches(llama, mon
     forward = kind.forward
     monkeypatch.setattr(kind, "forward", lambda self, x: counts.append(x.shape[:-1].numel()) or forward(self, x))
     wb.patch(llama, [3, 4, 5, 6, 7], [3, 4, 5, 9, 7], "pre_block", metric=wb.logit(1), layers=[0, 2])
-    assert (
-        sum(counts) == 2 * 5 * 4 + 2 * 4 + (2 + 1) * 2
-    )  # two whole runs; layer 0 differs at one token, layer 2 at two
+    # Two whole runs; layer 0 differs at one token, and layer 2 at two. The last MLP gets one token a run.
+    assert sum(counts) == 2 * (5 * 3 + 1) + (2 * 3 + 1) + (2 + 1) + (1 + 1)
 
 
 def test_attribution_is_the_gradient_times_the_change(family):

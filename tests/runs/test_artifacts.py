@@ -48,7 +48,9 @@ def test_a_dataset_comes_back_exactly(run):
         assert (plain["when"] == dataset["when"]).all()
 
 
-@given(arrays.arrays(st.sampled_from(["f4", ">f8", "i2", "u8", "?", "c8"]), arrays.array_shapes(min_dims=0, min_side=0)))
+@given(
+    arrays.arrays(st.sampled_from(["f4", ">f8", "i2", "u8", "?", "c8"]), arrays.array_shapes(min_dims=0, min_side=0))
+)
 def test_any_array_comes_back(run, array):
     run.save("x", array.T)
     np.testing.assert_array_equal(run.load("x"), array.T)

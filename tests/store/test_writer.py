@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from tests.store.pieces import ORIGIN, assert_same, make_pieces, write
-from workbench.store import StoreError, StoreWriter, concat, open_store, shard
+from workbench.store import StoreError, StoreWriter, concat, hdf5, open_store
 from workbench.store import writer as writer_module
 from workbench.store.manifest import write_atomically
 
@@ -34,7 +34,7 @@ def fill_disk_at(monkeypatch):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
         monkeypatch.setattr(
-            shard, "write_atomically", lambda file, parts: write_atomically(file, parts_until_full(file, parts))
+            hdf5, "write_atomically", lambda file, parts: write_atomically(file, parts_until_full(file, parts))
         )
 
     return fill

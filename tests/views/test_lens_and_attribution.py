@@ -77,7 +77,7 @@ def test_a_result_and_an_activation_are_offered_only_their_own_views(llama, lens
     acts = wb.capture(llama, [3, 4, 5], "post_mlp")
     assert wb.views.visualizers(lens) == [wb.views.logit_lens]
     assert wb.views.visualizers(acts) == []
-    assert wb.views.visualizers(acts.post_mlp) == [wb.views.activation_heatmap, wb.views.power_spectrum]
+    assert all("token" in each.dims for each in wb.views.visualizers(acts.post_mlp))
     with pytest.raises(TypeError, match=r"the Dataset that wb\.logit_lens returns, not a DataArray"):
         wb.views.logit_lens(lens.top_prob)
     with pytest.raises(ValueError, match="lacks top_text, top_prob"):

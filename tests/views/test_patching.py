@@ -107,6 +107,6 @@ def test_draws_what_patch_and_path_patch_return(llama):
         wb.patch(llama, *pairs, "attn_weighted_values", ["head", "position"], metric=metric),
         wb.path_patch(llama, *pairs, metric=metric),
     ):
-        assert wb.views.visualizers(result) == [wb.views.patching_effect]
+        assert wb.views.visualizers(result) == [wb.views.array_heatmap, wb.views.line_plot, wb.views.patching_effect]
         expected = np.nanmean(result.values - result.corrupt.values, -1)
         np.testing.assert_allclose(drawn(wb.views.patching_effect(result)), expected, atol=1e-7)

@@ -24,9 +24,16 @@ def names(array):
 
 
 def test_lists_the_visualizers_that_fit():
-    assert names(zeros(layer=2, token=5, hidden=3)) == ["activation_heatmap", "power_spectrum"]
+    assert names(zeros(layer=2, token=5, hidden=3)) == [
+        "activation_heatmap",
+        "power_spectrum",
+        "token_values",
+        "token_norms",
+        "top_tokens",
+    ]
     assert "attention_pattern" in names(zeros(layer=2, token=5, head=3, key=5))
-    assert names(zeros(token=5)) == []
+    assert names(zeros(token=5)) == ["token_values", "top_tokens"]
+    assert names(zeros(a=2, b=3)) == ["array_heatmap", "line_plot"]
 
 
 def test_dims_left_over_are_the_ones_to_pick():
@@ -56,7 +63,7 @@ def test_running_a_cell_again_replaces_the_visualizer():
         def spectrum(array):
             return Figure()
 
-    assert wb.views.visualizers(zeros(frequency=3)) == [spectrum]
+    assert wb.views.visualizers(zeros(frequency=3)) == [wb.views.line_plot, spectrum]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +87,7 @@ def test_a_badly_written_visualizer_is_explained():
     with pytest.raises(TypeError, match="list of dim names"):
         wb.visualizer(dims="token")
     with pytest.raises(ValueError, match="each dim once"):
-        wb.visualizer(dims=["*", "*"])
+        wb.visualizer(dims=["token", "token"])
     with pytest.raises(TypeError, match="must return a matplotlib Figure"):
         wb.visualizer(dims=["token"])(lambda array: None)(zeros(token=2))
 

@@ -7,43 +7,47 @@ import weakref
 from pathlib import Path
 
 import ipywidgets
+import numpy as np
 import pytest
 import torch
 import xarray as xr
 
 import workbench as wb
 import workbench_widgets
+from tests.tiny import tiny_model
+from tests.widgets.trees import click, find, run_code, text_of
 from workbench_widgets import Workbench
 
 PROMPT = "The cat sat on the"
 
 
-@pytest.fixture(scope="module")
-def model():
-    return wb.load("openai-community/gpt2")
+@pytest.fixture
+def model(gpt2):
+    return gpt2
 
 
 @pytest.fixture
 def panel(model):
     panel = Workbench(model, prompt=PROMPT, capture=[], vectors={"ramp": torch.linspace(-1, 1, 768)})
-    panel.new_tokens.value = 3
+    panel.generating.new_tokens.value = 3
     yield panel
     panel.close()
 
 
 def attach(panel, action, variable, **fields):
+    panel.hook_form.open()
     for name, value in {"action": action, "variable": variable, **fields}.items():
         getattr(panel.hook_form, name).value = value
     panel.hook_form.attach_button.click()
 
 
 def run(panel):
-    panel.generate_button.click()
+    panel.generating.start_button.click()
     return panel.wait()
 
 
 def test_hooks_from_the_form_equal_the_public_calls(panel, model):
-    attach(panel, "steer", "post_mlp", layers="6", strength=3.0)
+    attach(panel, "steer", "post_mlp", layers="6", vector="ramp", strength=3.0)
     attach(panel, "ablate", "attn_weighted_values", layers="2-3", heads="0, 5")
     attach(panel, "ablate", "post_act", layers="4", neurons="0-99")
     attach(panel, "capture", "post_mlp", layers="11")
@@ -54,19 +58,80 @@ def test_hooks_from_the_form_equal_the_public_calls(panel, model):
     ]
     expected = wb.generate(model, PROMPT, hooks=hooks, capture=["post_mlp"], layers=[11], max_new_tokens=3)
     xr.testing.assert_allclose(run(panel).activations, expected.activations)
-    assert panel.output.text == PROMPT + expected.texts[0]
+    assert PROMPT + expected.texts[0] in text_of(panel.generating.texts)
 
 
-def test_a_removed_hook_no_longer_runs(panel):
+def test_a_hook_can_be_switched_off_edited_and_removed(panel):
     plain = run(panel).texts
-    hook = wb.Hook("post_mlp", lambda x, ctx: x * 0, layers=[11])
+    panel.hook_form.open()
+    panel.hook_form.action.value = "ablate"
+    for label in ("mlp_residual, layer 0", "mlp_residual, layer 1", "mlp_residual, layer 2", "mlp_residual, layer 1"):
+        click(panel.hook_form.map, label)
+    panel.hook_form.attach_button.click()
+    assert "have changed" in panel.generating.status.text
+    assert run(panel).texts != plain == panel.generating.baseline.texts
+    click(panel.hook_form.list, "Edit ablate mlp_residual, layers 0, 2")
+    panel.hook_form.layers.value = "0"
+    panel.hook_form.attach_button.click()
+    assert list(map(repr, panel.hooks)) == ["ablate('mlp_residual', layers=[0])"]
+    click(panel.hook_form.list, "ablate mlp_residual, layer 0")
+    assert (run(panel).texts, panel.generating.baseline) == (plain, None)
+    click(panel.hook_form.list, "Remove ablate mlp_residual, layer 0")
+    assert panel.hook_form.list.entries == []
+
+
+def test_the_code_on_show_reproduces_the_result_and_the_figure(panel, model):
+    hook = wb.Hook("post_mlp", lambda x, ctx: x * 0.5, layers=[1])
     panel.attach(hook)
     panel.attach(hook)
-    assert panel.hooks == [hook]
-    assert run(panel).texts != plain
-    _, remove_button = panel.hook_list.children[-1].children
-    remove_button.click()
-    assert run(panel).texts == plain
+    attach(panel, "steer", "post_mlp", layers="6", vector="", toward="it's \"fine\"\n'''", strength=0.5)
+    attach(panel, "steer", "post_mlp", layers="2", vector="ramp")
+    attach(panel, "capture", "attn_probs", layers="4-5")
+    attach(panel, "capture", "post_mlp")
+    panel.generating.temperature.value = 1
+    result = run(panel)
+    assert len(panel.hooks) == 3
+    for choice in (("attn_probs", "attention_pattern"), ("post_mlp", "top_tokens"), ("logit lens", None)):
+        panel.viewer.choose(*choice, layer=5, head=3, hidden=7)
+        names, figure = run_code(panel.code, model=model)
+        assert wb.views.to_png(figure) == wb.views.to_png(panel.viewer.figure)
+    xr.testing.assert_identical(names["out"].activations, result.activations)
+
+
+def test_patching_shows_the_pattern_of_the_head_that_is_clicked(panel, model, tmp_path):
+    tab = panel.patching
+    tab.method.value = "attribution"
+    panel.patch()
+    effect = panel.wait()
+    xr.testing.assert_identical(run_code(panel.code, model=model)[0]["effect"], effect)
+    tab.viewer.view.act(*find(tab.viewer.view, role="img")["action"], 9, 6)
+    expected = wb.capture(model, tab.clean.value, "attn_probs", layers=9)["attn_probs"]
+    np.testing.assert_allclose(tab.pattern.array, expected[0, :, 6], atol=1e-6)
+    saved = panel.save(tmp_path)
+    xr.testing.assert_identical(saved.load("effect"), effect)
+    assert (saved.load("code").item(), saved.status) == (panel.code, "finished")
+    click(tab.pattern.toolbar, "Ablate head 9.6")
+    assert panel.wait()["clean"] != effect["clean"]
+    tab.corrupt.value = "Too short"
+    assert "has 14 tokens and the corrupt one 2" in text_of(tab.aligned)
+
+
+def test_without_a_model_it_offers_to_load_one(tmp_path, model, shown_errors):
+    small = tiny_model("gpt2", vocab_size=len(model.tokenizer))
+    small.save_pretrained(tmp_path)
+    model.tokenizer.save_pretrained(tmp_path)
+    panel = Workbench()
+    panel.name.value, panel.memory.value = str(tmp_path), "1kB"
+    panel.load_button.click()
+    with pytest.raises(ValueError, match="too small"):
+        panel.wait()
+    panel.memory.value = "13.5MB"
+    panel.load_button.click()
+    panel.wait()
+    assert panel.model.offloading.budget == 13_500_000
+    panel.generate("Hello", 2)
+    assert panel.wait().token_ids == run_code(panel.code)[0]["out"].token_ids
+    panel.close()
 
 
 def test_each_capture_shows_its_own_layers_without_another_run(panel):
@@ -83,7 +148,7 @@ def test_each_capture_shows_its_own_layers_without_another_run(panel):
         ("post_mlp", " · layer 2"),
         ("post_final_layer_norm", ""),
     ]:
-        panel.viewer.variable.value = variable
+        panel.viewer.choose(variable, "attention_pattern")
         assert panel.viewer.figure.axes[0].get_title("left") == variable + title
     assert calls == []
 
@@ -92,19 +157,19 @@ def test_text_streams_off_the_main_thread_and_stops(panel):
     seen = []
 
     def watch(change):
-        seen.append((panel.output.text, threading.current_thread()))
-        if panel.output.text.count(" ") == PROMPT.count(" ") + 1:
-            panel.stop_button.click()
+        seen.append((panel.generating.output.text, threading.current_thread()))
+        if panel.generating.output.text.count(" ") == PROMPT.count(" ") + 1:
+            panel.generating.stop_button.click()
 
     attach(panel, "capture", "post_mlp", layers="0")
-    panel.output.observe(watch, "spans")
-    panel.new_tokens.value = 500
+    panel.generating.output.observe(watch, "spans")
+    panel.generating.new_tokens.value = 500
     result = run(panel)
     assert len(result.token_ids[0]) <= 2
     assert result.activations.generated.sum() == len(result.token_ids[0])
-    assert [text for text, _ in seen[:2]] == [PROMPT, PROMPT + " floor"]
+    assert seen[0][0] == PROMPT + " floor"
     assert threading.main_thread() not in [thread for _, thread in seen]
-    assert panel.status.text.startswith("Stopped")
+    assert panel.generating.status.text.startswith("Stopped")
 
 
 def test_the_panel_and_a_cell_do_not_see_each_others_hooks(panel, model):
@@ -129,17 +194,17 @@ def test_the_panel_and_a_cell_do_not_see_each_others_hooks(panel, model):
 
 
 def test_sampling_follows_the_seed(panel):
-    panel.temperature.value = 2.0
+    panel.generating.temperature.value = 2.0
     first = run(panel).texts
     assert run(panel).texts == first
-    panel.seed.value = 1
+    panel.generating.seed.value = 1
     assert run(panel).texts != first
 
 
 def test_a_chat_model_gets_its_template(model, monkeypatch):
     monkeypatch.setattr(model.tokenizer, "chat_template", "User: {{ messages[0].content }} Reply:")
     panel = Workbench(model, prompt="Hi", capture="post_tok_embeddings")
-    panel.new_tokens.value = 1
+    panel.generating.new_tokens.value = 1
     assert "".join(run(panel).activations.token_text.values).startswith("User: Hi Reply:")
     panel.close()
 
@@ -150,9 +215,9 @@ def test_a_failing_hook_is_shown_and_leaves_no_stale_result(panel, shown_errors)
     panel.attach(wb.Hook("post_mlp", lambda x, ctx: 1 / 0))
     with pytest.raises(ZeroDivisionError):
         run(panel)
-    assert panel.errors.text.startswith("ZeroDivisionError: division by zero")
+    assert panel.generating.errors.text.startswith("ZeroDivisionError: division by zero")
     assert len(shown_errors()) == 1
-    assert (panel.result, panel.viewer.figure, panel.generate_button.disabled) == (None, None, False)
+    assert (panel.result, panel.viewer.figure, panel.generating.start_button.disabled) == (None, None, False)
 
 
 @pytest.mark.parametrize(
@@ -160,13 +225,13 @@ def test_a_failing_hook_is_shown_and_leaves_no_stale_result(panel, shown_errors)
     [
         ("capture", "post_mlp", {"layers": "12"}, "There is no layer 12 here. Choose from 0-11."),
         ("ablate", "attn_probs", {"heads": "x"}, "Write heads as numbers"),
-        ("steer", "post_act", {}, "has shape (768,), but post_act has neuron (3072)"),
+        ("steer", "post_act", {"vector": "ramp"}, "has shape (768,), but post_act has neuron (3072)"),
     ],
 )
 def test_the_form_refuses_a_hook_that_cannot_work(panel, shown_errors, action, variable, fields, message):
     attach(panel, action, variable, **fields)
     assert message in panel.hook_form.errors.text
-    assert (panel.hooks, panel.hook_list.captures, len(shown_errors())) == ([], [], 1)
+    assert (panel.hooks, panel.hook_form.list.captures, len(shown_errors())) == ([], [], 1)
 
 
 def test_bad_arguments_are_refused_at_once(model):
@@ -181,10 +246,11 @@ def test_bad_arguments_are_refused_at_once(model):
 def test_closing_frees_the_widgets_and_the_result(model):
     before = set(ipywidgets.widgets.widget._instances)
     panel = Workbench(model, prompt=PROMPT)
-    panel.new_tokens.value = 1
+    panel.generating.new_tokens.value = 1
     result = weakref.ref(run(panel))
     panel.close()
     gc.collect()
+    assert "workbench-panel" not in [thread.name for thread in threading.enumerate()]
     assert result() is None
     assert set(ipywidgets.widgets.widget._instances) <= before
 

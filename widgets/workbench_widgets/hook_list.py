@@ -1,64 +1,106 @@
-"""The hooks that a panel runs with, each shown with a button that removes it."""
+"""The hooks that a panel runs with. Each can be switched off, edited and removed."""
 
 import textwrap
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
-import ipywidgets
+from .calls import Call, Given
+from .markup import Markup, Node, button, node
+from .numbers import format_numbers
+from .parts import ErrorBox
 
-import workbench as wb
 
-from .parts import PlainText, close_all, set_visible
+@dataclass(eq=False)
+class Entry:
+    """`call` makes the hook, and is None for a capture. `form` has the values of the form that made it."""
 
-
-@dataclass(frozen=True)
-class Capture:
-    """A variable to record, in these layers (None: all that have it)."""
-
+    action: str
     variable: str
-    layers: tuple[int, ...] | None = None
+    layers: tuple[int, ...] | None
+    call: Call | Given | None = None
+    detail: str = ""
+    form: dict[str, Any] | None = field(default_factory=dict)
+    is_on: bool = True
 
-    def __repr__(self) -> str:
-        return f"capture({self.variable!r}" + (")" if self.layers is None else f", layers={list(self.layers)})")
+    @property
+    def label(self) -> str:
+        layers = self.layers and f"layer{'s' * (len(self.layers) > 1)} {format_numbers(sorted(self.layers))}"
+        whole = ", ".join(filter(None, [f"{self.action} {self.variable}", layers, self.detail]))
+        return textwrap.shorten(whole, 110, placeholder=" …")
 
 
-class HookList(ipywidgets.HBox):
+class HookList(Markup):
     """Edits in the order in which they apply, and captures."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._chips: list[tuple[wb.Hook | Capture, ipywidgets.HBox]] = []
-        self._none = PlainText("No hooks are attached, so the model runs as it is.", "wb-muted")
-        self.add_class("wb-row")
+    def __init__(
+        self, errors: ErrorBox, on_change: Callable[[], None], on_edit: Callable[[Entry | None], None]
+    ) -> None:
+        super().__init__(errors, switch=self._switch, remove=self._remove, edit=self._edit, add=lambda: on_edit(None))
+        self.entries: list[Entry] = []
+        self._on_change, self._on_edit = on_change, on_edit
         self._show()
 
     @property
-    def edits(self) -> list["wb.Hook"]:
-        return [entry for entry, _ in self._chips if not isinstance(entry, Capture)]
+    def edits(self) -> list[Call | Given]:
+        return [entry.call for entry in self.entries if entry.is_on and entry.call is not None]
 
     @property
-    def captures(self) -> list[Capture]:
-        return [entry for entry, _ in self._chips if isinstance(entry, Capture)]
+    def edit_labels(self) -> list[str]:
+        return [entry.label for entry in self.entries if entry.is_on and entry.call is not None]
 
-    def add(self, entry: "wb.Hook | Capture") -> None:
-        """List `entry`, once. A capture replaces an earlier one of its variable."""
-        if isinstance(entry, Capture):
-            for earlier in self.captures:
-                if earlier.variable == entry.variable:
-                    self.remove(earlier)
-        elif any(entry is edit for edit in self.edits):
-            return
-        label = textwrap.shorten(repr(entry), 120, placeholder=" …")  # it may list thousands of neurons
-        button = ipywidgets.Button(description="✕", tooltip=f"Remove {label}")
-        button.on_click(lambda _: self.remove(entry))
-        self._chips.append((entry, ipywidgets.HBox([PlainText(label), button]).add_class("wb-hook")))
-        self._show()
+    @property
+    def captures(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.is_on and entry.call is None]
 
-    def remove(self, entry: "wb.Hook | Capture") -> None:
-        removed = [chip for listed, chip in self._chips if listed is entry]
-        self._chips = [(listed, chip) for listed, chip in self._chips if listed is not entry]
+    def add(self, entry: Entry, replacing: Entry | None = None) -> None:
+        """List it once. A capture replaces an earlier one of its variable."""
+        for other in self.entries:
+            if other is not replacing and (_identity(other) == _identity(entry)):
+                self.entries, replacing = [each for each in self.entries if each is not replacing], other
+        if replacing in self.entries:
+            self.entries[self.entries.index(replacing)] = entry
+        else:
+            self.entries.append(entry)
+        self._changed()
+
+    def _find(self, key: str) -> list[Entry]:
+        """A second click may come before the browser has seen the first."""
+        return [entry for entry in self.entries if str(id(entry)) == key]
+
+    def _switch(self, key: str) -> None:
+        for entry in self._find(key):
+            entry.is_on = not entry.is_on
+        self._changed()
+
+    def _remove(self, key: str) -> None:
+        self.entries = [entry for entry in self.entries if entry not in self._find(key)]
+        self._changed()
+
+    def _edit(self, key: str) -> None:
+        for entry in self._find(key):
+            self._on_edit(entry)
+
+    def _changed(self) -> None:
         self._show()
-        close_all(*removed)
+        self._on_change()
 
     def _show(self) -> None:
-        set_visible(self._none, not self._chips)
-        self.children = [self._none, *(chip for _, chip in self._chips)]
+        none = None if self.entries else node("span.wb-muted", "None, so the model runs as it is.")
+        adding = button("+ Add a hook", "add")
+        self.show(node("div.wb-wrap", node("span.wb-strong", "Hooks"), none, *map(_chip, self.entries), adding))
+
+
+def _identity(entry: Entry) -> Any:
+    if entry.call is None:
+        return entry.variable
+    return id(entry.call.value) if isinstance(entry.call, Given) else repr(entry.call)
+
+
+def _chip(entry: Entry) -> Node:
+    key, label = str(id(entry)), entry.label
+    switch = node("input", type="checkbox", checked=entry.is_on, action=["switch", key], aria_label=label)
+    edit = None if entry.form is None else button("✎", "edit", key, aria_label=f"Edit {label}", tip="Edit")
+    remove = button("✕", "remove", key, aria_label=f"Remove {label}", tip="Remove")
+    kind = "span.wb-hook" + ".wb-edit" * (entry.call is not None) + ".wb-off" * (not entry.is_on)
+    return node(kind, switch, node("span", label), edit, remove)

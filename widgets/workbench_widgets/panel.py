@@ -1,190 +1,219 @@
-"""The Workbench panel: it lays the parts out, and runs a generation on a thread of its own."""
+"""The Workbench panel: it loads a model if it has none, and lays out the hooks and the two tabs."""
 
-import threading
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import ipywidgets
-import xarray as xr
 
 import workbench as wb
 
-from .hook_form import HookForm
-from .hook_list import Capture, HookList
-from .parts import ErrorBox, PlainText, close_all, field, row, section, set_visible
-from .streaming import stream
-from .viewer import Viewer
+from .background import Worker
+from .calls import Call, Given, evaluated, notebook_names
+from .generating import Generating
+from .hook_form import HookForm, ablation_of
+from .hook_list import Entry
+from .markup import Markup, button, node
+from .parts import ErrorBox, Part, PlainText, Title, close_all, field, row, section, set_visible
+from .patching import Patching
+from .tab import Bench, Tab
 
 _CAPTURED_AT_FIRST = ("attn_probs", "post_mlp")
+_PROMPT = "Pack: lamp, fig, rope, drum, wool, ink. Pack: lamp, fig,"  # it repeats itself, as induction heads need
+_MODELS = (
+    "openai-community/gpt2",
+    "openai-community/gpt2-medium",
+    "EleutherAI/pythia-70m",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+)
 
 
-class Workbench(ipywidgets.VBox):
-    """Type a prompt, attach hooks, generate, and look inside the model.
+class Workbench(Part):
+    """Attach hooks, generate, patch, and look inside the model.
 
-        panel = Workbench(model, hooks=[wb.Hook("post_mlp", fn)], vectors={"cheerful": direction})
-        panel.result   # the latest wb.Generation, or None
+        panel = Workbench(model)    # or Workbench(), which offers to load one
+        panel.result                # the latest wb.Generation; panel.effect is the latest sweep
 
-    `hooks` and `capture` are attached from the start; by default attn_probs and post_mlp are captured. `vectors`
-    names the directions that the form offers for steering. The panel runs with its own hooks only, and they never
-    reach a cell that uses the model meanwhile.
+    `hooks` and `capture` are attached from the start; by default attn_probs and post_mlp are captured. `vectors` names
+    directions to steer with, besides those in the notebook. `run` is the Run to save results in, or the root of a new
+    one for each. The panel runs with its own hooks only, and they never reach a cell that uses the model meanwhile.
     """
+
+    generating: Generating
+    patching: Patching
+    hook_form: HookForm
 
     def __init__(
         self,
-        model: Any,
+        model: Any = None,
         *,
-        prompt: str = "",
+        prompt: str = _PROMPT,
         hooks: Iterable["wb.Hook"] = (),
         capture: str | Iterable[str] | None = None,
         vectors: Mapping[str, Any] | None = None,
+        run: "wb.Run | str | os.PathLike[str]" = "runs",
     ) -> None:
         super().__init__()
-        self.result: wb.Generation | None = None
-        self._worker: threading.Thread | None = None
-        self._stop = threading.Event()
-        if getattr(model, "tokenizer", None) is None:
+        if model is not None and getattr(model, "tokenizer", None) is None:
             raise ValueError("The panel needs a model with a tokenizer: Workbench(wb.load(name_or_model)).")
         if not isinstance(vectors, Mapping | None):
             raise TypeError('vectors maps names to vectors, as in vectors={"cheerful": direction}.')
-        self.model = model
-        self._description = wb.describe(model)
-
-        self.hook_list = HookList()
-        self.hook_form = HookForm(self._description, vectors or {}, self.hook_list.add)
-        if capture is None:
-            capture = [name for name in _CAPTURED_AT_FIRST if name in self._description.variables]
-        for variable in [capture] if isinstance(capture, str) else capture:
-            is_variable = variable.upper() in wb.HookVariableNames.__members__  # else it is a module's path
-            self.hook_list.add(Capture(variable.lower() if is_variable else variable))
-        for hook in hooks:
-            self.attach(hook)
-
-        self.prompt = ipywidgets.Textarea(prompt, placeholder="Type a prompt", rows=2).add_class("wb-prompt")
-        self.new_tokens = field(ipywidgets.BoundedIntText(20, min=1, max=100_000, description="New tokens"), 95)
-        self.temperature = field(ipywidgets.BoundedFloatText(0, max=5, step=0.1, description="Temperature"), 95)
-        self.temperature.tooltip = "At 0 the model always takes the likeliest token"
-        self.seed = field(ipywidgets.BoundedIntText(0, max=2**31 - 1, description="Seed"), 95)
-        has_template = bool(model.tokenizer.chat_template)
-        self.chat = ipywidgets.Checkbox(has_template, description="Chat template", indent=False)
-        set_visible(self.chat, has_template)
-        self.generate_button = ipywidgets.Button(description="Generate", button_style="primary")
-        self.stop_button = ipywidgets.Button(description="Stop", disabled=True)
-        self.generate_button.on_click(lambda _: self.generate())
-        self.stop_button.on_click(lambda _: self.stop())
-        self.status = PlainText(style="wb-status", role="status")
-        self.output = PlainText(style="wb-output")
-        self.errors = ErrorBox()
-        self.viewer = Viewer("Press Generate, and the captured activations appear here.")
-
-        title = PlainText(style="wb-title")
-        title.spans = [("Workbench  ", "wb-strong"), (model.name_or_path or type(model).__name__, "wb-muted")]
-        settings = [self.new_tokens, self.temperature, self.seed, self.chat]
-        controls = row(*settings, self.generate_button, self.stop_button, self.status)
-        self.children = [
-            title,
-            section("Hooks", self.hook_list, self.hook_form),
-            section("Prompt", self.prompt, controls, self.errors, self.output),
-            section("Activations", self.viewer),
-        ]
+        self.model, self._tab = model, ""
+        self._start = prompt, list(map(_entry_of, hooks)), capture, vectors or {}, run
+        self._title, self.errors = Title("Workbench"), ErrorBox()
+        self._worker = Worker(self.errors)
         self.add_class("wb-panel")
+        if model is None:
+            self._offer_to_load()
+        else:
+            self._lay_out(Given(model, None if notebook_names() else "model"), "")
+
+    @property
+    def result(self) -> "wb.Generation | None":
+        return self.generating.result if self._tab else None
+
+    @property
+    def effect(self) -> Any:
+        return self.patching.result if self._tab else None
+
+    @property
+    def tab(self) -> Tab:
+        """The one on show."""
+        if not self._tab:
+            raise ValueError("The panel has no model yet. Press Load, or pass one: Workbench(wb.load(name)).")
+        return self.generating if self._tab == "Generate" else self.patching
+
+    @property
+    def viewer(self) -> Any:
+        return self.tab.viewer
+
+    @property
+    def code(self) -> str:
+        """Python that reproduces the result and the figure on show."""
+        self.viewer.wait()
+        return self.tab.code
 
     @property
     def hooks(self) -> list["wb.Hook"]:
-        """The attached edits, ready for `wb.generate(..., hooks=)`."""
-        return self.hook_list.edits
+        """The edits that are switched on, ready for `wb.generate(..., hooks=)`."""
+        with wb.isolated():
+            return evaluated(self.tab.bench.hooks.edits)
 
     def attach(self, hook: "wb.Hook") -> None:
-        """Add a hook from the notebook to the list. It applies from the next generation on."""
-        if not isinstance(hook, wb.Hook):
-            raise TypeError(f"Expected a Hook, as in wb.Hook('post_mlp', fn), but got a {type(hook).__name__}.")
-        self.hook_list.add(hook)
+        """Add a hook from the notebook to the list."""
+        self.tab.bench.hooks.add(_entry_of(hook))
 
-    def generate(self) -> None:
-        """Press Generate: start in the background, unless a generation is under way."""
-        if self.generate_button.disabled:
-            return
-        options: dict[str, Any] = {"hooks": self.hooks, "max_new_tokens": self.new_tokens.value, "do_sample": False}
-        if self.temperature.value > 0:
-            options.update(do_sample=True, temperature=self.temperature.value, seed=self.seed.value)
-        self._stop.clear()
-        self._set_running(True)
-        arguments = (self.prompt.value, self.chat.value, self.hook_list.captures, options)
-        self._worker = threading.Thread(target=self._run, args=arguments, name="workbench-panel", daemon=True)
-        self._worker.start()
+    def generate(self, prompt: str | None = None, new_tokens: int | None = None) -> None:
+        """Press Generate. It works in the background."""
+        self.show_tab("Generate")
+        for control, value in ((self.generating.prompt, prompt), (self.generating.new_tokens, new_tokens)):
+            control.value = control.value if value is None else value
+        self.generating.start()
+
+    def patch(self) -> None:
+        """Press Patch. It works in the background."""
+        self.show_tab("Patching")
+        self.patching.start()
 
     def stop(self) -> None:
-        """Press Stop: end after the token under way, and keep the text and activations so far."""
-        self._stop.set()
+        self.tab.stop()
 
-    def wait(self) -> "wb.Generation | None":
-        """Block until the generation is done and drawn, and return `result`. An error on show is raised here."""
-        if self._worker is not None:
-            self._worker.join()
-        for box in (self.errors, self.viewer.errors, self.hook_form.errors):
+    def wait(self) -> Any:
+        """Block until the tab on show is done, and return its result. An error on show is raised here."""
+        self._worker.wait()
+        for box in (self.errors, self.hook_form.errors if self._tab else self.errors):
             if box.error is not None:
                 raise box.error
-        return self.result
+        return self.tab.wait() if self._tab else None
+
+    def save(self, run: "wb.Run | str | os.PathLike[str] | None" = None) -> "wb.Run":
+        """Keep the result on show, its code and its figure in a run, and return that."""
+        self.wait()
+        return self.tab.save(run)
+
+    def show_tab(self, name: str) -> None:
+        self._tab = self._tab and name
+        shown, tabs = self.tab, {"Generate": self.generating, "Patching": self.patching}
+        for tab in tabs.values():
+            set_visible(tab, tab is shown)
+        buttons = (button(each, "tab", each, style="wb-tab", role="tab", aria_selected=each == name) for each in tabs)
+        self._tabs.show(node("div.wb-tabs", *buttons, role="tablist"))
 
     def close(self) -> None:
-        """Stop any generation, and free the result and the widgets."""
-        self.stop()
-        if self._worker is not None and self._worker is not threading.current_thread():
-            self._worker.join()
-        if self.children and self.comm is not None:
-            self.result = None
-            self.viewer.show({})
-        close_all(self)
+        """Stop any work, and free the results and the widgets."""
+        if hasattr(self, "_worker"):
+            self._worker.close()
+        super().close()
+        for name in ("generating", "patching", "hook_form", "_start"):
+            vars(self).pop(name, None)
+        self.model, self._tab = None, ""
 
-    def _set_running(self, running: bool) -> None:
-        self.stop_button.disabled = not running
-        self.generate_button.disabled = running
+    def _offer_to_load(self) -> None:
+        name = ipywidgets.Combobox(
+            _MODELS[0], options=_MODELS, description="Model", placeholder="a hub name or a folder"
+        )
+        memory = ipywidgets.Text(description="Memory budget", placeholder="none, or 4GB")
+        self.name, self.memory = field(name, 300), field(memory, 120)
+        self.load_button = ipywidgets.Button(description="Load", button_style="primary")
+        self.load_button.on_click(lambda _: self._worker.submit(self._load))
+        self._status = PlainText(style="wb-status", role="status")
+        hint = PlainText(
+            "With a budget, weights that do not fit in it are read from disk as the model runs.", "wb-muted"
+        )
+        controls = row(self.name, self.memory, self.load_button, self._status)
+        self.children = [self._title, section(controls, hint, self.errors)]
 
-    def _run(self, text: str, chat: bool, captures: Sequence[Capture], options: dict[str, Any]) -> None:
-        self.result, self.output.text, self.status.text = None, "", "Generating…"
+    def _load(self) -> None:
+        def progress(done: float) -> None:
+            self._worker.check()
+            self._status.text = f"Loading… {done:.0%}"
+
+        if self._tab:
+            return
+        call = Call("load", self.name.value.strip(), memory=self.memory.value.strip() or None)
+        self.load_button.disabled, self._status.text = True, "Loading… A first download may take minutes."
         try:
-            with self.errors.catching():
-                result = self._stream(text, chat, **self._capture_options(captures), **options)
-                self.status.text = _summary(result, stopped=self._stop.is_set())
-                self.viewer.show(_captured(result, captures), "Attach a capture and generate again to see activations.")
-                self.result = result
+            model = call.run(progress=progress)
+            if model.tokenizer is None:
+                raise ValueError("The panel needs a model with a tokenizer, and this folder has none.")
         finally:
-            if self.result is None:  # plots of an earlier run would pass for this one's
-                self.status.text = ""
-                self.viewer.show({}, "There is nothing to show until a generation succeeds.")
-            self._set_running(False)
+            self.load_button.disabled, self._status.text = False, ""
+        self.model, loader = model, self.children[1]
+        self._lay_out(Given(model, "model"), f"model = {call}")
+        loader.children = loader.children[:-1]
+        close_all(loader)
 
-    def _stream(self, text: str, chat: bool, **options: Any) -> "wb.Generation":
-        def show(new: str) -> None:
-            self.output.spans = [(text + "\n" if chat else text, ""), (new, "wb-generated")]
+    def _lay_out(self, model: Given, loading: str) -> None:
+        prompt, entries, capture, vectors, run = self._start
+        description, name = wb.describe(self.model), self.model.name_or_path or type(self.model).__name__
+        budget = f", in {self.model.offloading.budget / 1e6:,.0f} MB" if hasattr(self.model, "offloading") else ""
+        self._title.describe(f"{name}  ·  {description.parts['parameters'].sum() / 1e6:,.0f}M parameters{budget}")
+        self.hook_form = HookForm(model, description, vectors, self._hooks_changed)
+        bench = Bench(model, description, self.hook_form.list, self._ablate, loading, run)
+        self.generating, self.patching = Generating(bench, prompt), Patching(bench)
+        if capture is None:
+            capture = [variable for variable in _CAPTURED_AT_FIRST if variable in description.variables]
+        for variable in [capture] if isinstance(capture, str) else capture:
+            is_named = variable.upper() in wb.HookVariableNames.__members__  # else it is a module's path
+            bench.hooks.add(
+                Entry("capture", variable.lower() if is_named else variable, None, form={} if is_named else None)
+            )
+        for entry in entries:
+            bench.hooks.add(entry)
+        self._tabs, self._tab = Markup(self.errors, tab=self.show_tab), "Generate"
+        self.show_tab(self._tab)
+        self.children = [self._title, self.hook_form, self.errors, self._tabs, self.generating, self.patching]
 
-        if not text:
-            raise ValueError("The prompt is empty. Type some text for the model to continue.")
-        show("")
-        result = stream(self.model, [{"role": "user", "content": text}] if chat else text, show, self._stop, **options)
-        show(result.texts[0])
-        return result
+    def _hooks_changed(self) -> None:
+        for tab in (self.generating, self.patching):
+            tab.hooks_changed()
 
-    def _capture_options(self, captures: Sequence[Capture]) -> dict[str, Any]:
-        """One generation has one list of layers, so ask for every layer that any capture wants."""
-        if not captures:
-            return {}
-        all_layers = {str(variable): layers for variable, layers in self._description.layers.items()}
-        layers = {layer for each in captures for layer in each.layers or all_layers.get(each.variable, ())}
-        return {"capture": [each.variable for each in captures], "layers": sorted(layers) or None}
+    def _ablate(self, heads: list[list[int]]) -> None:
+        self.hook_form.list.add(ablation_of(heads))
+        self.tab.start()
 
 
-def _captured(result: "wb.Generation", captures: Sequence[Capture]) -> dict[str, xr.DataArray]:
-    """Each captured variable, in just the layers that were asked of it."""
-    if result.activations is None:
-        return {}
-    arrays = {}
-    for each in captures:
-        array = result.activations[each.variable]
-        arrays[each.variable] = array if each.layers is None else array.sel(layer=list(each.layers))
-    return arrays
-
-
-def _summary(result: "wb.Generation", stopped: bool) -> str:
-    count = len(result.token_ids[0])
-    tokens = "1 token" if count == 1 else f"{count} tokens"
-    return f"Stopped after {tokens}" if stopped else f"{tokens} in {result.timing.total:.1f} s"
+def _entry_of(hook: "wb.Hook") -> Entry:
+    if not isinstance(hook, wb.Hook):
+        raise TypeError(f"Expected a Hook, as in wb.Hook('post_mlp', fn), but got a {type(hook).__name__}.")
+    return Entry("hook", str(hook.variable), None, Given(hook), repr(hook), form=None)

@@ -2,26 +2,26 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anywidget
 import ipywidgets
 import traitlets
 
-_STATIC = Path(__file__).parent / "static"
+STATIC = Path(__file__).parent / "static"
 _W = TypeVar("_W", bound=ipywidgets.DOMWidget)
 
 logger = logging.getLogger("workbench_widgets")
 logger.addHandler(logging.NullHandler())  # or Python would print each traceback into whichever cell ran last
+_WHITESPACE = str.maketrans({" ": "␣", "\n": "↵", "\t": "⇥", "\r": "␍"})
 
 
 class PlainText(anywidget.AnyWidget):
     """Text exactly as given, in spans of (text, CSS class). ipywidgets' Label and HTML would typeset `$...$`."""
 
-    _esm = (_STATIC / "text.js").read_text(encoding="utf-8")
-    _css = (_STATIC / "panel.css").read_text(encoding="utf-8")  # every panel has text, so the styles come with it
+    _esm = (STATIC / "text.js").read_text(encoding="utf-8")
 
     spans: traitlets.List[tuple[str, str]] = traitlets.List().tag(sync=True)
     role = traitlets.Unicode().tag(sync=True)
@@ -38,7 +38,21 @@ class PlainText(anywidget.AnyWidget):
 
     @text.setter
     def text(self, text: str) -> None:
-        self.spans = [(text, "")] if text else []
+        self.spans = [(sendable(text), "")] if text else []
+
+
+class Title(PlainText):
+    """Each panel has one, so the styles of all its parts come with it."""
+
+    _css = (STATIC / "panel.css").read_text(encoding="utf-8")
+
+    def __init__(self, name: str, detail: str = "") -> None:
+        super().__init__(style="wb-title")
+        self._name = name
+        self.describe(detail)
+
+    def describe(self, detail: str) -> None:
+        self.spans = [(f"{self._name}  ", "wb-strong"), (sendable(detail), "wb-muted")]
 
 
 class ErrorBox(PlainText):
@@ -49,22 +63,41 @@ class ErrorBox(PlainText):
         self.error: Exception | None = None
 
     @contextlib.contextmanager
-    def catching(self) -> Iterator[None]:
+    def catching(self, clear: bool = True) -> Iterator[None]:
         """Clear the box, then show, keep and log any exception from the block in place of raising it."""
-        self.error, self.text = None, ""
+        if clear:
+            self.error, self.text = None, ""
         try:
             yield
         except Exception as error:
             logger.exception("Shown in a panel")
-            # The workbench explains bad input with these two types; any other message may make no sense alone.
-            plain = type(error) in (ValueError, TypeError) and str(error)
+            # The workbench explains bad input with these types; any other message may make no sense alone.
+            plain = (type(error) in (ValueError, TypeError) or isinstance(error, OSError)) and str(error)
             self.text = "\n".join([plain or f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])])
             self.error = error
 
 
+def sendable(text: str) -> str:
+    """A lone surrogate would stop the whole message to the browser."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def visible(token: str) -> str:
+    return sendable(token).translate(_WHITESPACE) or "∅"
+
+
+def offer(control: Any, options: Sequence[Any], wanted: object) -> None:
+    """Give a dropdown these (label, value) options, and select `wanted` if it is one of them, else the first."""
+    labelled, values = tuple((sendable(label), value) for label, value in options), [value for _, value in options]
+    with control.hold_sync():
+        if control.options != labelled:
+            control.options = labelled
+        control.value = wanted if wanted in values else next(iter(values), None)
+
+
 def field(control: _W, width: int) -> _W:
-    """`control`, this many pixels wide, with its description above it."""
-    control.layout.width = f"{width}px"
+    """`control`, this many pixels wide (0: all the room there is), with its description above it."""
+    control.layout.width = f"{width}px" if width else "auto"
     return control.add_class("wb-field")
 
 
@@ -72,17 +105,26 @@ def row(*children: ipywidgets.Widget) -> ipywidgets.HBox:
     return ipywidgets.HBox(children).add_class("wb-row")
 
 
-def section(heading: str, *children: ipywidgets.Widget) -> ipywidgets.VBox:
-    return ipywidgets.VBox([PlainText(heading, "wb-heading"), *children]).add_class("wb-section")
+def section(*children: ipywidgets.Widget) -> ipywidgets.VBox:
+    return ipywidgets.VBox(children).add_class("wb-section")
 
 
 def set_visible(widget: ipywidgets.DOMWidget, visible: bool) -> None:
     widget.layout.display = None if visible else "none"
 
 
-def close_all(*widgets: ipywidgets.Widget) -> None:
-    """Close widgets with their children, layouts and styles. ipywidgets keeps each alive until it is closed."""
+class Part(ipywidgets.VBox):
+    """A box that closes all that is in it. ipywidgets keeps each widget alive until it is closed."""
+
+    def close(self) -> None:
+        children, self.children = getattr(self, "children", ()), ()
+        close_all(*children, self.layout)
+        super().close()
+
+
+def close_all(*widgets: Any) -> None:
     for widget in widgets:
-        parts = [*getattr(widget, "children", ()), getattr(widget, "layout", None), getattr(widget, "style", None)]
-        close_all(*(part for part in parts if isinstance(part, ipywidgets.Widget)))
-        ipywidgets.Widget.close(widget)
+        if isinstance(widget, ipywidgets.Widget):
+            if not isinstance(widget, Part):
+                close_all(*getattr(widget, "children", ()), getattr(widget, "layout", 0), getattr(widget, "style", 0))
+            widget.close()

@@ -1,129 +1,306 @@
-"""Choose an array, a visualizer that fits it and the slice on show. It needs no model, and sends only one image."""
+"""Choose an array, a visualizer that fits it, and the slice on show. It needs no model, and draws on its own thread."""
 
 import contextlib
+import functools
+import io
 import sys
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import ipywidgets
+import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
 import workbench as wb
 
-from .parts import ErrorBox, PlainText, field, row, set_visible
+from . import drawing
+from .background import Worker
+from .markup import Markup, Node, button, node, table
+from .parts import ErrorBox, Part, PlainText, field, offer, row, sendable, set_visible
+from .slicing import Slice, take
+
+_PREFERRED = "head_overview attention_pattern activation_heatmap histogram_over_time array_heatmap history_lines"
+_MOST_TEXTS = 50
+Heads = list[list[int]]
 
 
-class Viewer(ipywidgets.VBox):
-    """Draws one of the arrays given to `show`. `figure` is the matplotlib figure on show, or None.
+class Source:
+    """An array that is made when it is first shown, and the code that gives it."""
 
-    The choices outlast `show` wherever they still apply, so that a new result appears in the old one's view.
+    def __init__(self, load: Callable[[], Any], code: str, waiting: str = "") -> None:
+        self.load, self.code, self.waiting = functools.cache(load), code, waiting
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.load.cache_info().currsize > 0
+
+
+class Viewer(Part):
+    """Draws one of the sources given to `show`. Choices outlast it, so a new result appears in the old one's view.
+
+    With `on_ablate`, heads get a button for it. `on_token` and `on_cell` hear of clicks.
     """
 
-    def __init__(self, placeholder: str) -> None:
-        self.variable = field(ipywidgets.Dropdown(description="Show"), 200)
-        self.visualizer = field(ipywidgets.Dropdown(description="Visualizer"), 170)
-        self.sliders: dict[str, ipywidgets.SelectionSlider] = {}
-        self.figure: Figure | None = None
-        self.errors = ErrorBox()
+    def __init__(self, placeholder: str, on_ablate: Callable[[Heads], None] | None = None) -> None:
+        self.variable = field(ipywidgets.Dropdown(description="Show"), 190)
+        self.visualizer = field(ipywidgets.Dropdown(description="Visualizer"), 165)
+        self.sliders: dict[str, ipywidgets.IntSlider] = {}
+        self.errors, self.note = ErrorBox(), PlainText(style="wb-muted")
+        self.on_token: Callable[[int], None] = lambda _: None
+        self.on_cell: Callable[[dict[str, Any]], None] = lambda _: None
+        self.token: int | None = None
+        self._worker, self._on_ablate = Worker(self.errors), on_ablate
+        actions = {"token": self.choose_token, "cell": self._choose_cell, "head": self.open_head}
+        actions |= {"view": lambda name: self.choose(visualizer=name), "ablate": on_ablate or print}
+        self.toolbar = Markup(self.errors, export=self._export, **actions)
+        self.view = Markup(self.errors, **actions)
+        self._labels: dict[str, PlainText] = {}
         self._controls = row(self.variable, self.visualizer)
-        self.note = PlainText(style="wb-muted")
         self._image = ipywidgets.Image(format="png").add_class("wb-figure")
-        super().__init__([self._controls, self.note, self.errors, self._image])
+        super().__init__([self._controls, self.toolbar, self.note, self.errors, self.view, self._image])
         self.add_class("wb-stack")
 
-        self._arrays: Mapping[str, xr.DataArray] = {}
-        self._variable: str | None = None  # the user's choice; the dropdown forgets it when it is emptied
-        self._chosen: dict[str, str] = {}  # variable -> visualizer
-        self._placeholder = placeholder
-        self._lock = threading.RLock()  # results arrive on a worker thread, clicks on the kernel's
-        self._updating = False
-        self.variable.observe(self._choose_variable, "value")
-        self.visualizer.observe(self._choose_visualizer, "value")
+        self._sources: Mapping[str, Source] = {}
+        self._name: str | None = None
+        self._chosen: dict[str | None, str] = {}  # source -> visualizer
+        self._picks: dict[str, Any] = {}  # dim -> label
+        self._shown: tuple[Source, Any, Slice] | None = None
+        self._sketches: dict[Any, Any] = {}  # the last of each visualizer, so that going back to an overview is quick
+        self._sketch: Any = None
+        self._choices: Mapping[str, Sequence[Any]] = {}
+        self.variable.observe(lambda change: self._on_control(variable=change.new), "value")
+        self.visualizer.observe(lambda change: self._on_control(visualizer=change.new), "value")
+        self.show({}, placeholder)
+
+    def show(self, sources: Mapping[str, Source], placeholder: str = "") -> None:
+        """Offer these. With none, show `placeholder`."""
+        self._sources, self._placeholder, self._sketches = sources, placeholder, {}
         self.refresh()
 
-    def show(self, arrays: Mapping[str, xr.DataArray], placeholder: str = "") -> None:
-        """Offer these arrays. With none, show `placeholder`."""
-        with self._lock:
-            self._arrays, self._placeholder = arrays, placeholder
-            with self._quietly():
-                _offer(self.variable, list(arrays), self._variable)
-            self.refresh()
+    def choose(self, variable: str | None = None, visualizer: str | None = None, **picks: Any) -> None:
+        """Set the controls: `choose("attn_probs", "attention_pattern", layer=5, head=5)`."""
+        self._name = self._name if variable is None else variable
+        self._picks = self._picks | picks
+        if visualizer is not None:
+            self._chosen[self._current_name] = visualizer
+        self.refresh()
 
-    def _choose_variable(self, _: object) -> None:
-        with self._lock:
-            if not self._updating:
-                self._variable = self.variable.value
-                self.refresh()
+    def choose_token(self, index: int) -> None:
+        self.token = index
+        self.refresh()
+        self.on_token(index)
 
-    def _choose_visualizer(self, _: object) -> None:
-        with self._lock:
-            if not self._updating:
-                self._chosen[self.variable.value] = self.visualizer.value
-                self.refresh()
+    def open_head(self, layer: int, head: int) -> None:
+        self.choose(visualizer="attention_pattern", layer=layer, head=head)
 
     def refresh(self) -> None:
         """Draw again, with the visualizers that are registered now."""
-        with self._lock:
-            if self._updating:
-                return
-            self.figure, self.note.text = None, ""
-            with self._quietly(), self.errors.catching():
-                self._draw()
-            set_visible(self._controls, bool(self._arrays))
-            set_visible(self._image, self.figure is not None)
+        self._worker.submit(self._draw)
 
-    def _draw(self) -> None:
-        if not self._arrays:
-            self.note.text = self._placeholder
-            return
-        name = self.variable.value
-        array = self._arrays[name]
-        by_title = {each.title: each for each in wb.views.visualizers(array)}
-        default = wb.views.attention_pattern if "key" in array.dims else wb.views.activation_heatmap
-        _offer(self.visualizer, list(by_title), self._chosen.get(name, default.title))
-        visualizer = by_title.get(self.visualizer.value)
-        to_pick = visualizer.dims_to_pick(array) if visualizer else []
-        self._offer_sliders({dim: array[dim].values.tolist() for dim in to_pick})
-        if visualizer is None:
-            dims = [str(dim) for dim in array.dims]
-            self.note.text = f"No visualizer fits {name}. Write one with @wb.visualizer(dims={dims})."
-            return
+    def wait(self) -> None:
+        self._worker.wait()
 
-        array = array.assign_coords({dim: array[dim] for dim in to_pick})  # so that the title can name the head
-        figure = visualizer(array.isel({dim: self.sliders[dim].index for dim in to_pick}))
+    @property
+    def is_drawing(self) -> bool:
+        """Whether the caller is the viewer's own thread."""
+        return self._worker.is_current
+
+    @property
+    def array(self) -> Any:
+        """The slice on show, or None."""
+        self.wait()
+        return self._shown and self._shown[2].array
+
+    @property
+    def figure(self) -> Figure | None:
+        """What is on show, as a matplotlib figure."""
+        self.wait()
+        if self._shown is None or self._shown[1] is None:
+            return None
+        figure = self._shown[1](self._shown[2].array)
         if figure.canvas.manager is not None:  # made with pyplot, which would keep it and show it under the next cell
             sys.modules["matplotlib.pyplot"].close(figure)
-        self._image.value = wb.views.to_png(figure)
-        self._image.layout.width = f"{figure.get_figwidth() * figure.dpi:.0f}px"
-        self.figure = figure
+        return figure
 
-    def _offer_sliders(self, choices: Mapping[str, Sequence[object]]) -> None:
-        for dim, values in choices.items():
-            if dim not in self.sliders:
-                slider = ipywidgets.SelectionSlider(description=dim.replace("_", " ").capitalize(), options=values)
-                slider.continuous_update = False  # one drawing for a drag, not a queue of them
-                slider.observe(lambda _: self.refresh(), "index")
-                self.sliders[dim] = slider.add_class("wb-slider")
-                self._controls.children += (slider,)
-            _offer(self.sliders[dim], values, self.sliders[dim].value)
-        for dim, slider in self.sliders.items():
-            set_visible(slider, len(choices.get(dim, ())) > 1)
+    @property
+    def code(self) -> str:
+        """An expression for what is on show."""
+        if self._shown is None:
+            return ""
+        source, visualizer, part = self._shown
+        if visualizer is None:
+            return source.code
+        is_ours = getattr(wb.views, visualizer.name, None) is visualizer
+        call = f"wb.views.{visualizer.name}" if is_ours else f"wb.views.named({visualizer.name!r})"
+        return f"{call}({source.code}{part.code})"
 
-    @contextlib.contextmanager
-    def _quietly(self) -> Iterator[None]:
-        """Set controls without a drawing for each."""
-        self._updating = True
+    def close(self) -> None:
+        if hasattr(self, "_sources"):
+            self._worker.close()
+            self._sources, self._sketches, self._shown, self._sketch = {}, {}, None, None
+        super().close()
+
+    @property
+    def _current_name(self) -> str | None:
+        return self._name if self._name in self._sources else next(iter(self._sources), None)
+
+    def _on_control(self, **choices: Any) -> None:
+        if not self._worker.is_current:
+            self.choose(**choices)
+
+    def _on_slider(self, dim: str, change: Any) -> None:
+        if not self._worker.is_current and dim in self._choices:
+            self._picks = self._picks | {dim: self._choices[dim][change.new]}
+            self.refresh()
+
+    def _choose_cell(self, first: int, down: float, across: float, row: int, column: int) -> None:
+        array = self._sketch.array
+        indices = dict(zip(map(str, array.dims), (first + int(row * down), int(column * across)), strict=True))
+        labels = {dim: array[dim].values.tolist()[at] for dim, at in indices.items() if dim not in ("token", "key")}
+        self._picks = self._picks | labels
+        self.on_cell(labels)
+        if "token" in indices:
+            self.choose_token(indices["token"])
+        else:
+            self.refresh()
+
+    def _export(self, kind: str) -> None:
+        def export() -> None:
+            self._draw()  # this job may have replaced a drawing
+            if (figure := self.figure) is not None:
+                figure.savefig(content := io.BytesIO(), format=kind, dpi=2 * figure.dpi)
+                self.toolbar.download(f"figure.{kind}", content.getvalue())
+
+        self._worker.submit(export)
+
+    def _draw(self) -> None:
+        sources, name = self._sources, self._current_name
+        nodes: list[Node] = []
+        picture, note, self._shown = None, "", None
         try:
-            yield
+            offer(self.variable, [(each, each) for each in sources], name)
+            set_visible(self.variable, len(sources) > 1)
+            if name is None or name not in sources:
+                self._offer([], None, None)
+                note = self._placeholder
+                return
+            if not sources[name].is_loaded:
+                self.note.text = sources[name].waiting
+            nodes, picture, note = self._content(name, sources[name])
         finally:
-            self._updating = False
+            self.note.text = note
+            self.view.show(*nodes)
+            self._image.value = picture or b""
+            set_visible(self._image, picture is not None)
+            self.toolbar.show(self._tools())
+
+    def _content(self, name: str, source: Source) -> tuple[list[Node], bytes | None, str]:
+        """Nodes, a picture, and a note."""
+        array = source.load()
+        fitting = wb.views.visualizers(array) if isinstance(array, xr.DataArray | xr.Dataset) else []
+        if not fitting:
+            self._offer([], None, None)
+            self._shown = source, None, Slice(array, "", {}, {})
+            if hasattr(array, "png"):
+                self._image.layout.width = f"{int.from_bytes(array.png[16:20]) // 2}px"
+                return [], array.png, ""
+            return [_as_table(array)], None, f"The first {_MOST_TEXTS} of {array.size:,}." * (array.size > _MOST_TEXTS)
+        visualizer = min(fitting, key=lambda each: _rank(each, array, self._chosen.get(name)))
+        part = take(array, visualizer.dims_to_pick(array), self._picks, is_ranked=visualizer is wb.views.top_tokens)
+        self._offer(fitting, visualizer, part)
+        key = source, part.code
+        if self._sketches.get(visualizer, (None,))[0] != key:
+            self._sketches[visualizer] = key, visualizer.sketch(part.array)
+        self._shown, self._sketch = (source, visualizer, part), self._sketches[visualizer][1]
+        if self._sketch is not None:
+            return self._sketched(self._sketch), None, ""
+        try:
+            figure = self.figure
+        except Exception:
+            self._shown = None
+            raise
+        assert figure is not None
+        self._image.layout.width = f"{figure.get_figwidth() * figure.dpi:.0f}px"
+        return [], wb.views.to_png(figure), ""
+
+    def _sketched(self, sketch: "wb.views.Sketch") -> list[Node]:
+        array, marked = sketch.array, {}
+        for dim in map(str, array.dims):
+            if dim == "token" and self.token is not None and self.token < array.sizes[dim]:
+                marked[dim] = self.token
+            elif "token" not in array.dims and dim in self._picks and sketch.form == "grid":
+                with contextlib.suppress(ValueError):
+                    marked[dim] = array[dim].values.tolist().index(self._picks[dim])
+        nodes = drawing.drawn(sketch, marked, self._on_ablate is not None)
+        if array.dims == ("token", "key") and array.shape[0] == array.shape[1]:
+            at, limit = marked.get("token", len(array) - 1), wb.views.scale_limit(array.values[-1], sketch.limit)
+            hint = node("div.wb-muted", "What the outlined token attends to. Click another to follow it.")
+            nodes = [drawing.strip(array, at, array.values[at], limit, False, sketch.label), hint, *nodes]
+        return nodes
+
+    def _tools(self) -> Node | None:
+        if self._shown is None or self._shown[1] is None:
+            return None
+        _, visualizer, part = self._shown
+        tools = []
+        if visualizer is wb.views.attention_pattern and {"layer", "head"} <= part.picked.keys():
+            layer, head = (part.choices[dim][part.picked[dim]] for dim in ("layer", "head"))
+            tools.append(button("← All heads", "view", "head_overview"))
+            if self._on_ablate is not None:
+                tools.append(button(f"Ablate head {layer}.{head}", "ablate", [[layer, head]]))
+        exports = (button(kind.upper(), "export", kind, tip="Download this figure") for kind in ("png", "svg"))
+        return node("div.wb-wrap.wb-tools", *tools, node("span.wb-spacer"), *exports)
+
+    def _offer(self, fitting: Sequence[Any], visualizer: Any, part: Slice | None) -> None:
+        offer(self.visualizer, [(each.title, each.name) for each in fitting], visualizer and visualizer.name)
+        set_visible(self.visualizer, len(fitting) > 1)
+        self._choices = choices = {} if part is None else part.choices
+        for dim, labels in choices.items():
+            if dim not in self.sliders:
+                self._add_slider(dim)
+            wanted = self._picks.get(dim)  # the latest, or a slider would jump back under the mouse
+            index, is_counted = labels.index(wanted) if wanted in labels else 0, _is_counted(labels)
+            with self.sliders[dim].hold_sync():
+                self.sliders[dim].max = len(labels) - 1
+                self.sliders[dim].value, self.sliders[dim].readout = index, is_counted
+            self._labels[dim].text = "" if is_counted else str(labels[index])[:30]
+        for dim, slider in self.sliders.items():
+            for widget in (slider, self._labels[dim]):
+                set_visible(widget, len(choices.get(dim, ())) > 1)
+
+    def _add_slider(self, dim: str) -> None:
+        title = sendable(dim).replace("_", " ").replace("$", "\uff04").capitalize()  # a label typesets $...$
+        self.sliders[dim] = ipywidgets.IntSlider(description=title).add_class("wb-slider")
+        self.sliders[dim].observe(functools.partial(self._on_slider, dim), "value")
+        self._labels[dim] = PlainText(style="wb-readout")
+        self._controls.children += (self.sliders[dim], self._labels[dim])
 
 
-def _offer(
-    control: ipywidgets.Dropdown | ipywidgets.SelectionSlider, options: Sequence[object], wanted: object
-) -> None:
-    """Give `control` these options, and select `wanted` if it is one of them, else the first."""
-    if list(control.options) != list(options):
-        control.options = options
-    control.value = wanted if wanted in options else next(iter(options), None)
+def _is_counted(labels: Sequence[Any]) -> bool:
+    return labels == range(len(labels)) or (not isinstance(labels, range) and labels == list(range(len(labels))))
+
+
+def _rank(visualizer: Any, array: Any, chosen: str | None) -> tuple[Any, ...]:
+    """The user's choice; else what is made for this result; else the user's own; else what draws it most plainly."""
+    preferred, name = _PREFERRED.split(), visualizer.name
+    if set(array.dims) <= {"step", "run", "layer"} or (set(array.dims) == {"step", "layer", "repeat"}):
+        preferred.insert(0, "history_lines")
+    if "run" in array.dims:
+        preferred.insert(preferred.index("array_heatmap"), "line_plot")
+    is_own = name not in wb.views.__all__ and "token" not in array.dims
+    return (
+        name != chosen,
+        bool(visualizer.dims),
+        not is_own,
+        preferred.index(name) if name in preferred else len(preferred),
+    )
+
+
+def _as_table(array: xr.DataArray) -> Node:
+    """Texts, and single numbers."""
+    head = array.isel({dim: slice(_MOST_TEXTS) for dim in array.dims})
+    places = list(zip(range(_MOST_TEXTS), np.ndindex(head.shape), strict=False))
+    labels, values = [head[dim].values for dim in head.dims], head.values
+    rows = ([*(along[i] for along, i in zip(labels, at, strict=True)), str(values[at])[:2000]] for _, at in places)
+    return table([*head.dims, "value"], rows)

@@ -33,6 +33,7 @@ class Logits:
 
     tokens: Tensor
     vocabulary: Tensor | None = None
+    last_mlp: str | None = None  # the module that then needs to run on those tokens alone
 
 
 def own_wiring(sites: dict[Point, Any], fn: HookFunction) -> Wiring:
@@ -65,6 +66,8 @@ def forward(
     }
     if logits is not None and anatomy.head is not None:
         run.taps.wrappers[anatomy.head] = partial(_trimmed_head, model.get_submodule(anatomy.head), logits)
+    if logits is not None and logits.last_mlp is not None:
+        run.taps.wrappers.setdefault(logits.last_mlp, partial(_on_few_tokens, logits.tokens))
     if batch.packing is not None:
         options = {"position_ids": batch.tokens.positions, "attention_mask": batch.packing.placeholder_mask}
         for layer in anatomy.layers(V.QUERY_STATES):
@@ -144,6 +147,16 @@ def _trimmed_head(head: Any, wanted: Logits, run_head: Callable[[Tensor], Tensor
         return run_head(stream)
     ids = wanted.vocabulary.to(head.weight.device)
     return linear(stream.to(ids.device), head.weight[ids], None if head.bias is None else head.bias[ids])
+
+
+def _on_few_tokens(tokens: Tensor, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    tokens = tokens.to(x.device)
+    result = run(x.flatten(0, 1)[tokens][None])[0]
+    return (
+        result.new_zeros(x.shape[0] * x.shape[1], result.shape[1])
+        .index_copy(0, tokens, result)
+        .unflatten(0, x.shape[:2])
+    )
 
 
 def is_out_of_memory(error: BaseException) -> bool:

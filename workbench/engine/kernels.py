@@ -1,5 +1,6 @@
 """Faster kernels for the same float32 arithmetic, on this thread and for our own calls only."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,13 +14,12 @@ from ..anatomy.internals import onednn_linear
 from ..anatomy.overrides import Wrapper
 from ..weights.streamed import Streamed
 
-# torch sends float32 products to MKL. On AMD processors that leaves AVX-512 unused, and multiplies a single row on one
-# thread. oneDNN does neither.
+# torch sends float32 products to MKL. On AMD processors that leaves AVX-512 unused, and multiplies a few rows on one
+# thread. oneDNN does neither, but without AVX-512 it is the slower for many rows.
 _CPU = torch.cpu.get_capabilities()
-_HAS_FASTER_PRODUCTS = (
-    torch.backends.mkldnn.is_available() and "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f")
-)
-_LEAST_WEIGHTS = 1 << 16  # below this, setting oneDNN up costs more than it saves
+_HAS_FASTER_PRODUCTS = torch.backends.mkldnn.is_available() and "AMD" in _CPU.get("cpu_name", "")
+# Below so many weights, setting oneDNN up costs more than it saves.
+_LEAST_WEIGHTS, _MOST_ROWS = (1 << 16, math.inf) if _CPU.get("avx512_f") else (1 << 19, 32)
 
 
 def faster_products(device: torch.device) -> AbstractContextManager[Any]:
@@ -45,7 +45,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         and weight.ndim == 2
         and weight.numel() >= _LEAST_WEIGHTS
         and x.ndim > 1
-        and x.numel() > 0
+        and 0 < x.numel() <= _MOST_ROWS * x.shape[-1]
         and all(type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in operands)
         and (weight.is_contiguous() or weight.T.is_contiguous())
         and not (torch.is_grad_enabled() and any(t.requires_grad for t in operands))

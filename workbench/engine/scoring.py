@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..anatomy.variables import Point, V
+from ..anatomy.variables import PER_HEAD, Point, V
 from ..hooks.passes import Wiring
 from .batches import Batch
 from .engine import Engine
@@ -39,9 +39,9 @@ class Scorer:
         hooked = {point for wiring in (first, engine.wiring, last) if wiring is not None for point in wiring.sites}
         wanted = None
         if not self.reads_all_positions and hooked.isdisjoint(_READERS_OF_LOGITS) and engine.takes("few_positions"):
-            wanted = Logits(
-                ends, self.vocabulary if self.vocabulary is not None and engine.takes("few_logits") else None
-            )
+            vocabulary = self.vocabulary if self.vocabulary is not None and engine.takes("few_logits") else None
+            trims = not any(_sees_last_mlp(engine, point) for point in hooked) and engine.takes("last_mlp")
+            wanted = Logits(ends, vocabulary, engine.shortcuts.last_mlp if trims else None)
         logits = engine.run(batch, first=first, last=last, logits=wanted, **options)
         assert logits is not None
         if not self.reads_all_positions:
@@ -53,6 +53,12 @@ class Scorer:
 
     def of(self, logits: Tensor, batch: Batch, clean: Tensor | None = None) -> Tensor:
         return self.score(logits, torch.tensor([row.sample for row in batch.rows], device=logits.device), clean)
+
+
+def _sees_last_mlp(engine: Engine, point: Point) -> bool:
+    if point.layer is None:
+        return point.variable not in (V.POST_TOK_EMBEDDINGS, V.POST_POS_EMBEDDINGS)
+    return point.layer == len(engine.anatomy.blocks) - 1 and point.variable not in (V.PRE_BLOCK, *PER_HEAD)
 
 
 def gradients_of(scores: Tensor, tensors: list[Tensor]) -> tuple[Tensor, ...]:

@@ -33,7 +33,7 @@ _findings: WeakKeyDictionary[Anatomy, Findings] = WeakKeyDictionary()
 
 
 class Shortcuts:
-    NAMES = ("packing", "late_start", "few_positions", "few_logits", "faster_kernels", "left_padding")
+    NAMES = ("packing", "late_start", "few_positions", "few_logits", "last_mlp", "faster_kernels", "left_padding")
 
     def __init__(self, model: nn.Module, anatomy: Anatomy) -> None:
         self.model, self.anatomy = model, anatomy
@@ -171,6 +171,22 @@ class Shortcuts:
         _require(type(head) is nn.Linear and not head.weight.is_meta, "the unembedding is not a plain linear layer")
         tokens, ids = torch.tensor([8, 17, 3]), torch.arange(min(head.out_features, 64)).flip(0)[::2]
         return self._matches(self._run_plain(logits=Logits(tokens, ids)), lambda x: x.flatten(0, 1)[tokens][:, ids])
+
+    @property
+    def last_mlp(self) -> str:
+        """The last block's child that holds its MLP."""
+        block = f"{self.anatomy.blocks[-1]}."
+        paths = (path for path, part in self.anatomy.parts.items() if part == "MLP" and path.startswith(block))
+        inner = {path.removeprefix(block).partition(".")[0] for path in paths}
+        holders = [block + name for name in inner if any(self.model.get_submodule(block + name).children())]
+        _require(len(holders) == 1, "the last MLP is not a module of its own")
+        return holders[0]
+
+    def _try_last_mlp(self) -> bool:
+        _require(self.allows("few_positions"), "the logits cannot be had for a few positions")
+        tokens = torch.tensor([8, 17, 3])
+        logits = Logits(tokens, last_mlp=self.last_mlp)
+        return self._matches(self._run_plain(logits=logits), lambda x: x.flatten(0, 1)[tokens])
 
     def _try_left_padding(self) -> bool:
         ids = torch.from_numpy(self._probe()[0]).to(made_up_tokens(self.model, 1, 1).device)

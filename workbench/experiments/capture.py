@@ -16,6 +16,7 @@ from ..engine.engine import Engine
 from ..engine.reading import Reader
 from ..hooks.hook import Indices
 from ..hooks.scope import Hooks, for_this_call, hooks_of_call
+from ..progress import Progress
 from .capture_job import Choice, Job
 from .inputs import Inputs, Labels
 from .layout import Layout
@@ -42,7 +43,7 @@ def capture(
     resume: bool = False,
     overwrite: bool = False,
     batch_tokens: int | None = None,
-    progress: bool = True,
+    progress: Progress = True,
 ) -> xr.Dataset:
     """The values of `variables` for every token of `inputs`, with dims (layer, token, ...).
 

@@ -16,12 +16,12 @@ import psutil
 import torch
 import xarray as xr
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from ..anatomy.probing import agree, tolerance
 from ..engine.batches import Row
 from ..engine.reading import Reader, Reading
 from ..hooks.hook import integers
+from ..progress import Progress, reporting
 from .inputs import Inputs, Sample, in_groups
 from .layout import GRADIENT, Layout, Table
 
@@ -66,7 +66,7 @@ class Job:
     layout: Layout
     choice: Choice
     source: Inputs
-    progress: bool
+    progress: Progress
     total_tokens: int | None = None
 
     def survey(self, itemsize: int, free: int, of_what: str, remedy: str, done: int = 0) -> None:
@@ -108,10 +108,9 @@ class Job:
                 )
             for sample in ends:
                 self._check_same_values(sample, stored)
-        shown = {"total": self.total_tokens, "disable": not self.progress}
-        with tqdm(desc="capture", unit="token", unit_scale=True, delay=1, **shown) as bar:
+        with reporting(self.progress, "capture", self.total_tokens, unit="token", unit_scale=True) as advance:
             for window in [list(samples)] if at_once else self._windows(samples):
-                yield self._compute(window, bar.update), note(window)
+                yield self._compute(window, advance), note(window)
 
     def _check_same_values(self, sample: Sample, stored: xr.Dataset) -> None:
         """Only its results tell whether a function does what it did: it may read any object."""

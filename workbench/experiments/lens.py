@@ -16,6 +16,7 @@ from ..engine.forward import unembed
 from ..engine.shortcuts import Shortcuts
 from ..hooks.hook import Indices, variable_name
 from ..hooks.scope import Hooks
+from ..progress import Progress, reporting
 from .capture import capture
 from .metrics import Answers, answer_ids, for_samples
 from .token_text import TokenTexts
@@ -34,7 +35,7 @@ def logit_lens(
     layers: Indices = None,
     tokens: Literal["all", "last"] | Indices = "all",
     hooks: Hooks = None,
-    progress: bool = True,
+    progress: Progress = True,
 ) -> xr.Dataset:
     """Pass each layer's stream through the model's own final norm and unembedding.
 
@@ -42,6 +43,7 @@ def logit_lens(
 
     `top_id`, `top_text`, `top_logit` and `top_prob` are (layer, token, rank). With a `target`, one token for all
     samples or one for each, `target_rank` (0 is the top), `target_logit` and `target_prob` are (layer, token).
+    `inputs` may also be a capture that holds `variable`, such as a generation's activations.
     """
     variable, anatomy = variable_name(variable), anatomy_of(model)
     if variable not in _STREAMS or (isinstance(tokens, str) and tokens == "mean"):
@@ -56,20 +58,31 @@ def logit_lens(
         raise ValueError(f"top_k must be from 1 to the vocabulary's {vocabulary}, not {top_k}.")
     if target is not None:
         target = answer_ids(model, target, None).tolist()  # a bad one is met before any work
-    streams = capture(model, inputs, variable, layers, tokens=tokens, hooks=hooks, progress=progress)
+    if not isinstance(inputs, xr.Dataset):
+        streams = capture(model, inputs, variable, layers, tokens=tokens, hooks=hooks, progress=progress)
+    elif variable in inputs and layers is None and hooks is None and isinstance(tokens, str) and tokens == "all":
+        streams = inputs[[variable]].transpose("layer", "token", "hidden")
+    else:
+        raise ValueError(f"A capture must hold {variable}, and takes no layers=, tokens= or hooks=. Select from it.")
     array, samples = streams[variable], torch.tensor(streams["sample"].values)
     rows, targets = torch.from_numpy(array.values).flatten(0, 1), None
     if target is not None:
-        targets = for_samples(answer_ids(model, target, int(samples[-1]) + 1), samples).repeat(array.sizes["layer"])
+        targets = for_samples(answer_ids(model, target, int(samples.max()) + 1), samples).repeat(array.sizes["layer"])
 
     def parts() -> Iterator[dict[str, Tensor]]:
         size = max(1, _LOGITS_AT_ONCE // vocabulary)
         for start in range(0, len(rows), size):
             logits = unembed(model, anatomy, rows[start : start + size], skips, faster).float()
             yield _summary(logits, top_k, None if targets is None else targets[start : start + size])
+            advance(len(logits))
 
     skips, faster = shortcuts.allows("late_start"), shortcuts.allows("faster_kernels")
-    with torch.no_grad(), evaluating(model), torch_hooks_muted(model):
+    with (
+        torch.no_grad(),
+        evaluating(model),
+        torch_hooks_muted(model),
+        reporting(progress, "lens", len(rows)) as advance,
+    ):
         found = list(parts())
     values = {
         name: torch.cat([part[name] for part in found]).unflatten(0, array.shape[:2]).numpy() for name in found[0]

@@ -19,6 +19,7 @@ from ..engine.reruns import Baseline, Sites, baselines
 from ..engine.sweeps import Advance, attributed, exact
 from ..hooks.hook import Indices, in_range, integers, sites_of, variable_name
 from ..hooks.scope import Hooks, for_this_call
+from ..progress import Progress
 from .metrics import AnyMetric
 from .sweep_plan import Sweep
 
@@ -41,7 +42,7 @@ def patch(
     steps: int | None = None,
     hooks: Hooks = None,
     batch_tokens: int | None = None,
-    progress: bool = True,
+    progress: Progress = True,
 ) -> xr.DataArray:
     """The metric of each corrupt prompt with `variable` copied in from its clean one, for each cell of a sweep.
 
@@ -88,7 +89,7 @@ def path_patch(
     through_mlps: bool = True,
     hooks: Hooks = None,
     batch_tokens: int | None = None,
-    progress: bool = True,
+    progress: Progress = True,
 ) -> xr.DataArray:
     """Each head's effect along the paths that pass through no other head: dims (layer, head, sample).
 

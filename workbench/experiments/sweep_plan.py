@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from torch import nn
-from tqdm.auto import tqdm
 
 from ..anatomy import anatomy_of
 from ..anatomy.variables import IN_BLOCKS, PER_HEAD, V
@@ -16,6 +15,7 @@ from ..engine.reruns import Baseline, Pair, Sites
 from ..engine.scoring import Scorer
 from ..engine.sweeps import Advance, Cells
 from ..hooks.hook import Indices, in_range, integers
+from ..progress import Progress, reporting
 from .inputs import Inputs
 from .metrics import AnyMetric, scorer_for
 from .token_text import TokenTexts
@@ -68,7 +68,7 @@ class Sweep:
         return cls(variable, over, pairs, scorer_for(metric, model, len(pairs)), cells, layer_cells, texts)
 
     def run(
-        self, groups: Iterable[Baseline], score_all: Callable[[Baseline, Advance], list[np.ndarray]], progress: bool
+        self, groups: Iterable[Baseline], score_all: Callable[[Baseline, Advance], list[np.ndarray]], progress: Progress
     ) -> xr.DataArray:
         """`score_all(baseline, advance)` gives each layer cell's scores, and advances by one for each."""
         cells, count = self.cells, len(self.pairs)
@@ -83,11 +83,11 @@ class Sweep:
         )
         unpatched = np.empty((2, count), np.float32)
         form = "{l_bar}{bar}| {elapsed}<{remaining}"
-        with tqdm(desc="patch", total=1.0, bar_format=form, delay=1, disable=not progress) as bar:
+        with reporting(progress, "patch", 1.0, bar_format=form) as advance:
             for baseline in groups:
                 samples = [pair.sample for pair in baseline.pairs]
                 share = len(samples) / count / len(self.layer_cells)
-                scores[..., samples] = score_all(baseline, partial(_advance, bar, share))
+                scores[..., samples] = score_all(baseline, partial(_advance, advance, share))
                 unpatched[:, samples] = baseline.clean_scores, baseline.corrupt_scores
         array = xr.DataArray(
             scores, dims=[*coords, "sample"], name=self.scorer.name, attrs={"variable": str(self.variable)}
@@ -114,8 +114,8 @@ class Sweep:
         return found
 
 
-def _advance(bar: tqdm, share: float, done: float) -> None:
-    bar.update(min(done * share, 1 - bar.n))
+def _advance(advance: Callable[[float], object], share: float, done: float) -> None:
+    advance(done * share)
 
 
 def _pairs(model: nn.Module, clean: Any, corrupt: Any, texts: TokenTexts) -> list[Pair]:

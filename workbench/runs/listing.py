@@ -21,8 +21,8 @@ Runs = str | os.PathLike[str] | SavedRun | pd.DataFrame | Iterable[SavedRun | st
 _FIRST, _LAST = ["name", "attempt", "repeat", "status", "started", "step"], ["ended", "error", "path"]
 
 
-def paths_of(runs: Runs) -> list[Path]:
-    """Of the runs under a root, in a table from `list_runs`, or in a list."""
+def find_runs(runs: Runs = "runs") -> list[Path]:
+    """The paths of the runs under a root, in a table from `list_runs`, or in a list. It reads none of them."""
     if isinstance(runs, pd.DataFrame):
         return list(map(Path, runs["path"]))
     if isinstance(runs, SavedRun):
@@ -40,7 +40,7 @@ def list_runs(runs: Runs = "runs") -> pd.DataFrame:
     A key that is taken gets the prefix `config.` or `last.`. A run that cannot be read has the status "damaged".
     """
     own, configs, lasts = [], [], []
-    for path in paths_of(runs):
+    for path in find_runs(runs):
         row: dict[str, Any] = {"name": path.parent.name, "path": str(path)}
         try:
             run = SavedRun(path)
@@ -77,7 +77,7 @@ def histories(runs: Runs = "runs", names: str | Iterable[str] | None = None) -> 
     wanted = [names] if isinstance(names, str) else None if names is None else list(names)
     series: dict[str, list[Part]] = defaultdict(list)
     configs, known = {}, set[str]()
-    for path in dict.fromkeys(paths_of(runs)):
+    for path in dict.fromkeys(find_runs(runs)):
         run = SavedRun(path)
         chunks, label = run.reader.chunks(), str(path) if run.label in configs else run.label
         known |= (own := {chunk.name for chunk in chunks})

@@ -53,9 +53,12 @@ class _Columns:
         self._steps: list[int] = []
         self._times: list[float] = []
         self._columns: dict[tuple[str, Any], tuple[list[int], list[Any]]] = defaultdict(lambda: ([], []))
+        self._chunks: list[Chunk] = []
 
     def chunks(self) -> list[Chunk]:
         lines, self._offset = read_lines(self._file, self._offset)
+        if not lines:
+            return self._chunks
         for number, (step, time, entries) in enumerate(lines, len(self._steps)):
             self._steps.append(step)
             self._times.append(time)
@@ -71,6 +74,7 @@ class _Columns:
             form = {"dims": (), "labels": {}, "dtype": _SCALARS[kind]} if kind in _SCALARS else json.loads(kind)
             at, stacked = np.array(numbers), np.array(values, form["dtype"])
             chunks.append(Chunk(name, tuple(form["dims"]), form["labels"], stacked, at, steps[at], times[at]))
+        self._chunks = chunks
         return chunks
 
 

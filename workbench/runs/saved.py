@@ -3,6 +3,7 @@
 import html
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,13 @@ class SavedRun:
             "step": step,
             "last": last | record.result,
         }
+
+    @property
+    def revision(self) -> tuple[Any, ...]:
+        """Changes whenever the log does, and costs only a look at its folder."""
+        with suppress(FileNotFoundError):  # not begun, or being sealed
+            return tuple(sorted((file.name, file.stat().st_size) for file in os.scandir(self.reader.folder)))
+        return ()
 
     @property
     def series(self) -> dict[str, str]:

@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
+import xarray as xr
+
 from .history import last_values
 from .journal import Journal
 from .log import JOURNAL, LogReader, seal, segment_file
@@ -32,6 +34,7 @@ class Writer:
         self._failure: Exception | None = None
         self._full: queue.Queue[Journal | None] = queue.Queue()
         self._room = threading.Semaphore(_JOURNALS_HELD)
+        xr.Variable("x", [0])  # xarray imports more on first use, which is too late once the interpreter is exiting
         self._lock = lock(self.folder)
         try:
             self.record = new or Record.read(self.folder)

@@ -8,6 +8,7 @@ It knows nothing of models.
 from .accessor import WorkbenchAccessor
 from .batches import shuffled_batches
 from .errors import StoreError
+from .listing import list_stores
 from .pieces import concat, narrow
 from .precision import STORAGE_DTYPES
 from .reader import open_store
@@ -21,6 +22,7 @@ __all__ = [
     "WorkbenchAccessor",
     "concat",
     "label_variable",
+    "list_stores",
     "narrow",
     "open_store",
     "shuffled_batches",

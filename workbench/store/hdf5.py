@@ -24,6 +24,7 @@ Places = dict[str, list[Any]]  # name -> [stored type, byte offset, ...]; see do
 _WIDEST_CHARS = 256  # every row is as wide as the longest text, so longer ones go in a table
 _PAGE = 4096  # arrays start on a page, so that a row touches as few pages as it can
 _BARE_DIM = "This is a netCDF dimension but not a netCDF variable."
+_NOT_A_SCALE = "_nc4_non_coord_"
 _FILL_BYTES = 1 << 22
 
 
@@ -70,7 +71,9 @@ def _lay_out(h5: h5py.File, image: "_FileImage", columns: Mapping[str, Column], 
     for name in sorted(columns, key=lambda name: fields[name].dims != [name]):
         column, field = columns[name], fields[name]
         safe_name, dims = _hdf5_name(name), [_hdf5_name(dim) for dim in field.dims]
-        dataset, offset = _place(h5, image, safe_name, column.stored, column.kind)
+        # Characters add a dim, so text that labels its own dim cannot be that dim's scale.
+        own_name = _NOT_A_SCALE * (column.kind == "chars" and dims == [safe_name]) + safe_name
+        dataset, offset = _place(h5, image, own_name, column.stored, column.kind)
         place, attrs = [column.kind, offset], dict(field.attrs)
         if column.table is not None:
             _, table_offset = _place(h5.require_group(".tables"), image, safe_name, column.table, "uint8")

@@ -3,37 +3,54 @@
 from .activations import activation_heatmap
 from .attention import attention_pattern
 from .attribution import logit_attribution
-from .figures import new_figure, to_png
-from .heatmaps import heatmap
-from .history import histogram_over_time, history_lines
+from .figures import LINE_COLOURS, new_figure, to_png
+from .grids import array_heatmap, histogram_over_time
+from .heads import head_overview, head_scores
+from .heatmaps import heatmap, keep_peaks, scale_limit
 from .labels import label_axis, token_label
 from .lens import logit_lens
+from .lines import history_lines, line_plot, thinned
 from .patching import patching_effect
 from .probes import probe_scores
 from .profile import generation_profile
-from .registry import Visualizer, visualizer, visualizers
+from .registry import Visualizer, named, visualizer, visualizers
+from .sketches import Sketch
 from .spectrum import power_along_positions, power_spectrum
 from .steering import steering_texts
+from .tokens import token_norms, token_values, top_tokens
 
 __all__ = [
+    "LINE_COLOURS",
+    "Sketch",
     "Visualizer",
     "activation_heatmap",
+    "array_heatmap",
     "attention_pattern",
     "generation_profile",
+    "head_overview",
+    "head_scores",
     "heatmap",
     "histogram_over_time",
     "history_lines",
+    "keep_peaks",
     "label_axis",
+    "line_plot",
     "logit_attribution",
     "logit_lens",
+    "named",
     "new_figure",
     "patching_effect",
     "power_along_positions",
     "power_spectrum",
     "probe_scores",
+    "scale_limit",
     "steering_texts",
+    "thinned",
     "to_png",
     "token_label",
+    "token_norms",
+    "token_values",
+    "top_tokens",
     "visualizer",
     "visualizers",
 ]

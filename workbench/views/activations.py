@@ -6,19 +6,25 @@ from matplotlib.figure import Figure
 
 from .heatmaps import heatmap, positions_of, read_values, robust_limit
 from .registry import visualizer
+from .sketches import Sketch
 
 
-@visualizer(dims=["token", "*"])
+def _activations(array: xr.DataArray) -> Sketch:
+    values = read_values(array)
+    limit = robust_limit(values[positions_of(array) > 0], 0.99) or robust_limit(values, 0.99)
+    return Sketch("grid", array.copy(data=values), "activation", limit)
+
+
+@visualizer(dims=["token", "*"], sketch=_activations)
 def activation_heatmap(array: xr.DataArray, *, limit: float | None = None) -> Figure:
     """Draw one layer's activations, a row for each token, with a line between samples.
 
     The colour scale ends at `limit`: by default the 99th percentile of the magnitudes after each sample's first
     token. That token and a few features are often a hundred times larger than the rest, and would leave all else white.
     """
-    values = read_values(array)
-    if limit is None:
-        limit = robust_limit(values[positions_of(array) > 0], 0.99) or robust_limit(values, 0.99)
-    figure = heatmap(array.copy(data=values), limit=limit, label="activation")
+    sketch = _activations(array)
+    values = sketch.array.values
+    figure = heatmap(sketch.array, limit=sketch.limit if limit is None else limit, label=sketch.label)
 
     if "sample" in array.coords and array["sample"].ndim == 1:
         samples = array["sample"].values

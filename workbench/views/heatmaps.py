@@ -62,7 +62,7 @@ def draw_cells(axes: Axes, values: np.ndarray, limit: float, signed: bool) -> Ax
     axes.tick_params(length=2, color="#999999")
     axes.spines[:].set_visible(False)
     return axes.imshow(
-        _keep_peaks(_keep_peaks(values).T).T,
+        keep_peaks(keep_peaks(values).T).T,
         cmap=mpl.colormaps["RdBu_r" if signed else "Blues"].with_extremes(bad=MISSING_COLOUR if signed else "#e9e9e9"),
         vmin=-limit if signed else 0,
         vmax=limit,
@@ -113,7 +113,7 @@ def positions_of(array: xr.DataArray) -> np.ndarray:
     return array["position"].values if "position" in array.coords else np.arange(array.sizes["token"])
 
 
-def _keep_peaks(values: np.ndarray) -> np.ndarray:
+def keep_peaks(values: np.ndarray) -> np.ndarray:
     """Merge rows into the largest magnitude of each group. Plain resampling would drop a lone active neuron."""
     if len(values) <= _MOST_CELLS:
         return values

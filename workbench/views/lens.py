@@ -11,6 +11,7 @@ from .heatmaps import add_colour_bar, draw_cells, read_values, write_in_cells
 from .labels import plain_text, set_title, token_label
 from .registry import result_visualizer
 from .selections import with_dims
+from .sketches import Sketch
 
 _MOST_TOKENS = 100
 _MOST_LAYERS = 12  # more columns would be wider than a notebook, which shrinks the text
@@ -24,7 +25,16 @@ _LABELS = {
 }
 
 
-@result_visualizer("wb.logit_lens", xr.Dataset, holds=["top_text", "top_prob", "token_text", "position", "sample"])
+def _top(lens: xr.Dataset) -> xr.Dataset:
+    return with_dims(lens.isel(rank=0, missing_dims="ignore"), "token", "layer").transpose("token", "layer")
+
+
+def _table(lens: xr.Dataset) -> Sketch:
+    top = _top(lens)
+    return Sketch("grid", top["top_prob"], "probability", 1, texts=top["top_text"].values)
+
+
+@result_visualizer("wb.logit_lens", xr.Dataset, ["top_text", "top_prob", "token_text", "position", "sample"], _table)
 def logit_lens(lens: xr.Dataset, *, color: Literal["top_prob", "target_prob", "target_rank"] = "top_prob") -> Figure:
     """Draw the token that each layer (a column) predicts after each token (a row), coloured by the variable `color`.
 
@@ -34,7 +44,7 @@ def logit_lens(lens: xr.Dataset, *, color: Literal["top_prob", "target_prob", "t
         raise ValueError(f"`color` is one of {', '.join(_LABELS)}, not {color!r}.")
     if color not in lens:
         raise ValueError(f"This lens has no {color}. Give it a target, as in wb.logit_lens(model, text, ' Paris').")
-    whole = with_dims(lens.isel(rank=0, missing_dims="ignore"), "token", "layer").transpose("token", "layer")
+    whole = _top(lens)
     tokens, layers = whole.sizes["token"], whole.sizes["layer"]
     spread = np.linspace(0, layers - 1, min(layers, _MOST_LAYERS)).round().astype(int)
     lens = whole.isel(token=slice(-_MOST_TOKENS, None), layer=spread)

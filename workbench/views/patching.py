@@ -13,6 +13,7 @@ from .heatmaps import MISSING_COLOUR, heatmap, read_values, scale_limit
 from .labels import MOST_LABELS, SLANTED, label_axis, picked, plain_text, samples_title, set_title, token_label
 from .registry import result_visualizer
 from .selections import with_dims
+from .sketches import Sketch
 
 CHANGED_COLOUR = "#b35806"
 
@@ -22,7 +23,17 @@ _NAMED_PEAKS = 5
 _MOST_SLANTED = 28  # more labels would overlap
 
 
-@result_visualizer("wb.patch or wb.path_patch", xr.DataArray, holds=["clean", "corrupt", "sample"])
+def _change(effect: xr.DataArray) -> Sketch | None:
+    if len(_swept(effect)) != 2 or effect.name is None:
+        return None
+    change = _mean_change(effect, fraction=False)
+    if "position" in change.dims and "token_text" in effect.coords:
+        longest = with_dims(effect["token_text"], "sample").transpose("sample", "position")
+        change.coords["token_text"] = "position", max(longest.values, key=np.count_nonzero)
+    return Sketch("grid", change, f"change in {effect.name}", signed=True)
+
+
+@result_visualizer("wb.patch or wb.path_patch", xr.DataArray, ["clean", "corrupt", "sample"], _change)
 def patching_effect(effect: xr.DataArray, *, fraction: bool = False, limit: float | None = None) -> Figure:
     """Draw the mean over samples of `effect - effect.corrupt`: a heatmap of two swept dims, or bars for one.
 

@@ -14,8 +14,10 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from .figures import displayable
+from .sketches import Sketch
 
 ANY_DIM = "*"
+Sketcher = Callable[[Any], Sketch | None]
 
 _registered: dict[str, "Visualizer"] = {}
 
@@ -23,9 +25,17 @@ _registered: dict[str, "Visualizer"] = {}
 class Visualizer:
     """A drawing function and the dims that it draws. Call it as you would the function."""
 
-    def __init__(self, draw: Callable[..., Figure], dims: Sequence[str], optional: Sequence[str], name: str) -> None:
+    def __init__(
+        self,
+        draw: Callable[..., Figure],
+        dims: Sequence[str],
+        optional: Sequence[str],
+        name: str,
+        sketch: Sketcher | None,
+        is_general: bool = False,
+    ) -> None:
         functools.update_wrapper(self, draw)
-        self._draw = draw
+        self._draw, self._sketch, self._is_general = draw, sketch, is_general
         self.dims = tuple(dims)
         self.optional = tuple(optional)
         self.name = name
@@ -36,7 +46,9 @@ class Visualizer:
 
     def fits(self, array: xr.DataArray | xr.Dataset) -> bool:
         """Whether this can draw `array`, once one index is picked along each of `dims_to_pick(array)`."""
-        return isinstance(array, xr.DataArray) and self._drawn_dims(array) is not None
+        if not isinstance(array, xr.DataArray) or array.dtype.kind not in "biuf":
+            return False
+        return self._drawn_dims(array) is not None and not (self._is_general and "token" in array.dims)
 
     def dims_to_pick(self, array: xr.DataArray) -> list[str]:
         """The dims of `array` that this does not draw."""
@@ -48,7 +60,17 @@ class Visualizer:
             )
         return [str(dim) for dim in array.dims if dim not in drawn]
 
-    def __call__(self, array: xr.DataArray, **options: Any) -> Figure:
+    def sketch(self, array: Any) -> Sketch | None:
+        """The numbers that it would draw, if it can tell."""
+        return None if self._sketch is None else self._sketch(self._arranged(array))
+
+    def __call__(self, array: Any, **options: Any) -> Figure:
+        figure = self._draw(self._arranged(array), **options)
+        if not isinstance(figure, Figure):
+            raise TypeError(f"{self.name} must return a matplotlib Figure, but returned {type(figure).__name__}.")
+        return displayable(figure)
+
+    def _arranged(self, array: Any) -> Any:
         if not isinstance(array, xr.DataArray):
             names = list(array.data_vars) if isinstance(array, xr.Dataset) else []
             remedy = f" Pick one variable, as in acts[{names[0]!r}]." if names else ""
@@ -60,10 +82,7 @@ class Visualizer:
             raise ValueError(
                 f"{self.name} draws one {' and one '.join(unpicked)} at a time. Pick first, as in array.sel({example})."
             )
-        figure = self._draw(array.squeeze(extra).transpose(*self._drawn_dims(array) or ()), **options)
-        if not isinstance(figure, Figure):
-            raise TypeError(f"{self.name} must return a matplotlib Figure, but returned {type(figure).__name__}.")
-        return displayable(figure)
+        return array.squeeze(extra).transpose(*self._drawn_dims(array) or ())
 
     def _refuse_empty(self, array: xr.DataArray | xr.Dataset) -> None:
         if empty := [str(dim) for dim, size in array.sizes.items() if size == 0]:
@@ -73,7 +92,8 @@ class Visualizer:
         present = [str(dim) for dim in array.dims]
         unnamed = [dim for dim in present if dim not in (*self.dims, *self.optional)]
         # Features come last in every layout: the wildcard takes `hidden` or `head_dim`, and leaves `layer` and `head`.
-        drawn = [unnamed[-1] if dim == ANY_DIM and unnamed else dim for dim in self.dims]
+        last = iter(unnamed[len(unnamed) - self.dims.count(ANY_DIM) :] if ANY_DIM in self.dims else ())
+        drawn = [next(last, dim) if dim == ANY_DIM else dim for dim in self.dims]
         if not set(drawn) <= set(present):
             return None
         return [dim for dim in self.optional if dim in present] + drawn
@@ -82,8 +102,10 @@ class Visualizer:
 class ResultVisualizer(Visualizer):
     """Draws what `source` returns: a `kind` that `holds` these variables and coordinates. It picks no dims."""
 
-    def __init__(self, draw: Callable[..., Figure], source: str, kind: type, holds: Sequence[str]) -> None:
-        super().__init__(draw, (), (), draw.__name__)
+    def __init__(
+        self, draw: Callable[..., Figure], source: str, kind: type, holds: Sequence[str], sketch: Sketcher | None
+    ) -> None:
+        super().__init__(draw, (), (), draw.__name__, sketch)
         self._source, self._kind, self._holds = source, kind, tuple(holds)
 
     def __repr__(self) -> str:
@@ -95,7 +117,7 @@ class ResultVisualizer(Visualizer):
     def dims_to_pick(self, array: xr.DataArray | xr.Dataset) -> list[str]:
         return []
 
-    def __call__(self, array: xr.DataArray | xr.Dataset, **options: Any) -> Figure:
+    def _arranged(self, array: Any) -> Any:
         rule = f"{self.name} draws the {self._kind.__name__} that {self._source} returns"
         if not isinstance(array, self._kind):
             raise TypeError(f"{rule}, not a {type(array).__name__}.")
@@ -103,7 +125,7 @@ class ResultVisualizer(Visualizer):
             raise ValueError(f"{rule}, or a selection from it, but this one lacks {', '.join(lacking)}.")
         # A model without attention has no heads, yet its other parts are there to draw.
         self._refuse_empty(array.drop_dims("head", errors="ignore") if isinstance(array, xr.Dataset) else array)
-        return self._draw(array, **options)
+        return array
 
     def _lacking(self, array: xr.DataArray | xr.Dataset) -> list[str]:
         held = array.variables if isinstance(array, xr.Dataset) else array.coords
@@ -111,39 +133,48 @@ class ResultVisualizer(Visualizer):
 
 
 def result_visualizer(
-    source: str, kind: type, holds: Sequence[str]
+    source: str, kind: type, holds: Sequence[str], sketch: Sketcher | None = None
 ) -> Callable[[Callable[..., Figure]], ResultVisualizer]:
     """Register a function that draws an experiment's result. No activation fits it, whatever its dims."""
 
     def register(draw: Callable[..., Figure]) -> ResultVisualizer:
-        made = _registered[draw.__name__] = ResultVisualizer(draw, source, kind, holds)
+        made = _registered[draw.__name__] = ResultVisualizer(draw, source, kind, holds, sketch)
         return made
 
     return register
 
 
 def visualizer(
-    dims: Sequence[str], *, optional: Sequence[str] = (), name: str | None = None
+    dims: Sequence[str],
+    *,
+    optional: Sequence[str] = (),
+    name: str | None = None,
+    sketch: Sketcher | None = None,
+    is_general: bool = False,
 ) -> Callable[[Callable[..., Figure]], Visualizer]:
     """Register a function that draws an array, so that panels offer it wherever it fits.
 
         @wb.visualizer(dims=["layer", "frequency"])
         def spectrum(array): ...
 
-    The function gets a DataArray with exactly `dims`, in that order, and returns a matplotlib Figure. One of `dims`
-    may be "*", for the array's last dim that is not named. Dims in `optional` come first, where the array has them.
+    The function gets a DataArray with exactly `dims`, in that order, and returns a matplotlib Figure. Each "*" in
+    `dims` takes one of the array's last dims that are not named. Dims in `optional` come first, if it has them.
     A visualizer replaces an earlier one of the same `name` (by default the function's), so a cell can be run again.
+    With `sketch`, panels show an interactive view in place of the figure. One that `is_general` is not offered for
+    arrays along tokens, which have better ones.
     """
     for names in (dims, optional):
         if isinstance(names, str) or not isinstance(names, Sequence) or not all(isinstance(n, str) for n in names):
             raise TypeError(
                 f'Expected a list of dim names, as in @visualizer(dims=["token", "hidden"]): got {names!r}.'
             )
-    if len({*dims, *optional}) < len(dims) + len(optional):
+    if len({*dims, *optional} - {ANY_DIM}) < len(dims) + len(optional) - dims.count(ANY_DIM):
         raise ValueError(f"A visualizer names each dim once, but got {[*dims, *optional]}.")
 
     def register(draw: Callable[..., Figure]) -> Visualizer:
-        made = Visualizer(draw, dims, optional, name or str(getattr(draw, "__name__", type(draw).__name__)))
+        made = Visualizer(
+            draw, dims, optional, name or str(getattr(draw, "__name__", type(draw).__name__)), sketch, is_general
+        )
         _registered[made.name] = made
         return made
 
@@ -153,3 +184,10 @@ def visualizer(
 def visualizers(array: xr.DataArray | xr.Dataset | None = None) -> list[Visualizer]:
     """Every visualizer, or those that fit `array`, in the order of their first registration."""
     return [each for each in _registered.values() if array is None or each.fits(array)]
+
+
+def named(name: str) -> Visualizer:
+    """The visualizer that is registered under a name."""
+    if name not in _registered:
+        raise KeyError(f"There is no visualizer {name!r}. There are: {', '.join(_registered)}.")
+    return _registered[name]

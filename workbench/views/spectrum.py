@@ -12,6 +12,7 @@ from .figures import new_figure
 from .heatmaps import positions_of, read_values
 from .labels import set_title, slice_title
 from .registry import visualizer
+from .sketches import Sketch
 
 _FEWEST_TOKENS = 4
 
@@ -47,7 +48,11 @@ def power_along_positions(array: xr.DataArray, *, skip_first: bool = True) -> xr
     )
 
 
-@visualizer(dims=["token", "*"], optional=["layer"])
+def _spectrum(array: xr.DataArray) -> Sketch:
+    return Sketch("lines", power_along_positions(array), "mean power", log=True)
+
+
+@visualizer(dims=["token", "*"], optional=["layer"], sketch=_spectrum)
 def power_spectrum(array: xr.DataArray, *, skip_first: bool = True) -> Figure:
     """Draw `power_along_positions(array)`, a line for each layer. A text that repeats every n tokens peaks at 1/n."""
     power = power_along_positions(array, skip_first=skip_first)

@@ -15,12 +15,12 @@ import torch
 from dask.utils import parse_bytes
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from ..anatomy import require_eager
 from ..anatomy.overrides import keep_wrapped
 from ..anatomy.probing import transformer_in
+from ..progress import Progress, reporting
 from .checkpoint import tensors_of
 from .plan import Candidate, make_plan
 from .recipes import Deferred, Recipe
@@ -48,7 +48,7 @@ def streamer_of(model: nn.Module) -> Streamer | None:
     return found.streamer if isinstance(found, Offloading) and found.streamer.weights else None
 
 
-def place_weights(model: nn.Module, memory: int | str, device: torch.device, progress: bool) -> None:
+def place_weights(model: nn.Module, memory: int | str, device: torch.device, progress: Progress) -> None:
     """Nothing of the model is changed until the budget is known to do."""
     require_eager(model)
     owners: dict[Tensor, Owners] = defaultdict(list)
@@ -79,7 +79,7 @@ def place_weights(model: nn.Module, memory: int | str, device: torch.device, pro
     streamer = Streamer(streamed, plan, device)
 
     kept = sum(candidates[index].size for index in plan.resident)
-    with tqdm(desc="load", total=kept, unit="B", unit_scale=True, delay=1, disable=not progress) as bar:
+    with reporting(progress, "load", kept, unit="B", unit_scale=True) as advance:
         for index, weight in sorted(enumerate(weights), key=lambda pair: pair[0] in plan.resident):  # make room first
             parameter, matrices[index] = matrices[index], torch.empty(0)
             if index not in plan.resident:
@@ -87,7 +87,7 @@ def place_weights(model: nn.Module, memory: int | str, device: torch.device, pro
             elif streamed or isinstance(parameter, Deferred) or parameter.device != device:
                 # A copy even of what is there: transformers maps the checkpoint, and one weight keeps it all mapped.
                 _replace(parameter, owners.pop(parameter), whole(weight, device))
-                bar.update(weight.recipe.meta.nbytes)
+                advance(weight.recipe.meta.nbytes)
             del names[parameter]
     for parameter in names:
         values = parameter.read() if isinstance(parameter, Unread) else parameter.detach()

@@ -1,0 +1,29 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+import workbench as wb
+from tests.tiny import random_ids
+
+
+def test_head_scores_find_gpt2s_known_heads(gpt2):
+    """Wang et al. (arXiv 2211.00593) name 5.5 and 6.9 as induction heads, 4.11 for previous and 3.0 for duplicate tokens."""
+    ids = (random_ids(1, 25)[0] * 97).tolist()
+    pattern = wb.capture(gpt2, [50256, *ids, *ids], "attn_probs")["attn_probs"]
+    scores = wb.views.head_scores(pattern)
+    best = {kind: set(scores.sel(kind=kind).to_series().nlargest(5).index) for kind in scores["kind"].values}
+    assert {(5, 5), (6, 9)} <= best["induction"]
+    assert (4, 11) in best["previous token"]
+    assert (3, 0) in best["duplicate token"]
+    stripe = pattern.sel(layer=4, head=11).values.diagonal(-1)[1:].mean()
+    np.testing.assert_allclose(scores.sel(kind="previous token", layer=4, head=11), stripe, 1e-5)
+
+
+@given(st.lists(st.floats(-9, 9) | st.just(np.nan), max_size=300), st.integers(2, 40))
+def test_thinning_keeps_the_extremes_and_the_ends(values, most):
+    values = np.array(values)
+    kept, present = wb.views.thinned(values, most), values[~np.isnan(values)]
+    assert len(kept) <= most + 3
+    assert (np.diff(kept) > 0).all()
+    assert set(present[[0, -1, present.argmin(), present.argmax()]] if len(present) else ()) <= set(values[kept])
+    assert not np.isnan(values[kept]).any()

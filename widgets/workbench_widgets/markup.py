@@ -1,0 +1,78 @@
+"""One widget for all that needs hover or clicks: it shows a tree of elements, and sends back the action of a click.
+
+A view that changes only swaps its tree, so the number of widgets stays flat however long a panel is used.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import anywidget
+import traitlets
+
+from .parts import STATIC, ErrorBox, sendable
+
+Node = dict[str, Any]
+
+
+def node(tag: str, /, *children: Any, **options: Any) -> Node:
+    """`node("button.wb-chip", "Off", action=["switch", 3], tip="Switch it off", aria_pressed=True)`.
+
+    Children are nodes or texts; None is left out. `action`, `tip`, `copy` and `plot` are ours, the rest attributes.
+    """
+    name, *classes = tag.split(".")
+    own = {key: value for key in ("action", "tip", "copy", "plot") if (value := options.pop(key, None)) is not None}
+    attributes = {
+        key.replace("_", "-"): str(value).lower() if isinstance(value, bool) else sendable(str(value))
+        for key, value in (options | {"class": " ".join(classes) or None}).items()
+        if value is not None and (value is not False or key.startswith("aria"))
+    }
+    content = [child if isinstance(child, dict) else sendable(str(child)) for child in children if child is not None]
+    return own | {"tag": name, "attributes": attributes, "children": content, "tip": sendable(own.get("tip", ""))}
+
+
+def button(label: str, *action: Any, style: str = "wb-link", **options: Any) -> Node:
+    return node(f"button.{style}", label, action=list(action), **options)
+
+
+def table(header: Iterable[Any], rows: Iterable[Iterable[Any]], style: str = "wb-table") -> Node:
+    def row(tag: str, cells: Iterable[Any]) -> Node:
+        return node("tr", *(node(tag, cell) for cell in cells))
+
+    body = node("tbody", *(row("td", cells) for cells in rows))
+    return node("div.wb-scroll", node(f"table.{style}", node("thead", row("th", header)), body))
+
+
+def code_box(code: str | None, *more: Node | None) -> list[Node]:
+    """The button that shows code, and the code if it is on show."""
+    copy = node("button.wb-link", "Copy", copy=code) if code else None
+    tools = node("div.wb-wrap", button("Hide code" if code else "Show code", "code"), copy, *more)
+    return [tools, node("pre.wb-output.wb-code.wb-scroll", code)] if code else [tools]
+
+
+class Markup(anywidget.AnyWidget):
+    """`actions` maps the first item of a click's action to a function of the others. `errors` shows what they raise."""
+
+    _esm = "".join((STATIC / name).read_text(encoding="utf-8") for name in ("plots.js", "markup.js"))
+
+    tree: traitlets.List[Node] = traitlets.List().tag(sync=True)
+
+    def __init__(self, errors: ErrorBox, /, **actions: Callable[..., object]) -> None:
+        super().__init__()
+        self._errors, self._actions = errors, actions
+        self.on_msg(lambda _, action, __: self.act(*action))
+
+    def show(self, *nodes: Node | None) -> None:
+        self.tree = [each for each in nodes if each is not None]
+
+    def act(self, name: str, *arguments: Any) -> None:
+        """What a click does."""
+        if name in self._actions:
+            with self._errors.catching(clear=name != "viewed"):
+                self._actions[name](*arguments)
+
+    def download(self, name: str, content: bytes) -> None:
+        self.send({"name": name}, [content])
+
+    def close(self) -> None:
+        super().close()
+        self._actions, self.tree = {}, []

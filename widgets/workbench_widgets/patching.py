@@ -1,0 +1,120 @@
+"""The tab that patches: two prompts side by side, a sweep's heatmap, and the pattern of the head that is clicked."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import ipywidgets
+import xarray as xr
+
+from .calls import Call
+from .markup import Markup, node
+from .parts import field, row, section, set_visible, visible
+from .tab import Bench, Tab
+from .viewer import Source, Viewer
+
+_SWEEPS = {
+    "Heads": ("attn_weighted_values", "head"),
+    "Residual stream": ("pre_block", "position"),
+    "Attention outputs": ("attn_residual", "position"),
+    "MLP outputs": ("mlp_residual", "position"),
+}
+_STORY = "When John and Mary went to the shops, {} gave the bag to"
+
+
+class Patching(Tab):
+    result: xr.DataArray | None = None
+
+    def __init__(self, bench: Bench) -> None:
+        hint = (
+            "Press Patch to copy each part of the clean run into the corrupt one, and see which bring the answer back."
+        )
+        super().__init__(bench, "Patch", Viewer(hint))
+        self.clean = field(ipywidgets.Textarea(_STORY.format("John"), description="Clean prompt", rows=1), 0)
+        self.corrupt = field(ipywidgets.Textarea(_STORY.format("Mary"), description="Corrupt prompt", rows=1), 0)
+        self.correct = field(ipywidgets.Text(" Mary", description="Correct token"), 95)
+        self.wrong = field(ipywidgets.Text(" John", description="Wrong token", placeholder="none"), 95)
+        sweeps = [name for name, (variable, _) in _SWEEPS.items() if variable in bench.description.variables]
+        self.sweep = field(ipywidgets.Dropdown(description="Sweep", options=sweeps), 145)
+        self.method = field(ipywidgets.Dropdown(description="Method", options=["exact", "attribution"]), 100)
+        self.aligned = Markup(self.errors)
+        self.pattern = Viewer("", bench.ablate)
+        self._pattern_section = section(self.pattern)
+        self._patterns: Source | None = None
+        self.viewer.on_cell = self._open_head
+        for control in (self.clean, self.corrupt, self.correct, self.wrong):
+            control.observe(self._align, "value")
+        self._align()
+        set_visible(self._pattern_section, False)
+        controls = row(
+            self.correct, self.wrong, self.sweep, self.method, self.start_button, self.stop_button, self.status
+        )
+        self.children = [
+            section(self.clean, self.corrupt, self.aligned, controls, self.errors),
+            section(self.viewer),
+            self._pattern_section,
+            self.footer_section,
+        ]
+
+    def _align(self, _: object = None) -> None:
+        with self.errors.catching():
+            tokenizer = self.bench.model.value.tokenizer
+            clean, corrupt = (tokenizer(box.value)["input_ids"] for box in (self.clean, self.corrupt))
+            columns = (
+                node(
+                    "span.wb-pair" + ".wb-differs" * (pair[0] != pair[1]),
+                    *(
+                        node("span", "\u00a0" if token is None else visible(tokenizer.decode([token])))
+                        for token in pair
+                    ),
+                    tip=f"position {position}",
+                )
+                for position, pair in enumerate(itertools.zip_longest(clean, corrupt))
+            )
+            uneven = f"The clean prompt has {len(clean)} tokens and the corrupt one {len(corrupt)}. They must be equal."
+            warning = node("div.wb-warning", uneven) if len(clean) != len(corrupt) else None
+            self.aligned.show(node("div.wb-aligned.wb-scroll", *columns), warning)
+
+    def job(self) -> Callable[[], None]:
+        if self.sweep.value is None:
+            raise ValueError("This model has none of the variables that this tab patches. See wb.describe(model).")
+        (variable, axis), model, hooks = _SWEEPS[self.sweep.value], self.bench.model, self.bench.hooks.edits or None
+        clean, corrupt, correct, wrong = (box.value for box in (self.clean, self.corrupt, self.correct, self.wrong))
+        metric = Call("logit_diff", correct, wrong) if wrong else Call("log_prob", correct)
+        options = {"over": ["layer", axis], "method": self.method.value}
+        call = Call("patch", model, clean, corrupt, variable, metric=metric, hooks=hooks, **options)
+        has_patterns = axis == "head" and "attn_probs" in self.bench.description.variables
+        patterns = Call("capture", model, clean, "attn_probs", hooks=hooks) if has_patterns else None
+        labels = self.bench.hooks.edit_labels
+        settings = {"clean": clean, "corrupt": corrupt, "answers": [correct, wrong], "variable": variable}
+        return partial(self._patch, call, patterns, settings | options | {"hooks": labels})
+
+    def _patch(self, call: Call, patterns: Call | None, settings: dict[str, Any]) -> None:
+        self._patterns, self._settings, self.status.text = None, settings, "Patching…"
+        self.viewer.show({}, "Patching…")
+        self.pattern.show({})
+        set_visible(self._pattern_section, False)
+        effect = call.run(progress=self.report("Patching"))
+        if patterns is not None:
+            found = patterns.run(progress=self.report("Reading the clean prompt"))["attn_probs"]
+            self._patterns = Source(lambda: found, f"{patterns}['attn_probs']")
+        self.result, self._lines = effect, lambda: [f"effect = {call}"]
+        self.viewer.show({"effect": Source(lambda: effect, "effect")})
+        clean, corrupt = (float(effect[name].mean()) for name in ("clean", "corrupt"))
+        self.status.text = f"{effect.name}: clean {clean:.2f}, corrupt {corrupt:.2f}"
+        if patterns is not None:
+            self.pattern.show({}, "Click a head to see its pattern on the clean prompt, or to ablate it.")
+            set_visible(self._pattern_section, True)
+
+    def _open_head(self, labels: dict[str, Any]) -> None:
+        if self._patterns is not None and "head" in labels:
+            self.pattern.choose("attn_probs", "attention_pattern", **labels)
+            self.pattern.show({"attn_probs": self._patterns})
+
+    def artifacts(self) -> dict[str, Any]:
+        return {"effect": self.result}
+
+    def close(self) -> None:
+        super().close()
+        self._patterns = None

@@ -1,0 +1,57 @@
+"""Which slice of an array is on show, and the code that takes it. A lazy array is read no further than that."""
+
+import bisect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+_RANKED_TOKENS = 50_000
+_SEARCHED_FROM = 100_000  # rows; a capture has its samples in order, so a large one is searched and not read
+
+
+@dataclass(frozen=True)
+class Slice:
+    array: Any
+    code: str  # what follows the array's own expression
+    choices: dict[str, Sequence[Any]]  # for each dim that was picked along, its labels
+    picked: dict[str, int]
+
+
+def take(array: Any, dims: Sequence[str], wanted: Mapping[str, Any], is_ranked: bool = False) -> Slice:
+    """The `wanted` label along each of `dims`, or else the first; and one sample, unless tokens are to be ranked."""
+    choices: dict[str, Sequence[Any]] = {}
+    if (samples := _samples(array)) is not None and not (is_ranked and array.sizes["token"] <= _RANKED_TOKENS):
+        choices["sample"] = samples
+    choices |= {dim: array[dim].values.tolist() if dim in array.coords else range(array.sizes[dim]) for dim in dims}
+    picked = {dim: labels.index(wanted[dim]) if wanted.get(dim) in labels else 0 for dim, labels in choices.items()}
+    code = ""
+    if samples is not None and "sample" in choices:
+        sample = samples[picked["sample"]]
+        if array.sizes["token"] < _SEARCHED_FROM and not is_ranked:
+            array, code = array.wb.select(sample=sample), f".wb.select(sample={sample})"
+        else:
+            rows, of_row = range(array.sizes["token"]), array["sample"].variable
+            start, stop = (bisect.bisect_left(rows, x, key=lambda row: int(of_row[row])) for x in (sample, sample + 1))
+            stop = start + _RANKED_TOKENS if is_ranked else stop
+            array, code = array.isel(token=slice(start, stop)), f".isel(token=slice({start}, {stop}))"
+    if indices := {dim: picked[dim] for dim in dims}:
+        labels = {dim: choices[dim][index] for dim, index in indices.items()}
+        is_plain = all(
+            dim.isidentifier() and type(x) is int and choices[dim].count(x) == 1 for dim, x in labels.items()
+        )
+        code += f".sel({', '.join(f'{dim}={x}' for dim, x in labels.items())})" if is_plain else f".isel({indices!r})"
+        array = array.isel(indices).assign_coords({dim: x for dim, x in labels.items() if dim not in array.coords})
+    return Slice(array, code, choices, picked)
+
+
+def _samples(array: xr.DataArray | xr.Dataset) -> Sequence[int] | None:
+    """None unless there are several along `token`."""
+    if "sample" not in array.coords or array["sample"].dims != ("token",) or not array.sizes["token"]:
+        return None
+    of_row = array["sample"].variable
+    is_small = len(of_row) < _SEARCHED_FROM
+    samples = np.unique(of_row.values).tolist() if is_small else range(int(of_row[0]), int(of_row[-1]) + 1)
+    return samples if len(samples) > 1 else None

@@ -1,0 +1,168 @@
+// Heatmaps, thumbnails and lines. Each draws into a box of a known width, and may give it a `tipAt(x, y)`.
+// Cells are a hue at some opacity and axes use currentColor, so nothing is drawn again when the theme changes.
+const BLUE = [31, 119, 212];
+const RED = [222, 76, 28];
+const CHARACTER = 6.6; // pixels, in a label
+
+const numbers = (Type, view) => new Type(view.buffer.slice(view.byteOffset, view.byteOffset + view.byteLength));
+const short = (x) => (Math.abs(x) >= 1e6 || (x && Math.abs(x) < 1e-3) ? Number(x.toPrecision(3)).toExponential() : String(Number(x.toPrecision(Math.abs(x) >= 1000 ? 6 : 3))));
+const clipped = (text, most) => ([...text].length > most ? [...text].slice(0, most - 1).join("") + "…" : text);
+const longest = (labels, most) => Math.min(most, labels.reduce((size, label) => Math.max(size, label.length), 1));
+
+function shape(parent, tag, attributes, text) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  if (text !== undefined) element.textContent = text;
+  return parent.appendChild(element);
+}
+
+// Where several values share a pixel, it shows the largest, so that a lone peak stays visible.
+function painted(values, rows, columns, limit, width, height) {
+  const canvas = document.createElement("canvas");
+  const across = (canvas.width = Math.min(columns, Math.ceil(width)));
+  const down = (canvas.height = Math.min(rows, Math.ceil(height)));
+  const peaks = new Float32Array(across * down).fill(NaN);
+  for (let row = 0; row < rows; row++) {
+    const line = Math.floor((row * down) / rows) * across;
+    for (let column = 0; column < columns; column++) {
+      const value = values[row * columns + column];
+      const at = line + Math.floor((column * across) / columns);
+      if (value === value && !(Math.abs(value) <= Math.abs(peaks[at]))) peaks[at] = value;
+    }
+  }
+  const image = new ImageData(across, down);
+  const hasNegative = peaks.some((value) => value < 0) || limit < 0;
+  peaks.forEach((value, at) => {
+    const colour = value !== value ? [128, 128, 128] : hasNegative && value > 0 ? RED : BLUE;
+    for (let channel = 0; channel < 3; channel++) image.data[4 * at + channel] = colour[channel];
+    image.data[4 * at + 3] = value !== value ? 38 : 255 * Math.abs(value / limit);
+  });
+  canvas.getContext("2d").putImageData(image, 0, 0);
+  return canvas;
+}
+
+function tile(box, { values, rows, columns }) {
+  box.replaceChildren(painted(numbers(Uint8Array, values), rows, columns, 255, columns, rows));
+}
+
+function grid(box, spec, room) {
+  const { rowLabels, columnLabels, texts } = spec;
+  const [rows, columns, values] = [rowLabels.length, columnLabels.length, numbers(Float32Array, spec.values)];
+  const left = 26 + CHARACTER * longest(rowLabels, 16);
+  const bottom = 26 + (spec.words ? 0.77 * CHARACTER * longest(columnLabels, 14) + 6 : 14);
+  let width = Math.min(room - left - 8, columns * (texts ? 76 : spec.square ? 30 : 44));
+  if (texts) width = Math.max(width, columns * 46);
+  const height = texts ? rows * 20 : spec.square ? Math.min(width, 560) * (rows / columns) : Math.min(rows * 24, spec.height);
+  if (spec.square) width = Math.min(width, 560);
+  const [cellWidth, cellHeight] = [width / columns, height / rows];
+
+  const canvas = painted(values, rows, columns, spec.signed ? -spec.limit : spec.limit, width, height);
+  Object.assign(canvas.style, { left: `${left}px`, width: `${width}px`, height: `${height}px`, opacity: texts ? 0.7 : 1 });
+  box.replaceChildren(canvas);
+  const svg = shape(box, "svg", { width: left + width + 8, height: height + bottom });
+  const every = (size, least) => (size >= least ? 1 : ticks(0, (10 * least) / size, 10).find((tick) => tick >= least / size));
+  for (let row = 0; row < rows; row += every(cellHeight, 13)) {
+    shape(svg, "text", { x: left - 5, y: (row + 0.5) * cellHeight + 4, "text-anchor": "end" }, clipped(rowLabels[row], 16));
+  }
+  for (let column = 0; column < columns; column += every(cellWidth, spec.words ? 16 : 12 + CHARACTER * longest(columnLabels, 9))) {
+    const place = `translate(${left + (column + 0.5) * cellWidth + 3 * spec.words}, ${height + (spec.words ? 9 : 14)})`;
+    const style = spec.words ? { transform: `${place} rotate(-50)`, "text-anchor": "end" } : { transform: place, "text-anchor": "middle" };
+    shape(svg, "text", style, clipped(columnLabels[column], 14));
+  }
+  texts?.forEach((text, at) => {
+    const place = { x: left + ((at % columns) + 0.5) * cellWidth, y: (Math.floor(at / columns) + 0.5) * cellHeight + 4 };
+    shape(svg, "text", { ...place, class: "wb-cell", "text-anchor": "middle" }, clipped(text, Math.floor(cellWidth / 6.2)));
+  });
+  shape(svg, "rect", { x: left, y: 0.5, width, height, class: "wb-frame" });
+  titles(svg, spec, left + width / 2, height + bottom - 4, height / 2);
+
+  const outline = (row, column, style) =>
+    shape(svg, "rect", {
+      x: left + (column ?? 0) * cellWidth,
+      y: (row ?? 0) * cellHeight,
+      width: column === null ? width : cellWidth,
+      height: row === null ? height : cellHeight,
+      class: style,
+    });
+  if (spec.marked.some((index) => index !== null)) outline(...spec.marked, "wb-marked");
+  let pointed;
+  box.cellAt = (x, y) => {
+    const cell = [Math.floor(y / cellHeight), Math.floor((x - left) / cellWidth)];
+    return cell[0] >= 0 && cell[0] < rows && cell[1] >= 0 && cell[1] < columns ? cell : null;
+  };
+  box.tipAt = (x, y) => {
+    pointed?.remove();
+    const [row, column] = box.cellAt(x, y) ?? [];
+    if (row === undefined) return "";
+    pointed = outline(row, column, "wb-pointed");
+    const value = values[row * columns + column];
+    const text = texts ? `${texts[row * columns + column]}\n` : "";
+    const named = (title, labels, notes, at) => `${title}: ${labels[at]}${notes?.[at] ?? ""}\n`;
+    const where = named(spec.yTitle, rowLabels, spec.rowNotes, row) + named(spec.xTitle, columnLabels, spec.columnNotes, column);
+    return `${where}${text}${spec.label}: ${value === value ? short(value) : "none"}`;
+  };
+}
+
+function ticks(low, high, count) {
+  const rough = (high - low) / count;
+  const unit = 10 ** Math.floor(Math.log10(rough));
+  const step = unit * [1, 2, 5, 10].find((factor) => factor * unit >= rough * 0.999);
+  const first = Math.ceil(low / step);
+  return Array.from({ length: Math.floor(high / step + 1e-9) - first + 1 }, (_, index) => Number(((first + index) * step).toPrecision(12)));
+}
+
+function titles(svg, { xTitle, yTitle }, x, bottom, y) {
+  shape(svg, "text", { x, y: bottom, "text-anchor": "middle" }, xTitle);
+  shape(svg, "text", { transform: `translate(11, ${y}) rotate(-90)`, "text-anchor": "middle" }, yTitle);
+}
+
+function lines(box, spec, room) {
+  const scaled = spec.log ? Math.log10 : (y) => y;
+  const all = spec.lines.map((line) => ({ ...line, x: numbers(Float64Array, line.x), y: numbers(Float64Array, line.y) }));
+  const range = (of) => {
+    let [low, high] = [Infinity, -Infinity];
+    for (const line of all) for (const value of of(line)) if (Number.isFinite(value)) [low, high] = [Math.min(low, value), Math.max(high, value)];
+    const margin = high - low > 1e-9 * Math.abs(high) ? 0 : Math.abs(high) / 10 || 1;
+    return low > high ? [0, 1] : [low - margin, high + margin];
+  };
+  const [[x0, x1], [y0, y1]] = [range((line) => line.x), range((line) => line.y.map(scaled))];
+  const decades = ticks(y0, y1, 5).filter(Number.isInteger).map((power) => 10 ** power);
+  const levels = !spec.log ? ticks(y0, y1, 5) : decades.length > 1 ? decades : ticks(10 ** y0, 10 ** y1, 6);
+  const levelLabels = levels.map((level) => (Math.abs(level) >= 1e6 || Math.abs(level) < 1e-3 ? short(level) : String(level)));
+  const left = (spec.yTitle ? 26 : 10) + CHARACTER * longest(levelLabels, 12);
+  const [width, height] = [room - left - 16, spec.height];
+  const across = (x) => left + ((x - x0) / (x1 - x0)) * width;
+  const down = (y) => 6 + (1 - (scaled(y) - y0) / (y1 - y0)) * (height - 12);
+
+  box.replaceChildren();
+  const svg = shape(box, "svg", { width: room, height: height + 34 });
+  levels.forEach((level, at) => {
+    shape(svg, "line", { x1: left, x2: left + width, y1: down(level), y2: down(level), class: "wb-frame" });
+    shape(svg, "text", { x: left - 5, y: down(level) + 4, "text-anchor": "end" }, levelLabels[at]);
+  });
+  for (const x of ticks(x0, x1, width / 70).filter((x) => !spec.whole || Number.isInteger(x))) {
+    shape(svg, "text", { x: across(x), y: height + 13, "text-anchor": "middle" }, spec.xLabels ? clipped(spec.xLabels[x], 10) : String(x));
+  }
+  titles(svg, spec, left + width / 2, height + 29, height / 2);
+  const points = [];
+  for (const line of all) {
+    const own = [...line.x].map((x, at) => [across(x), down(line.y[at]), line, at]).filter(([, y]) => Number.isFinite(y));
+    const style = { stroke: line.colour, "stroke-dasharray": line.dashes, opacity: line.faint ? 0.25 : 1, class: "wb-line" };
+    shape(svg, "polyline", { points: own.map(([x, y]) => `${x.toFixed(1)},${y.toFixed(1)}`).join(" "), ...style });
+    if (own.length < 20 && !line.faint) for (const [cx, cy] of own) shape(svg, "circle", { cx, cy, r: 2.5, fill: line.colour });
+    points.push(own);
+  }
+  let pointed;
+  box.tipAt = (x, y) => {
+    pointed?.remove();
+    const distance = (point) => Math.hypot(3 * (point[0] - x), point[1] - y);
+    const nearest = points.flat().reduce((best, point) => (best && distance(best) <= distance(point) ? best : point), null);
+    if (!nearest || x < left - 8 || y > height) return "";
+    const [cx, cy, line, at] = nearest;
+    pointed = shape(svg, "circle", { cx, cy, r: 4, class: "wb-pointed" });
+    const where = spec.xLabels?.[line.x[at]] ?? (spec.whole ? line.x[at] : short(line.x[at]));
+    return `${line.label ? `${line.label}\n` : ""}${spec.xTitle}: ${where}\n${spec.yTitle || "value"}: ${short(line.y[at])}`;
+  };
+}
+
+const PLOTS = { grid, lines, tile };

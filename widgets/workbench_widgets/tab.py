@@ -1,0 +1,147 @@
+"""What the Workbench's tabs share: one job at a time on the model, Stop, the result's code, and saving it."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import ipywidgets
+
+import workbench as wb
+
+from .background import StoppedError, Worker
+from .calls import Given, program
+from .hook_list import HookList
+from .markup import Markup, button, code_box, node
+from .parts import ErrorBox, Part, PlainText, section
+from .viewer import Heads, Viewer
+
+
+@dataclass(frozen=True)
+class Bench:
+    """`loading` is the line of code that makes the model, if the panel loaded it. `run` is a Run, or a root for one."""
+
+    model: Given
+    description: Any
+    hooks: HookList
+    ablate: Callable[[Heads], None]
+    loading: str
+    run: Any
+
+
+class Tab(Part):
+    result: Any = None
+
+    def __init__(self, bench: Bench, verb: str, viewer: Viewer) -> None:
+        super().__init__()
+        self.bench, self.viewer = bench, viewer
+        self.errors, self.status = ErrorBox(), PlainText(style="wb-status", role="status")
+        self.start_button = ipywidgets.Button(description=verb, button_style="primary")
+        self.stop_button = ipywidgets.Button(description="Stop", disabled=True)
+        self.start_button.on_click(lambda _: self.start())
+        self.stop_button.on_click(lambda _: self.stop())
+        self.worker = Worker(self.errors)
+        self._footer_errors = ErrorBox()
+        self.footer = Markup(self._footer_errors, code=self._switch_code, save=self._press_save)
+        self.footer_section = section(self.footer, self._footer_errors)
+        self._lines: Callable[[], list[str]] = list
+        self._settings: dict[str, Any] = {}
+        self._shows_code, self._saved = False, ""
+        viewer.view.observe(lambda _: self._show_footer(), "tree")
+        viewer.toolbar.observe(lambda _: self._show_footer(), "tree")
+
+    def job(self) -> Callable[[], None]:
+        """Read the controls now, and give the work to do in the background."""
+        raise NotImplementedError
+
+    def artifacts(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def start(self) -> None:
+        """Press the button. Work under way is stopped first."""
+        with self.errors.catching():
+            work = self.job()
+            self.stop()
+            self.worker.submit(lambda: self._run(work))
+
+    def stop(self) -> None:
+        self.worker.stopping.set()
+
+    def wait(self) -> Any:
+        """Block until all is done and drawn, and return the result. An error on show is raised here."""
+        self.worker.wait()
+        self.viewer.wait()
+        for box in (self.errors, self.viewer.errors, self._footer_errors):
+            if box.error is not None:
+                raise box.error
+        return self.result
+
+    def report(self, what: str) -> Callable[[float], None]:
+        """For `progress=`. It is also where Stop takes effect."""
+
+        def progress(done: float) -> None:
+            self.worker.check()
+            self.status.text = f"{what}… {done:.0%}"
+
+        return progress
+
+    def hooks_changed(self) -> None:
+        if self.result is not None and not self.worker.is_busy:
+            self.status.text = f"The hooks have changed. Press {self.start_button.description} again."
+
+    @property
+    def code(self) -> str:
+        return "" if self.result is None else program(self.bench.loading, *self._lines(), self.viewer.code)
+
+    def save(self, run: Any = None) -> Any:
+        """Keep the result, its code and the figure on show in a run, and return that."""
+        if self.result is None:
+            raise ValueError(f"There is no result to save yet. Press {self.start_button.description} first.")
+        found = self.artifacts() | {"code": self.code}
+        found |= {} if (figure := self.viewer.figure) is None else {"figure": figure}
+        run = self.bench.run if run is None else run
+        config = {"model": self.bench.model.value.name_or_path, **self._settings}
+        target = run if isinstance(run, wb.Run) else wb.Run(config, run)
+        with nullcontext() if target is run else target:
+            for name, value in found.items():
+                target.save(name, value)
+        return target
+
+    def close(self) -> None:
+        if hasattr(self, "worker"):
+            self.worker.close()
+            self.result, self._lines = None, list
+        super().close()
+
+    def _run(self, work: Callable[[], None]) -> None:
+        self.result, self._saved = None, ""
+        self.start_button.disabled, self.stop_button.disabled = True, False
+        try:
+            with wb.isolated():
+                work()
+        except Exception as error:
+            self.status.text = "Stopped" * isinstance(error, StoppedError)
+            if self.result is None:
+                self.viewer.show({})
+            raise
+        finally:
+            self.start_button.disabled, self.stop_button.disabled = False, True
+            self._show_footer()
+
+    def _switch_code(self) -> None:
+        self._shows_code = not self._shows_code
+        self._show_footer()
+
+    def _press_save(self) -> None:
+        def save() -> None:
+            self._saved = f"Saved in {self.save().path}"
+            self._show_footer()
+
+        if not self.worker.is_busy:
+            self.worker.submit(save)
+
+    def _show_footer(self) -> None:
+        if self.result is None:
+            return self.footer.show()
+        saving = button("Save to a run", "save"), node("span.wb-muted", self._saved)
+        self.footer.show(*code_box(self.code if self._shows_code else None, *saving))

@@ -1,0 +1,26 @@
+"""Progress of long work: a bar, nothing, or the caller's own function of the fraction that is done."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm.auto import tqdm
+
+Progress = bool | Callable[[float], object]
+
+
+@contextmanager
+def reporting(progress: Progress, what: str, total: float | None, **style: Any) -> Iterator[Callable[[float], object]]:
+    """Gives a function to call with each amount done. An exception from the caller's function ends the work."""
+    done = 0.0
+
+    def advance(amount: float) -> None:
+        nonlocal done
+        amount = min(amount, total - done) if total else amount  # rounding must not pass the end
+        done += amount
+        bar.update(amount)
+        if callable(progress) and total:
+            progress(done / total)
+
+    with tqdm(desc=what, total=total, delay=1, disable=callable(progress) or not progress, **style) as bar:
+        yield advance

@@ -1,0 +1,26 @@
+"""The stores in a folder, from their manifests alone."""
+
+import os
+from pathlib import Path
+
+import pandas as pd
+
+from .manifest import MANIFEST, Manifest
+
+
+def list_stores(root: str | os.PathLike[str] = ".") -> pd.DataFrame:
+    """A row for each store at `root` or up to two folders below it: its name, status, origin and path."""
+    root, rows = Path(root).expanduser().absolute(), []
+    for folder in sorted(file.parent for depth in ("", "*/", "*/*/") for file in root.glob(depth + MANIFEST)):
+        row = {"name": folder.name if folder == root else str(folder.relative_to(root)), "path": str(folder)}
+        try:
+            manifest = Manifest.read(folder)
+        except OSError as error:
+            if any(folder.glob(f"{'[0-9a-f]' * 12}.jsonl")):  # else it is another program's manifest
+                rows.append(row | {"status": "damaged", "error": str(error)})
+            continue
+        status = "unfinished" if manifest.shards is None else "finished"
+        origin = {key: value for key, value in manifest.origin.items() if key != "versions"}
+        rows.append(origin | row | {"status": status, "storage_dtype": manifest.dtype})
+    columns = dict.fromkeys(["name", "status", *(key for row in rows for key in row), "error", "path"])
+    return pd.DataFrame(rows, columns=list(columns), dtype=object)

@@ -1,0 +1,42 @@
+"""Heatmaps of what is not a capture: histograms over a run's steps, and any array's last two dims."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+from .heatmaps import heatmap, read_values
+from .registry import visualizer
+from .sketches import Sketch
+
+_MOST_STEPS = 256
+
+
+def _shares(array: xr.DataArray) -> Sketch:
+    present = np.flatnonzero(array[:, 0].notnull())
+    steps = present[np.unique(np.linspace(0, len(present) - 1, _MOST_STEPS).astype(int))] if len(present) else [0]
+    counts = np.nan_to_num(read_values(array[steps]))
+    shares = counts / counts.sum(1, keepdims=True).clip(min=1e-30)
+    used = np.flatnonzero(shares.max(0) >= 1e-3 * shares.max())
+    bins = np.arange(used[-1], used[0] - 1, -1)
+    shown = array[steps, bins].copy(data=shares[:, bins])
+    if shown["bin"].dtype.kind == "f":
+        shown = shown.assign_coords(bin=[float(f"{middle:.2g}") for middle in shown["bin"].values])
+    return Sketch("grid", shown.T, "share of the values")
+
+
+@visualizer(dims=["step", "bin"], sketch=_shares)
+def histogram_over_time(array: xr.DataArray) -> Figure:
+    """Draw the share of values in each bin that is ever much used, at up to 256 evenly spread steps."""
+    sketch = _shares(array)
+    return heatmap(sketch.array, label=sketch.label)
+
+
+def _as_grid(array: xr.DataArray) -> Sketch:
+    array = array.copy(data=read_values(array))
+    return Sketch("grid", array.transpose(..., "step", missing_dims="ignore"), "value")
+
+
+@visualizer(dims=["*", "*"], sketch=_as_grid, is_general=True)
+def array_heatmap(array: xr.DataArray, *, limit: float | None = None) -> Figure:
+    """Draw any array's last two dims, with steps running to the right."""
+    return heatmap(_as_grid(array).array, limit=limit, label="value")

@@ -1,0 +1,70 @@
+"""All heads at a glance, and how much each of them does one of the well-known things."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+from .attention import one_sample
+from .figures import new_figure
+from .heatmaps import draw_cells
+from .labels import set_title, slice_title
+from .registry import visualizer
+from .sketches import Sketch
+
+_SIDE = 32
+
+
+def head_scores(array: xr.DataArray) -> xr.DataArray:
+    """Of one sample's `attn_probs`: the mean attention that each head pays to a kind of key, over (kind, layer, head).
+
+    "induction" is the keys that follow an earlier copy of the token, and "duplicate token" those copies. Both are NaN
+    for a text in which no token comes twice.
+    """
+    array = one_sample(array).transpose(..., "token", "key")
+    positions, keys = array["position"].values[:, None], array["key"].values
+    ids = np.full(keys.max() + 1, -1)
+    ids[positions[:, 0]] = array["token_id"].values
+    copies = (ids[positions] == ids[keys]) & (keys < positions)
+    kinds = {
+        "induction": np.pad(copies, ((0, 0), (1, 0)))[:, :-1] & (keys < positions),
+        "duplicate token": copies,
+        "previous token": (keys == positions - 1) & (keys > 0),
+        "first token": (keys == 0) & (positions > 0),
+    }
+    values = array.values
+    with np.errstate(invalid="ignore"):
+        scores = [values[..., *np.nonzero(chosen)].sum(-1) / chosen.any(1).sum() for chosen in kinds.values()]
+    others = array.isel(token=0, key=0, drop=True)
+    return xr.DataArray(scores, {"kind": list(kinds), **others.coords}, ["kind", *others.dims])
+
+
+def _thumbnails(array: xr.DataArray) -> Sketch:
+    array = one_sample(array)
+    (layers, heads, rows, keys), tiles = array.shape, []
+    for layer in range(layers):  # one at a time, so that a store streams
+        values = array[layer].values
+        # Each pixel is the largest of its block, so a thin stripe stays visible.
+        values = np.stack([part.max(1) for part in np.array_split(values, min(rows, _SIDE), 1)], 1)
+        values[..., 0] *= keys == 1  # where most heads rest their attention
+        tiles.append(np.maximum.reduceat(values, np.arange(min(keys, _SIDE)) * keys // min(keys, _SIDE), 2))
+    scores = head_scores(array) if {"position", "token_id"} <= set(array.coords) else xr.DataArray([], {"kind": []})
+    coords = {"layer": array["layer"].values, "head": array["head"].values if heads else []}
+    coords |= {kind: (("layer", "head"), scores.sel(kind=kind).values) for kind in scores["kind"].values.tolist()}
+    return Sketch("tiles", xr.DataArray(np.stack(tiles), coords, ["layer", "head", "row", "column"]), "attention", 1)
+
+
+@visualizer(dims=["layer", "head", "token", "key"], sketch=_thumbnails)
+def head_overview(array: xr.DataArray) -> Figure:
+    """Draw every head's pattern small, a row for each layer, without the attention that rests on the first token."""
+    tiles = _thumbnails(array).array
+    layers, heads, rows, columns = tiles.shape
+    spaced = np.pad(tiles.values, ((0, 0), (0, 0), (1, 1), (1, 1)), constant_values=np.nan).transpose(0, 2, 1, 3)
+    figure = new_figure(1 + min(0.55 * heads, 9), 1 + min(0.55 * layers, 14))
+    axes = figure.subplots()
+    image = draw_cells(axes, spaced.reshape(layers * (rows + 2), heads * (columns + 2)), 1, signed=False)
+    image.set_extent((-0.5, heads - 0.5, layers - 0.5, -0.5))
+    axes.set_xticks(range(heads), tiles["head"].values.tolist(), fontsize=9)
+    axes.set_yticks(range(layers), tiles["layer"].values.tolist(), fontsize=9)
+    axes.set(xlabel="head", ylabel="layer")
+    set_title(axes, slice_title(array))
+    return figure

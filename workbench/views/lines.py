@@ -1,0 +1,83 @@
+"""Lines: what a run logged over its steps, and any array along its last dim."""
+
+import itertools
+
+import matplotlib as mpl
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+from .figures import LINE_COLOURS, new_figure
+from .heatmaps import read_values
+from .labels import label_axis, plain_text, set_title, slice_title, token_label
+from .registry import visualizer
+from .selections import with_dims
+from .sketches import Sketch
+
+_MOST_IN_LEGEND = 16
+_MOST_POINTS = 2000
+
+
+def thinned(values: np.ndarray, most: int) -> np.ndarray:
+    """The indices of about `most` values that draw the same line: each stretch's least and greatest, and no NaN."""
+    present = np.flatnonzero(~np.isnan(values))
+    if len(present) <= most:
+        return present
+    width = -(-2 * len(present) // most)
+    stretches = np.pad(present, (0, -len(present) % width), "edge").reshape(-1, width)
+    found = values[stretches]
+    extremes = np.take_along_axis(stretches, np.stack([found.argmin(1), found.argmax(1)], 1), 1)
+    return np.union1d(extremes, present[[0, -1]])
+
+
+def run_labels(array: xr.DataArray) -> list[str]:
+    """By the config values in which the runs differ, where those tell them apart."""
+    keys = [name for name, coord in array.coords.items() if coord.dims == ("run",) and name != "run"][:3]
+    labels = [", ".join(f"{key}={array[key].values[i]}"[:40] for key in keys) for i in range(array.sizes["run"])]
+    return labels if keys and len(set(labels)) == len(labels) else list(map(str, array["run"].values))
+
+
+def _as_lines(array: xr.DataArray) -> Sketch:
+    array = array.copy(data=read_values(array))
+    return Sketch("lines", array.assign_coords(run=run_labels(array)) if "run" in array.dims else array, "")
+
+
+@visualizer(dims=["step"], optional=["run", "layer"], sketch=_as_lines)
+def history_lines(array: xr.DataArray, *, log: bool = False) -> Figure:
+    """Draw a line for each run and layer, through the steps at which it has a value."""
+    return _lines(array, log)
+
+
+@visualizer(dims=["*"], optional=["run"], sketch=_as_lines, is_general=True)
+def line_plot(array: xr.DataArray, *, log: bool = False) -> Figure:
+    """Draw any array along its last dim, with a line for each run."""
+    return _lines(array, log)
+
+
+def _lines(array: xr.DataArray, log: bool) -> Figure:
+    figure, (*named, along), title = new_figure(), map(str, array.dims), slice_title(array)
+    array = with_dims(_as_lines(array).array.rename({along: "x"}), "run", "layer").transpose("run", "layer", "x")
+    axes, runs, layers = figure.subplots(), array["run"].values, array["layer"].values
+    is_numeric = array["x"].dtype.kind in "iuf"
+    x = array["x"].values if is_numeric else np.arange(array.sizes["x"])
+    shades = mpl.colormaps["viridis"](np.linspace(0, 0.9, len(layers)))
+    for run, layer in itertools.product(range(len(runs)), range(len(layers))):
+        line, turn = array.values[run, layer], run if len(layers) > 1 else run // len(LINE_COLOURS)
+        label = ", ".join(token_label(runs[run], 60) if dim == "run" else f"layer {layers[layer]}" for dim in named)
+        colour = shades[layer] if len(layers) > 1 else LINE_COLOURS[run % len(LINE_COLOURS)]
+        kept = thinned(line, _MOST_POINTS)
+        style = {"linestyle": ("-", "--", ":", "-.")[turn % 4], "marker": "." if len(kept) < 30 else ""}
+        axes.plot(x[kept], line[kept], color=colour, label=label, linewidth=1.4, **style)
+    if named:
+        shown = axes.lines[:: -(-len(axes.lines) // _MOST_IN_LEGEND)]
+        legend = figure.legend(shown, [line.get_label() for line in shown], loc="outside right upper", frameon=False)
+        for text in legend.get_texts():
+            text.set(fontsize=9, **plain_text())
+    if not is_numeric:
+        label_axis(axes.xaxis, array, "x")
+    set_title(axes, title)
+    axes.set_xlabel(along, **plain_text())
+    axes.set_yscale("log" if log else "linear")
+    axes.grid(color="#e9e9e9")
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure

@@ -1,0 +1,95 @@
+"""One number for each token: as the colour of running text, or as a ranking."""
+
+import matplotlib as mpl
+import numpy as np
+import xarray as xr
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+
+from .figures import LINE_COLOURS, new_figure
+from .heatmaps import positions_of, read_values, robust_limit, scale_limit
+from .labels import plain_text, running_text, set_title, slice_title
+from .registry import visualizer
+from .sketches import Sketch
+
+_LINE, _MOST_TOKENS, _TOP, _CONTEXT = 90, 2048, 12, 6
+
+
+def texts_of(array: xr.DataArray) -> list[str]:
+    return list(map(str, array["token_text" if "token_text" in array.coords else "token"].values))
+
+
+def _coloured(array: xr.DataArray, label: str = "value") -> Sketch:
+    array = array[:_MOST_TOKENS]
+    values = read_values(array)
+    limit = robust_limit(values[positions_of(array) > 0], 1.0)
+    return Sketch("tokens", array.copy(data=values), label, limit, signed=bool((values < 0).any()))
+
+
+def _by_norm(array: xr.DataArray) -> Sketch:
+    array = array[:_MOST_TOKENS]
+    norms = np.sqrt(np.nansum(np.square(read_values(array)), 1))
+    return _coloured(array.isel({array.dims[1]: 0}, drop=True).copy(data=norms), "norm")
+
+
+def _ranked(array: xr.DataArray) -> Sketch:
+    values, positions = read_values(array), positions_of(array)
+    top = np.argsort(-np.nan_to_num(values, nan=-np.inf), kind="stable")[:_TOP]
+    before = ["".join(texts_of(array[max(0, at - min(positions[at], _CONTEXT)) : at])) for at in top]
+    ranking = array[top].copy(data=values[top]).assign_coords(row=("token", top))
+    return Sketch("ranking", ranking, "value", signed=True, texts=np.array(before, object))
+
+
+@visualizer(dims=["token"], sketch=_coloured)
+def token_values(array: xr.DataArray) -> Figure:
+    """Draw the text with each token tinted by its value. First tokens do not set the scale. At most 2,048 are drawn."""
+    return _running_text(_coloured(array))
+
+
+@visualizer(dims=["token", "*"], sketch=_by_norm)
+def token_norms(array: xr.DataArray) -> Figure:
+    """Draw the text with each token tinted by the length of its vector."""
+    return _running_text(_by_norm(array))
+
+
+@visualizer(dims=["token"], sketch=_ranked)
+def top_tokens(array: xr.DataArray) -> Figure:
+    """Draw the twelve tokens with the largest values, each after the text that leads up to it."""
+    sketch, figure = _ranked(array), new_figure()
+    assert sketch.texts is not None
+    pairs = zip(sketch.texts, texts_of(sketch.array), strict=True)
+    labels = [f"{running_text(before)[-40:]}[{running_text(token)[:20]}]" for before, token in pairs]
+    axes = figure.subplots()
+    axes.barh(range(len(labels)), sketch.array.values, color=LINE_COLOURS[0])
+    axes.set_yticks(range(len(labels)), labels, fontsize=9, **plain_text())
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    set_title(axes, slice_title(array))
+    return figure
+
+
+def _running_text(sketch: Sketch) -> Figure:
+    values, places, line, column = sketch.array.values, [], 0, 0
+    for text in map(running_text, texts_of(sketch.array)):
+        width = max(1, len(text.encode("gb18030", "replace")) if not text.isascii() else len(text))  # CJK is wide
+        line, column = (line + 1, 0) if column and column + width > _LINE else (line, column)
+        places.append((text, line, column, width))
+        column = _LINE if "↵" in text else column + width
+    limit = scale_limit(values, sketch.limit)
+    scale = ScalarMappable(
+        Normalize(-limit * sketch.signed, limit), mpl.colormaps["RdBu_r" if sketch.signed else "Blues"]
+    )
+    figure = new_figure(7.5, 1.1 + 0.22 * (line + 1))
+    axes, style = figure.subplots(), plain_text()
+    style["fontfamily"] = ["DejaVu Sans Mono", *style["fontfamily"]]
+    colours, (_, lines, columns, widths) = scale.to_rgba(values), zip(*places, strict=True)
+    axes.barh(lines, widths, 0.9, columns, color=colours)
+    for (text, y, x, _), colour in zip(places, colours, strict=True):
+        ink = "white" if colour[3] and colour[:3] @ (0.3, 0.59, 0.11) < 0.5 else "#1a1a1a"
+        axes.text(x, y, text, va="center", fontsize=9.5, color=ink, in_layout=False, **style)
+    axes.set(xlim=(0, _LINE), ylim=(line + 0.5, -0.5))
+    axes.set_axis_off()
+    figure.colorbar(scale, cax=axes.inset_axes((0, -0.9 / (line + 1), 0.3, 0.4 / (line + 1))), location="bottom")
+    set_title(axes, slice_title(sketch.array), sketch.label)
+    return figure
