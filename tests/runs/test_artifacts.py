@@ -111,3 +111,19 @@ def test_a_hook_fills_a_memmap_and_experiments_write_into_a_run(run, llama):
     assert run.load("generation")["new_token_id"].values.tolist() == out.token_ids
     xr.testing.assert_identical(run.load("generation")["post_mlp"], out.activations["post_mlp"])
     assert run.artifacts["name"].tolist() == ["stream", "capture", "capture", "neurons", "generation"]
+
+
+def test_tables_with_pandas_own_types_are_saved(run):
+    table = wb.list_runs().assign(kind=pd.Categorical(["a"]), gap=pd.array([None], "Int64"))
+    run.save("table", table)
+    saved = run.load("table").isel(index=0)
+    assert (saved["attempt"], saved["kind"], saved["gap"].isnull()) == (0, "a", True)
+    assert saved["started"].values == table["started"][0].tz_convert(None)
+
+
+def test_a_reader_follows_the_index_as_it_grows(run):
+    reader = wb.open_run(run.path)
+    for version in range(3):
+        assert len(reader.artifacts) == version
+        run.save("x", version)
+        assert reader.load("x") == version

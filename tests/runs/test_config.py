@@ -82,3 +82,42 @@ def test_settings_that_sound_like_credentials_are_kept():
     config = {"target_token": " Mary", "eos_token": "<|endoftext|>", "max_new_tokens": 5, "pad_token_id": 0}
     config |= {"tokenizer": "gpt2", "num_key_value_heads": 2, "sort_key": "layer_norm", "author": "x", "token": "the"}
     assert recorded(config, []) == config
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"fact_token": "subject_last", "token": "subject_first", "target_token": "internationalization"},
+        {"bot_token": "<|bot|>", "use_auth": True, "pat": 5, "forward_pass": "first", "api_key_env": "MY_KEY"},
+        {"dataset_key": "wikitext-103-raw-v1-validation", "probe": "sk-learn-logistic-regression"},
+        {"model": "hf://gpt2@main", "command": "run --use-auth --lr 3 token=the", "argv": ["--token", "the"]},
+    ],
+)
+def test_settings_made_of_words_are_kept(config):
+    assert recorded(config, []) == config
+
+
+def test_credentials_in_less_usual_places_are_hidden():
+    config = dict.fromkeys(["PGPASSWORD", "api_key_prod", "token_hf", "db_pass"], "s3cr3t") | {
+        "bot_token": "12345:s3cr3tAAbb",
+        "argv": ["--api-key", "s3cr3t", "--hub_token=s3cr3t"],
+        "env": ["API_KEY=s3cr3t", "host=a password=s3cr3t", "url=https://host?api_key=s3cr3t"],
+        "url": "https://me:p@s3cr3t@host/x",
+        "api_keys": ["in a list"],
+    }
+    secrets = []
+    assert "s3cr3t" not in str(recorded(config, secrets))
+    assert "in a list" in secrets
+
+
+def test_functions_that_share_a_name_and_differ_are_refused():
+    def scaled_by(factor):
+        def scale(x):
+            return factor * x
+
+        return scale
+
+    for function in (scaled_by(2), torch.nn.Linear(1, 1).forward):
+        with pytest.raises(TypeError, match=r"config\['f'\]"):
+            name({"f": function})
+    assert name({"f": torch.nn.functional.gelu}) != name({"f": torch.nn.functional.relu})

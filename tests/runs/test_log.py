@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import tempfile
 
 import numpy as np
@@ -122,3 +124,15 @@ def test_resuming_in_the_same_process_takes_over():
     with pytest.raises(RuntimeError, match="closed"):
         first.log(2, x=3)
     assert second.history()["x"].values.tolist() == [1, 2]
+
+
+def test_the_end_of_a_script_finishes_a_run_whatever_was_imported_first():
+    code = "import weakref; weakref.finalize(int, int); import workbench as wb; run = wb.Run({}); run.log(0, x=1)"
+    assert not subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stderr
+    assert wb.list_runs()["status"].tolist() == ["finished"]
+
+
+def test_masked_values_are_missing_and_long_floats_are_kept(run):
+    run.log(0, masked=np.ma.array([1, 2], mask=[0, 1]), long=np.longdouble(0.5))
+    np.testing.assert_array_equal(run.history()["masked"], [[1, np.nan]])
+    assert run.history()["long"] == 0.5

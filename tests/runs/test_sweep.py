@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import xarray as xr
 
 import workbench as wb
 
@@ -60,3 +61,17 @@ def test_runs_line_up_and_a_damaged_one_is_marked():
     figure = wb.views.history_lines(history["loss"])
     assert [text.get_text() for text in figure.legends[0].get_texts()] == ["config.lr=0.1", "config.lr=0.2"]
     assert figure.axes[0].lines[1].get_xdata().tolist() == [1, 2]
+
+
+def test_a_result_may_hold_gaps_dicts_and_datasets():
+    result = {"best": None, "test": {"loss": np.float32(2)}, "data": xr.Dataset({"x": 1}), 3: [1, 2]}
+    table = wb.sweep(lambda run: result, {}, {"a": [1]})
+    assert table.loc[0, ["status", "test.loss"]].tolist() == ["finished", 2]
+    assert wb.open_run(table["path"][0]).artifacts["name"].tolist() == ["data", "3"]
+    with pytest.warns(UserWarning, match="closed its run"):
+        wb.sweep(lambda run: run.close() or {"score": 1}, {}, {"a": [2]})
+
+
+def test_a_grid_over_a_credential_is_refused():
+    with pytest.raises(ValueError, match="taken for a credential"):
+        wb.sweep(print, {}, {"secret": ["gold", "moon"]})

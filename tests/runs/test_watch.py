@@ -152,3 +152,32 @@ def test_an_interrupted_trainer_leaves_no_hook_behind(run):
         trainer_for(model, run, wb.Hook("post_mlp", interrupt)).train()
     assert model(random_ids(1, 3)).logits.isfinite().all()
     assert "forward" not in vars(model)
+
+
+def test_an_evaluation_before_resumed_training_hides_nothing():
+    with wb.Run({}) as run:
+        for step in range(1, 4):
+            run.log(step, loss=1.0)
+    with wb.Run({}, resume=True) as run:
+        trainer = trainer_for(tiny_model("llama"), run, None)
+        with pytest.warns(UserWarning, match="would hide"):
+            trainer.evaluate(trainer.train_dataset)
+        assert run.history("loss").sizes["step"] == 3
+        trainer.train()
+    assert run.history("loss").sizes["step"] == 4
+
+
+def test_a_closure_is_watched_and_unwatched_steps_count(run):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 1, bias=False))
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def closure():
+        optimizer.zero_grad()
+        model(torch.tensor([3.0, 4.0])).sum().backward()
+
+    with run.watch(model, optimizer, every=1, stats="gradients"):
+        optimizer.step(closure)
+    optimizer.step(closure)
+    with run.watch(model, optimizer, every=1, stats="gradients"):
+        optimizer.step(closure=closure)
+    assert run.history()["gradients/outside/norm"].sel(module="0").to_series().to_dict() == {0: 5, 2: 5}

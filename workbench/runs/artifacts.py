@@ -48,17 +48,25 @@ class SavedFigure:
 class Artifacts:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._read: tuple[list[Artifact], int] = [], 0  # the index so far, and the offset of its end
 
     def _listed(self) -> list[Artifact]:
-        index = self.folder / _INDEX
-        return [Artifact(**line) for line in read_lines(index)[0]] if index.exists() else []
+        index, (listed, offset) = self.folder / _INDEX, self._read
+        if index.exists():
+            lines, offset = read_lines(index, offset)
+            listed = listed + [Artifact(**line) for line in lines]
+            self._read = listed, offset
+        return listed
 
     def all(self) -> list[Artifact]:
-        """Without stores that were given a path and never written."""
-        return [each for each in self._listed() if each.kind != "store" or self.path(each).exists()]
+        return list(filter(self._exists, self._listed()))
+
+    def _exists(self, artifact: Artifact) -> bool:
+        """A store may have been given a path and never written."""
+        return artifact.kind != "store" or self.path(artifact).exists()
 
     def versions(self, name: str) -> list[Artifact]:
-        return [each for each in self.all() if each.name == name]
+        return [each for each in self._listed() if each.name == name and self._exists(each)]
 
     def path(self, artifact: Artifact) -> Path:
         return self.folder / Path(artifact.file).name

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import enum
 import hashlib
+import inspect
 import json
 import os
 import re
@@ -49,7 +50,7 @@ def recorded(config: Any, secrets: list[str], where: str = "config") -> Any:
             if name in found:
                 raise ValueError(f"{where} has two keys that both read {name!r}.")
             if is_credential(name, item):
-                secrets += [leaf for _, leaf in _leaves(item) if isinstance(leaf, str)]
+                secrets += _texts(item)
                 item = HIDDEN
             found[name] = recorded(item, secrets, f"{where}[{key!r}]")
         return found
@@ -62,16 +63,35 @@ def recorded(config: Any, secrets: list[str], where: str = "config") -> Any:
     if isinstance(value, str | os.PathLike):
         return scrubbed(os.fsdecode(value))
     if isinstance(value, Sequence | Set):
-        items = [recorded(item, secrets, f"{where}[{index}]") for index, item in enumerate(value)]
+        items: list[Any] = []
+        for index, item in enumerate(value):
+            flag = items[-1] if items and isinstance(items[-1], str) and items[-1].startswith("--") else ""
+            if isinstance(item, str) and not item.startswith("--") and "=" not in flag and is_credential(flag, item):
+                secrets.append(item)  # a command line: ["--api-key", "..."]
+                item = HIDDEN
+            items.append(recorded(item, secrets, f"{where}[{index}]"))
         return sorted(items, key=json.dumps) if isinstance(value, Set) else items
     if type(value).__name__.endswith(("dtype", "DType", "device", "date", "datetime")):
         return str(value)
-    if callable(value) and "<lambda>" not in getattr(value, "__qualname__", "<lambda>"):
+    if callable(value) and _is_named(value):
         return f"{value.__module__}.{value.__qualname__}"
     raise TypeError(
         f"{where} is a {type(value).__name__}, which has no stable text to name a run by. "
         "Use numbers, text, lists, dicts, paths, dtypes, classes or named functions."
     )
+
+
+def _is_named(function: Any) -> bool:
+    """Whether its name says all: two closures, or the methods of two objects, share a name and differ."""
+    name, owner = getattr(function, "__qualname__", "<lambda>"), getattr(function, "__self__", None)
+    is_closure = "<locals>" in name and getattr(function, "__closure__", None)
+    return "<lambda>" not in name and not is_closure and not (inspect.ismethod(function) and not inspect.isclass(owner))
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, dict | list | tuple | Set):
+        return [text for item in (value.values() if isinstance(value, dict) else value) for text in _texts(item)]
+    return [value] if isinstance(value, str) else []
 
 
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:

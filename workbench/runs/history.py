@@ -133,7 +133,7 @@ def _lined_up(series: dict[str, list[Part]], first: str) -> xr.Dataset:
         pieces = []
         for part in own:
             where = [np.array([places[dim][x] for x in along], int) for dim, along in _labels(part.chunk).items()]
-            pieces.append(_Piece(part, np.searchsorted(keys, part.keys), runs and runs.index(part.run), where))
+            pieces.append(_Piece(part, np.searchsorted(keys, part.keys), part.run and runs.index(part.run), where))
         array = _Gathered(pieces, (*map(len, list(coords.values())[: len(leading)]), *(len(joined[d]) for d in dims)))
         data = array.lazily() if dims else array.read([np.arange(size) for size in array.shape])
         variables[name] = xr.Variable([*leading, *(names[dim] for dim in dims)], data, fastpath=True)
@@ -161,7 +161,7 @@ class _Gathered(OuterArray):
 
     def __init__(self, pieces: list[_Piece], shape: tuple[int, ...]) -> None:
         self._pieces, self.shape = pieces, shape
-        dtype = np.result_type(*({piece.part.chunk.values.dtype for piece in pieces} or {float}))
+        dtype = np.result_type(*({piece.part.chunk.values.dtype for piece in pieces} or {np.dtype(float)}))
         filled = sum(len(piece.at) * np.prod([len(along) for along in piece.where]) for piece in pieces)
         self._has_gaps = filled < np.prod(shape)
         self.dtype = np.dtype(float) if self._has_gaps and dtype.kind in "biu" else dtype

@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from .history import Part, current, of_run, over_steps
 from .record import RECORD, Record
 from .saved import SavedRun, open_run
 
-Runs = str | os.PathLike[str] | SavedRun | pd.DataFrame | Iterable[SavedRun | str | os.PathLike[str]]
+Runs: TypeAlias = str | os.PathLike[str] | SavedRun | pd.DataFrame | Iterable[SavedRun | str | os.PathLike[str]]
 
 _FIRST, _LAST = ["name", "attempt", "repeat", "status", "started", "step"], ["ended", "error", "path"]
 

@@ -71,7 +71,7 @@ class _Columns:
                 values.append(value)
         steps, times, chunks = np.array(self._steps, np.int64), np.array(self._times), []
         for (name, kind), (numbers, values) in self._columns.items():
-            form = {"dims": (), "labels": {}, "dtype": _SCALARS[kind]} if kind in _SCALARS else json.loads(kind)
+            form: Any = {"dims": (), "labels": {}, "dtype": _SCALARS[kind]} if kind in _SCALARS else json.loads(kind)
             at, stacked = np.array(numbers), np.array(values, form["dtype"])
             chunks.append(Chunk(name, tuple(form["dims"]), form["labels"], stacked, at, steps[at], times[at]))
         self._chunks = chunks
@@ -80,7 +80,7 @@ class _Columns:
 
 def seal(journal: Path) -> None:
     """Turn a finished journal into a shard. Chunks that were logged together share their steps and times."""
-    variables, coords, groups = {}, {}, dict[bytes, int]()
+    variables, coords, groups = {}, dict[str, Any](), dict[bytes, int]()
     for number, chunk in enumerate(_Columns(journal).chunks()):
         group = groups.setdefault(chunk.lines.tobytes(), len(groups))
         line = f"line{group}"
@@ -99,8 +99,8 @@ def _sealed_chunks(shard: Path) -> list[Chunk]:
     for name, placed in contents.arrays.items():
         if name not in along:
             attrs, group = placed.attrs, placed.dims[0].removeprefix("line")
-            rows = (along[coord + group] for coord in ("line", "step", "time"))
-            chunks.append(Chunk(attrs["series"], tuple(attrs["dims"]), attrs["labels"], placed, *rows))
+            lines, steps, times = (along[coord + group] for coord in ("line", "step", "time"))
+            chunks.append(Chunk(attrs["series"], tuple(attrs["dims"]), attrs["labels"], placed, lines, steps, times))
     return chunks
 
 

@@ -1,5 +1,6 @@
 """A run that this process writes."""
 
+import atexit
 import itertools
 import operator
 import os
@@ -64,7 +65,8 @@ class Run(SavedRun):
             with suppress(OSError):
                 earlier.close("interrupted")
         self._session = _writers[self.path] = Writer(LogReader(self.reader.folder), new)
-        weakref.finalize(self, _close_at_last, self._session, self._secrets)
+        # The finalizer's own turn at exit may come after h5py's, which leaves h5py unable to write text.
+        atexit.register(weakref.finalize(self, _close_at_last, self._session, self._secrets))
         return self._session
 
     @property

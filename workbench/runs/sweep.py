@@ -10,7 +10,8 @@ from typing import Any
 import pandas as pd
 from tqdm.auto import tqdm
 
-from .config import as_dict, name_of, recorded
+from .config import as_dict, flattened, name_of, recorded
+from .credentials import HIDDEN
 from .listing import list_runs
 from .record import standing
 from .run import Run
@@ -39,7 +40,14 @@ def sweep(
     if repeats < 1:
         raise ValueError(f"repeats must be at least 1, not {repeats}.")
     configs = _combinations(base_config, grid)
-    names = {name_of(recorded(config, [])): config for config in configs}  # a bad value is refused before any work
+    names: dict[str, dict[str, Any]] = {}
+    for config in configs:  # a bad value is refused before any work
+        earlier = names.setdefault(name_of(kept := recorded(config, [])), config)
+        if earlier is not config and HIDDEN in repr(kept) and repr(earlier) != repr(config):
+            raise ValueError(
+                f"Something in the grid over {list(grid)} is taken for a credential, so its runs would share a name. "
+                "If it is a setting, rename it."
+            )
     paths = []
     for (name, config), repeat in tqdm(
         list(itertools.product(names.items(), range(repeats))), "sweep", unit="run", delay=1, disable=not progress
@@ -89,11 +97,24 @@ def _attempt(fn: Callable[[Run], Any], run: Run) -> Path:
     try:
         with run:
             record, result = run.writer.record, fn(run)
-            if isinstance(result, Mapping):
-                entries = {str(name): encoded(str(name), value) for name, value in result.items()}
-                for name in (name for name, entry in entries.items() if isinstance(entry, dict)):
-                    run.save(name, result[name])
-                record.result = {name: entry for name, entry in entries.items() if not isinstance(entry, dict)}
-    except Exception:
-        warnings.warn(f"The run {run.label} failed: {run.info['error']}", stacklevel=3)
+            if isinstance(result, Mapping) and result:
+                if run.is_closed:
+                    raise RuntimeError("fn closed its run, so its result cannot be kept. Leave the closing to sweep.")
+                record.result = _kept(run, result)
+    except Exception as error:
+        warnings.warn(f"The run {run.label} failed: {run.info['error'] or error}", stacklevel=3)
     return run.path
+
+
+def _kept(run: Run, result: Mapping[Any, Any]) -> dict[str, Any]:
+    """The numbers and texts. All else is saved."""
+    plain = {}
+    for name, value in flattened(dict(result)).items():
+        if value is None or (isinstance(value, dict) and not value):
+            continue
+        is_single = isinstance(value, int | float | str) or getattr(value, "ndim", None) == 0
+        if is_single and not isinstance(entry := encoded(name, value), dict):
+            plain[name] = entry
+        else:
+            run.save(name, value)
+    return plain

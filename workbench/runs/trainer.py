@@ -4,6 +4,7 @@ import inspect
 import sys
 import threading
 import traceback
+import warnings
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,6 +16,7 @@ from .watch import Watcher
 class RunCallback(TrainerCallback):
     def __init__(self, watcher: Watcher) -> None:
         self._watcher, self._watching = watcher, ExitStack()
+        self._would_hide = watcher.run.is_resumed and bool(watcher.run.series)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._watching.close()
@@ -36,12 +38,20 @@ class RunCallback(TrainerCallback):
         self._watcher.run.writer.closing.callback(self._watching.close)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._would_hide = False
         self._watcher.begin_step(state.global_step + 1)  # it also counts the steps that a gradient scaler skips
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         logs = {name: value for name, value in kwargs["logs"].items() if name != "step" and value is not None}
-        if not self._watcher.run.is_closed:  # an evaluation may come after the run's end
-            self._watcher.run.log(state.global_step, logs)
+        run, step = self._watcher.run, state.global_step
+        if run.is_closed:  # an evaluation may come after the run's end
+            return
+        # Before its first step, the Trainer counts 0 or the checkpoint's step. Neither abandons anything.
+        if self._would_hide and step <= (run.info["step"] or 0):
+            message = f"{', '.join(logs)} not kept: at step {step}, that would hide the resumed run's history."
+            warnings.warn(message, stacklevel=1)
+        else:
+            run.log(step, logs)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._watching.close()

@@ -29,7 +29,11 @@ def as_numpy(value: Any) -> np.ndarray:
         return np.stack(list(map(as_numpy, value)))
     if isinstance(value, str | list | tuple) and (array := np.asarray(value)).dtype.kind == "U":
         return np.array(value, object)  # NumPy's own text drops trailing NULs, and would make text of numbers
+    if isinstance(value, np.ma.MaskedArray) and value.dtype.kind in "biufc" and np.ma.is_masked(value):
+        value = np.where(value.mask, np.nan, value.data)
     array = np.asarray(value)
+    if array.dtype == np.longdouble:  # its bytes differ from one machine to the next
+        return array.astype(float)
     return array.astype(np.float32) if array.dtype == np.float16 else array
 
 

@@ -70,16 +70,16 @@ class Watcher:
             stack.enter_context(wrapped(model, "forward", self._forward))
             for pctx in (self._pctx, PrecomputeContext(None, readers)):
                 stack.enter_context(attached(pctx, model, holds))
-            stack.enter_context(optimizer.register_step_pre_hook(lambda *_: self._before_step() if holds() else None))
+            stack.enter_context(optimizer.register_step_pre_hook(partial(self._on_step, holds)))
             stack.enter_context(optimizer.register_step_post_hook(lambda *_: self._after_step() if holds() else None))
             stack.callback(self._check_finite, ())  # a loop may stop at a NaN, before the optimizer's step
             self.begin_step(first)
             yield self
 
     def _first_step(self, optimizer: torch.optim.Optimizer) -> int:
-        if self.run.watched_steps is not None:
-            return self.run.watched_steps
         taken = max((int(state["step"]) for state in optimizer.state.values() if "step" in state), default=None)
+        if self.run.watched_steps is not None:
+            return max(self.run.watched_steps, taken or 0)  # it may have taken steps between two watches
         if taken is None and self.run.is_resumed and self.run.series:
             raise ValueError(
                 "This run is resumed, and the optimizer does not say how many steps it has taken. Load its state "
@@ -112,6 +112,25 @@ class Watcher:
     def _note_extremes(self, x: Tensor, ctx: HookContext) -> None:
         if self._is_training_pass and not self._is_marked:
             self._extremes.append((ctx.layer, extremes(x)))
+
+    def _on_step(self, holds: Callable[[], bool], _: Any, args: Any, kwargs: Any) -> Any:
+        if not holds():
+            return None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")  # the first is the optimizer
+        if closure is None:
+            self._before_step()
+            return None
+        is_first = True
+
+        def watched() -> Any:  # a closure makes the gradients, and L-BFGS calls it many times
+            nonlocal is_first
+            loss = closure()
+            if is_first:
+                is_first = False
+                self._before_step()
+            return loss
+
+        return ((args[0], watched, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": watched})
 
     def _before_step(self) -> None:
         gradients = [(place, weight.grad) for place, weight in self._parameters if weight.grad is not None]
@@ -158,10 +177,10 @@ def _of_summaries(summaries: dict[str, dict[Place, Summary]]) -> dict[str, Label
         for kind, dim, prefix in ((int, "layer", name), (str, "module", f"{name}/outside"), (type(None), "", name)):
             rows = {p: values for p, each in by_place.items() if isinstance(p, kind) and (values := each.values())}
             for statistic in next(iter(rows.values()), ()):
-                values = np.stack([row[statistic] for row in rows.values()])
+                stacked = np.stack([row[statistic] for row in rows.values()])
                 labels: dict[str, list[Any]] = {dim: list(rows)} if dim else {}
                 labels |= {"bin": BINS} if statistic == "histogram" else {}
-                found[f"{prefix}/{statistic}"] = Labelled(values if dim else values[0], tuple(labels), labels)
+                found[f"{prefix}/{statistic}"] = Labelled(stacked if dim else stacked[0], tuple(labels), labels)
     return found
 
 
@@ -189,7 +208,8 @@ def _stacked(name: str, rows: list[list[Any]], layers: list[int] | None) -> Labe
     has_gaps = sum(array.size for array in arrays) < math.prod(shape)
     values = np.full(shape, math.nan, np.result_type(dtype, np.float32)) if has_gaps else np.empty(shape, dtype)
     for (i, j), cell in cells.items():
-        values[(i, j, *map(slice, cell.values.shape), ...)] = cell.values
+        index: Any = (i, j, *map(slice, cell.values.shape), ...)
+        values[index] = cell.values
     if layers is None:
         return Labelled(values[0], (REPEAT, *first.dims), first.labels)
     return Labelled(values, ("layer", REPEAT, *first.dims), {"layer": layers} | first.labels)

@@ -9,6 +9,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from .errors import StoreError
@@ -32,9 +33,10 @@ def write_single(file: Path, dataset: xr.Dataset, columns: Mapping[str, Column] 
         name, dims, attrs = str(name), list(map(str, variable.dims)), _checked(variable.attrs, name)
         if name in dataset.dims and dims != [name]:
             raise ValueError(f"{name!r} is both a dim and a variable with the dims {variable.dims}. Rename one.")
-        if name not in stored:
-            stored[name] = _column(name, variable.values)
         dtype = variable.dtype
+        if name not in stored:
+            values = _as_numpy(variable)
+            stored[name], dtype = _column(name, values), values.dtype
         described[name] = {"dims": dims, "shape": variable.shape, "dtype": dtype.str, "attrs": attrs}
         if dtype.kind in "mM" and (unit := _TIME_UNITS.get(np.datetime_data(dtype)[0])):  # for other readers
             attrs = attrs | {"units": unit + " since 1970-01-01" * (dtype.kind == "M")}
@@ -57,6 +59,19 @@ def _checked(attrs: Mapping[Any, Any], owner: Hashable) -> dict[str, Any]:
         except (TypeError, ValueError):
             raise TypeError(f"The attribute {name!r} of {owner} is a {type(value).__name__}. Make it text.") from None
     return plain
+
+
+def _as_numpy(variable: xr.Variable) -> np.ndarray:
+    """With pandas' categories, nullable numbers and zoned times (as UTC) in NumPy's nearest type."""
+    values = variable.values
+    if values.dtype == object and pd.api.types.infer_dtype(values.ravel(), skipna=False) == "datetime":
+        return pd.to_datetime(values.ravel(), utc=True).tz_convert(None).to_numpy().reshape(values.shape)
+    if isinstance(variable.dtype, np.dtype):
+        return values
+    series = pd.Series(variable.data)
+    if series.hasnans and pd.api.types.is_numeric_dtype(series):
+        return series.to_numpy(float, na_value=math.nan)
+    return series.astype(object).to_numpy(na_value=None) if series.hasnans else values
 
 
 def _column(name: str, values: np.ndarray) -> Column:
@@ -87,7 +102,7 @@ class Placed:
     def mapped(self, mode: Any = "r") -> np.ndarray:
         """The stored form."""
         kind, offset, *extra = self.place
-        raw = {"chars": np.dtype("u1"), "table": np.dtype("<i4")}.get(kind) or raw_dtype(kind)
+        raw: Any = {"chars": np.dtype("u1"), "table": np.dtype("<i4")}.get(kind) or raw_dtype(kind)
         shape = (*self.shape, *extra) if kind == "chars" else self.shape
         if not math.prod(shape):
             return np.empty(shape, raw)
