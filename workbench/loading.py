@@ -27,6 +27,7 @@ _SOURCE_OPTIONS = (
 )
 
 
+@torch.inference_mode(False)  # weights and transfer buffers made in that mode are of no use outside it
 def load(
     model: str | os.PathLike[str] | nn.Module,
     *,

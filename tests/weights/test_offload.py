@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import os
+import pickle
 import re
 import tempfile
 import threading
@@ -13,10 +14,12 @@ import peft
 import pytest
 import torch
 import xarray as xr
+from safetensors.torch import save_file
 
 import workbench as wb
 from tests.by_hand import close
 from tests.tiny import random_ids, tiny_model
+from workbench.experiments.origin import weights_digest
 
 IDS = random_ids(3, 9)
 ROWS = [random_ids(1, length, seed)[0] for seed, length in enumerate([5, 11, 7, 5, 8, 12, 9])]
@@ -196,6 +199,91 @@ def test_an_offloaded_weight_reads_true_and_refuses_changes(folder):
         model.save_pretrained(folder.parent / "again")
 
 
+def test_conversions_and_new_data_are_refused_and_change_nothing(folder):
+    model = offloaded(folder, 100_000)
+    expected = model(IDS).logits
+    for convert in (model.half, model.model.double, partial(model.to, "meta"), partial(wb.load, model, dtype="half")):
+        with pytest.raises(RuntimeError, match="cannot change its dtype or device"):
+            convert()
+    weight = model.model.embed_tokens.weight
+    with pytest.raises(RuntimeError, match=r"embed_tokens\.weight is offloaded"):
+        weight.data = torch.ones(weight.shape)
+    assert torch.equal(model.to("cpu").float()(IDS).logits, expected)
+    assert wb.offload(model, "1GB", device="cpu").half().dtype == torch.float16
+
+
+def test_other_ways_to_save_work_or_say_why_not(folder):
+    model = offloaded(folder)
+    with pytest.raises(TypeError, match="offloaded model cannot be pickled"):
+        pickle.dumps(model)
+    with pytest.raises(RuntimeError, match="is offloaded"):
+        save_file(model.state_dict(), folder / "copy")
+    whole = pickle.loads(pickle.dumps(wb.offload(wb.load(folder), device="cpu")))
+    assert torch.equal(whole(IDS).logits, model(IDS).logits)
+
+
+def test_a_view_of_an_offloaded_weight_survives_offloading_again(folder):
+    model = offloaded(folder)
+    projection = model.model.layers[0].self_attn.q_proj
+    projection.weight = torch.nn.Parameter(projection.weight.detach().T)
+    expected = model(IDS).logits
+    close(wb.offload(model, 200_000, device="cpu")(IDS).logits, expected)
+
+
+def test_an_adapter_that_fits_can_be_trained_and_saved(folder):
+    model = peft.get_peft_model(wb.load(folder), peft.LoraConfig(target_modules="all-linear"))
+    optimizer = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], 0.01)
+    loss = wb.offload(model, 400_000, device="cpu")(IDS, labels=IDS).loss
+    loss.backward()
+    optimizer.step()
+    assert model(IDS, labels=IDS).loss < loss
+    model.save_pretrained(folder.parent / "adapter")
+
+
+@pytest.mark.parametrize("shard", ["200KB", "1GB"])
+def test_a_variant_is_read_from_its_own_files(folder, shard):
+    other = tiny_model("llama", seed=1)
+    other.save_pretrained(folder, variant="other", max_shard_size=shard)
+    close(offloaded(folder, variant="other")(IDS).logits, other(IDS).logits)
+
+
+def test_models_made_in_inference_mode(folder):
+    with torch.inference_mode():
+        model, resident, made_inside = offloaded(folder), wb.load(folder), tiny_model("llama")
+        assert torch.equal(model.lm_head.weight.to("cpu", torch.half), resident.lm_head.weight.half())
+        close(*(wb.capture(m, ROWS, "post_mlp")["post_mlp"] for m in (model, resident)))
+        close(wb.offload(made_inside, 200_000, device="cpu")(IDS).logits, model(IDS).logits)
+
+
+@torch.no_grad()
+def test_autocast_keeps_no_copies_of_streamed_weights(folder):
+    model = offloaded(folder)
+    with torch.autocast("cpu", torch.bfloat16):
+        for _ in range(2):
+            assert torch.equal(model(IDS).logits, wb.load(folder)(IDS).logits)
+        assert torch.is_autocast_cache_enabled()
+    assert model.offloading.bytes_moved >= 2 * model.offloading.streamed
+
+
+@torch.no_grad()
+def test_an_edit_to_any_row_changes_the_digest(folder):
+    digests = set()
+    for change in (1, 2):
+        model = wb.load(folder)
+        model.model.embed_tokens.weight[5, 5] += change
+        for _ in range(2):
+            wb.offload(model, 100_000, device="cpu")
+        assert model.offloading.plan["tier"]["model.embed_tokens.weight"] == "disk"
+        digests.add(weights_digest(model))
+    assert len(digests) == 2
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_asking_for_a_gpu_that_is_not_there(folder):
+    with pytest.raises(ValueError, match="no GPU"):
+        wb.load(folder, memory="1GB", device="cuda")
+
+
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
 def test_a_failure_leaves_the_model_usable_and_no_thread(folder, error, monkeypatch):
     model = offloaded(folder, 100_000)
@@ -230,7 +318,7 @@ def test_a_harmed_checkpoint_is_named(folder, harm):
 def test_bad_requests_change_nothing(folder):
     model = wb.load(folder)
     least = least_memory(partial(wb.offload, model, device="cpu"))
-    for memory, message in ((least - 1, "too small"), ("plenty", "such as '4GB'")):
+    for memory, message in ((least - 1, "too small"), ("plenty", "such as '4GB'"), (float("inf"), "such as")):
         with pytest.raises(ValueError, match=message):
             wb.offload(model, memory, device="cpu")
     assert all(type(weight) is torch.nn.Parameter for weight in model.parameters())

@@ -1,4 +1,5 @@
 import os
+import threading
 
 import pytest
 import torch
@@ -6,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
+from workbench.anatomy.probing import is_probing
 from workbench.weights import slots
+from workbench.weights import streamer as scheduling
 from workbench.weights.checkpoint import tensors_of
 from workbench.weights.plan import Candidate, Plan, make_plan
 from workbench.weights.recipes import Recipe
@@ -64,6 +67,39 @@ def test_reading_ahead_follows_the_order_of_use(monkeypatch):
                 with streamer.holding(weights[i]):
                     ahead = started[step:] if step == 0 else ahead  # noqa: F821
     assert (ahead, started) == (order[:3], order)
+
+
+def test_an_interrupt_while_the_last_reads_end_leaves_no_thread(monkeypatch):
+    values = [torch.full((2, 2), float(i)) for i in range(4)]
+    weights = [Weight(str(i), Recipe(x.to("meta"), x), 0, False) for i, x in enumerate(values)]
+    streamer = Streamer(weights, Plan(frozenset(), 3, 4096), CPU)
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched:
+        patched.setattr(scheduling, "wait", interrupt)
+        with pytest.raises(KeyboardInterrupt), streamer.running(), streamer.holding(weights[0]):
+            pass
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("workbench")]
+    with streamer.running():
+        for weight, expected in zip(weights, values, strict=True):
+            with streamer.holding(weight) as held:
+                assert torch.equal(held, expected)
+
+
+def test_a_slot_that_held_noise_is_released_before_its_next_load(monkeypatch):
+    values, calls = torch.ones(2, 2), []
+    weight = Weight("0", Recipe(values.to("meta"), values), 0, False)
+    streamer = Streamer([weight], Plan(frozenset(), 1, 4096), CPU)
+    monkeypatch.setattr(slots.HostSlot, "release", lambda _: calls.append("release"))
+    token = is_probing.set(True)
+    try:
+        with streamer.holding(weight):
+            calls.append("use")
+    finally:
+        is_probing.reset(token)
+    assert calls == ["use", "release"]
 
 
 @pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="needs Linux")

@@ -127,20 +127,24 @@ def tensors_of(path: Path) -> dict[str, Stored]:
     }
 
 
-def checkpoint_of(name: str, **where: Any) -> dict[str, Stored]:
+def checkpoint_of(name: str, variant: str | None = None, **where: Any) -> dict[str, Stored]:
     """All tensors of a model in a folder or on the hub, in one file or several."""
 
     def find(file: str) -> Path:
         return Path(str(cached_file(name, file, **where)))
 
+    def of_variant(file: str) -> str:
+        return file if variant is None else f"{Path(file).stem}.{variant}{Path(file).suffix}"
+
     try:
-        files = [find(SAFE_WEIGHTS_NAME)]
+        files = [find(of_variant(SAFE_WEIGHTS_NAME))]
     except OSError:
         try:
-            index = json.loads(find(SAFE_WEIGHTS_INDEX_NAME).read_text())
+            index = json.loads(find(of_variant(SAFE_WEIGHTS_INDEX_NAME)).read_text())
         except OSError as error:
             raise OSError(
-                f"Offloading reads safetensors files, and {name!r} has none. Save it with save_pretrained."
+                f"Offloading reads safetensors files, and {name!r} has no {of_variant(SAFE_WEIGHTS_NAME)}. "
+                "Save it with save_pretrained."
             ) from error
         files = [find(file) for file in sorted(set(index["weight_map"].values()))]
     return {key: stored for file in files for key, stored in tensors_of(file).items()}

@@ -28,12 +28,13 @@ class _Task(Generic[T]):
         self.go, self.paused = threading.Semaphore(0), paused
         # torch keeps these for each thread.
         casts = [(kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
-        modes = torch.is_grad_enabled(), casts
+        stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+        modes = torch.is_grad_enabled(), casts, stream
         self.thread = threading.Thread(
             target=contextvars.copy_context().run, args=(self._run, work, *modes), name="workbench-pass"
         )
 
-    def _run(self, work: Callable[[], T], grad: bool, casts: list[tuple[str, torch.dtype]]) -> None:
+    def _run(self, work: Callable[[], T], grad: bool, casts: list[tuple[str, torch.dtype]], stream: Any) -> None:
         _turn.set(self)
         torch.set_grad_enabled(grad)
         for kind, dtype in casts:
@@ -41,6 +42,8 @@ class _Task(Generic[T]):
             torch.set_autocast_enabled(kind, True)
         try:
             self.wait()
+            if stream is not None:
+                torch.cuda.set_stream(stream)
             self.result = work()
         except BaseException as error:
             self.error = error

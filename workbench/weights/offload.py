@@ -4,12 +4,14 @@ import shutil
 import tempfile
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from dask.utils import parse_bytes
@@ -22,7 +24,7 @@ from ..anatomy.overrides import keep_wrapped
 from ..anatomy.probing import transformer_in
 from ..progress import Progress, reporting
 from .checkpoint import tensors_of
-from .plan import Candidate, make_plan
+from .plan import Candidate, Plan, make_plan
 from .recipes import Deferred, Recipe
 from .report import Offloading
 from .skeleton import Unread, skeleton
@@ -39,6 +41,8 @@ def compute_device(device: torch.device | str | None) -> torch.device:
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"An offloaded model computes on 'cpu' or 'cuda', not on {device.type!r}.")
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError("torch finds no GPU here. Pass device='cpu' to stream from disk to the CPU.")
     return torch.empty(0, device=device).device  # with its index
 
 
@@ -73,7 +77,7 @@ def place_weights(model: nn.Module, memory: int | str, device: torch.device, pro
     if device.type == "cpu" and fixed + sum(parameter.nbytes for parameter in matrices) > budget:
         _find_in_checkpoint(model, matrices, weights)
     candidates = [_candidate(weight, device) for weight in weights]
-    plan = make_plan(candidates, fixed, budget)
+    plan = _plan(candidates, fixed, budget, {i for i, parameter in enumerate(matrices) if parameter.requires_grad})
     streamed = [weight for index, weight in enumerate(weights) if index not in plan.resident]
     _spill([weight for weight in streamed if isinstance(weight.sources[0], Tensor)], device)
     streamer = Streamer(streamed, plan, device)
@@ -101,13 +105,22 @@ def place_weights(model: nn.Module, memory: int | str, device: torch.device, pro
     _wrap_calls(model)
 
 
+def _plan(candidates: list[Candidate], fixed: int, budget: int, trained: set[int]) -> Plan:
+    """The weights that are being trained, such as an adapter's, all stay if they can: only resident ones can change."""
+    others = [i for i in range(len(candidates)) if i not in trained]
+    with suppress(ValueError):
+        plan = make_plan([candidates[i] for i in others], fixed + sum(candidates[i].size for i in trained), budget)
+        return replace(plan, resident=frozenset(trained | {others[i] for i in plan.resident}))
+    return make_plan(candidates, fixed, budget)
+
+
 def _budget(memory: int | str, device: torch.device, held: int) -> int:
     if memory == "auto":
         free = psutil.virtual_memory().available if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
         return int((free + held) * _SHARE_OF_FREE)
     try:
         return parse_bytes(memory)
-    except (ValueError, AttributeError):
+    except (ValueError, AttributeError, OverflowError):
         raise ValueError(
             f"`memory` is a number of bytes, or a size such as '4GB' or '512MiB'; got {memory!r}."
         ) from None
@@ -115,15 +128,18 @@ def _budget(memory: int | str, device: torch.device, held: int) -> int:
 
 def _weight(name: str, parameter: Tensor, owners: Owners) -> Weight:
     is_table = all(isinstance(module, nn.Embedding) for module, _ in owners)
+    checksum = b""
+    if isinstance(parameter, Streamed) and parameter.recipe.cast_source() is None:  # a slice or transpose of one
+        parameter = parameter.detach().clone()
     if isinstance(parameter, Streamed):
-        recipe, alignment = parameter.weight.recipe, parameter.weight.alignment
+        recipe, alignment, checksum = parameter.weight.recipe, parameter.weight.alignment, parameter.weight.checksum
     elif isinstance(parameter, Unread):
         # transformers leaves a weight where the file has it, unless it has to convert it.
         recipe, source = parameter.recipe, parameter.recipe.cast_source()
         alignment = source.offset % ALIGNMENT if source is not None and source.meta.dtype == parameter.dtype else 0
     else:
         recipe, alignment = Recipe(parameter.detach().to("meta"), parameter.detach()), parameter.data_ptr() % ALIGNMENT
-    return Weight(name, recipe, alignment, is_table and recipe.cast_source() is not None)
+    return Weight(name, recipe, alignment, is_table and recipe.cast_source() is not None, checksum)
 
 
 def _candidate(weight: Weight, device: torch.device) -> Candidate:
@@ -171,6 +187,8 @@ def _spill(weights: list[Weight], device: torch.device) -> None:
     folder = _TemporaryFolder() if weights and device.type == "cpu" else None
     for index, weight in enumerate(weights):
         source = weight.recipe.source.cpu().contiguous()
+        raw = source.reshape(-1).view(torch.uint8).numpy()
+        weight.checksum = raw[: len(raw) // 8 * 8].view(np.uint64).sum().tobytes()
         if folder is not None:
             save_file({"weight": source}, path := Path(folder.path, f"{index}.safetensors"))
             source = tensors_of(path)["weight"]
@@ -187,7 +205,8 @@ class _TemporaryFolder:
 
 
 def _replace(parameter: Tensor, owners: Owners, values: Tensor) -> None:
-    if not isinstance(parameter, Deferred) and not isinstance(values, Deferred):
+    are_plain = not isinstance(parameter, Deferred) and not isinstance(values, Deferred)
+    if are_plain and parameter.is_inference() == values.is_inference():
         parameter.data = values  # an optimizer may hold the parameter
         return
     replacement = nn.Parameter(values, parameter.requires_grad)
@@ -200,18 +219,41 @@ def _wrap_calls(model: nn.Module) -> None:
     for module in (root, *(part for part in root.children() if isinstance(part, PreTrainedModel))):
         for method in ("forward", "generate", "save_pretrained"):
             keep_wrapped(module, method, partial(_while_streaming, root, method, module is root))
+        keep_wrapped(module, "_apply", partial(_converting, module))
+
+
+def _converting(
+    module: nn.Module, call: Callable[..., Any], convert: Callable[[Tensor], Tensor], /, *args: Any, **kwargs: Any
+) -> Any:
+    """`to`, `half`, `cuda` and the like all end in `_apply`. Refused here, they leave no weight converted."""
+    for dtype, device in {(p.dtype, p.device) for p in module.parameters() if isinstance(p, Streamed)}:
+        if convert(sample := torch.empty(0, dtype=dtype, device=device)) is not sample:
+            raise RuntimeError(
+                "An offloaded model cannot change its dtype or device. "
+                "Pass dtype= or device= to wb.load with memory=, or convert the model before offloading."
+            )
+    return call(convert, *args, **kwargs)
 
 
 def _while_streaming(
     root: nn.Module, method: str, is_whole: bool, call: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     streamer = streamer_of(root)
-    session: AbstractContextManager[None] = nullcontext()
-    if streamer is not None:
-        if method == "save_pretrained":
-            raise RuntimeError("An offloaded model cannot be saved. Save it before offloading, or copy its checkpoint.")
-        session = (
-            streamer.one_pass() if method == "forward" and is_whole else streamer.running(loops=method == "generate")
-        )
-    with session:
+    if streamer is None:
         return call(*args, **kwargs)
+    if method == "save_pretrained":
+        raise RuntimeError("An offloaded model cannot be saved. Save it before offloading, or copy its checkpoint.")
+    session = streamer.one_pass() if method == "forward" and is_whole else streamer.running(loops=method == "generate")
+    with session, _no_cache_of_casts():
+        return call(*args, **kwargs)
+
+
+@contextmanager
+def _no_cache_of_casts() -> Iterator[None]:
+    """Autocast would keep a copy of every weight that it meets."""
+    was_on = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_on)

@@ -83,7 +83,7 @@ class Deferred(Tensor):
         return [cls(Recipe(meta, None, op, recipes, kwargs, item), device) for item, meta in enumerate(result)]
 
 
-def among(arguments: Any, kind: type) -> Iterator[Any]:
+def among(arguments: Any, kind: type | tuple[type, ...]) -> Iterator[Any]:
     for argument in arguments:
         if isinstance(argument, kind):
             yield argument

@@ -48,7 +48,7 @@ def skeleton(
     cpu = torch.device("cpu")
     state = {
         key: Unread(Recipe(stored.meta, stored), cpu) if stored.meta.ndim > 1 else stored.read()
-        for key, stored in checkpoint_of(name, **where).items()
+        for key, stored in checkpoint_of(name, options.pop("variant", None), **where).items()
     }
     if not issubclass(kind, PreTrainedModel):  # an Auto class needs a name to go by
         with torch.device("meta"):

@@ -112,6 +112,10 @@ class CudaSlot:
         self._buffer = torch.empty(size, dtype=torch.uint8, device=stream.device)
         self._cache, self._stream = cache, stream
         self._copied, self._used = torch.cuda.Event(), torch.cuda.Event()
+        # The allocator knows only the compute stream. Kernels there may still use the buffer's memory, and a copy may
+        # still be under way when it is freed.
+        self.release()
+        self._buffer.record_stream(stream)
 
     def load(self, sources: Sequence[Source]) -> list[Tensor]:
         self._copied.synchronize()  # the staging buffer's last copy

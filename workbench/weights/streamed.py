@@ -6,7 +6,7 @@ pass, and brings the weight again. Any other operation gets the true values for 
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -23,6 +23,23 @@ class Streamed(Deferred):
     def weight(self) -> Weight:
         return self.recipe.sources()[0]
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if values is not self:  # torch would take their shape and dtype, and the recipe would give the old values
+            self._refuse_change()
+
+    def _refuse_change(self) -> NoReturn:
+        raise RuntimeError(
+            f"{self.weight.name} is offloaded, so it cannot be changed. Edit weights before offloading, or use a hook."
+        )
+
+    def storage(self) -> NoReturn:
+        raise RuntimeError(f"{self.weight.name} is offloaded, so it has no memory to save or share. Use its clone().")
+
     @contextmanager
     def values_held(self) -> Iterator[Tensor]:
         weight = self.weight
@@ -37,14 +54,11 @@ class Streamed(Deferred):
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         for written in among(writes_to(op, args, kwargs), Streamed):
-            raise RuntimeError(
-                f"{written.weight.name} is offloaded, so it cannot be changed. "
-                "Edit weights before offloading, or use a hook."
-            )
+            written._refuse_change()
         if (
             op.is_view
             and isinstance(args[0], Streamed)
-            and not list(among(args[1:], Tensor))
+            and not list(among(args[1:], (Tensor, torch.device)))
             and "device" not in kwargs
         ):
             return cls.deferring(op, args, kwargs)

@@ -41,6 +41,7 @@ class Weight:
     recipe: Recipe  # over Stored tensors, or tensors in host memory
     alignment: int
     is_lookup: bool
+    checksum: bytes = b""  # of one that is in no checkpoint, where an edit may have changed any row
     sources: list[Source] = field(init=False)
     streamer: "Streamer" = field(init=False)
 
@@ -57,7 +58,7 @@ class Weight:
     def fingerprint(self) -> bytes:
         """The first row of each source, which tells it from a fine-tune without reading it all."""
         rows = (source.part(0, 1).read() if isinstance(source, Stored) else source[:1] for source in self.sources)
-        return b"".join(row.view(torch.uint8).numpy().tobytes() for row in rows)
+        return self.checksum + b"".join(row.view(torch.uint8).numpy().tobytes() for row in rows)
 
     @property
     def stored_bytes(self) -> int:
@@ -79,7 +80,7 @@ class Streamer:
         for weight in weights:
             weight.streamer = self
         self._plan = plan
-        self._free = deque(make_slots(plan.slots, plan.slot_size, device) if weights else ())
+        self._slots = make_slots(plan.slots, plan.slot_size, device) if weights else []
         self._work = torch.empty(plan.work_size, dtype=torch.uint8, device=device)
         self._transfers: deque[_Transfer] = deque()  # the first is the weight in use
         self._learn([weight for weight in weights if not weight.is_lookup])
@@ -91,6 +92,11 @@ class Streamer:
 
     def __deepcopy__(self, _: Any) -> "Streamer":
         return self  # copies of a model share its files
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.weights:
+            raise TypeError("An offloaded model cannot be pickled. Save its state_dict(), or load it again by name.")
+        return Streamer, ([], self._plan, self.device)
 
     @contextmanager
     def running(self, loops: bool = False) -> Iterator[None]:
@@ -125,13 +131,20 @@ class Streamer:
         """The weight's values, which are good until the block ends."""
         if (used := _used.get()) is not None and not weight.is_lookup:
             used[weight] = None
-        if not is_probing.get() and not (self._transfers and self._transfers[0].weight is weight):
+        with self._lock:
+            is_here = bool(self._transfers) and self._transfers[0].weight is weight
+        if not is_probing.get() and not is_here:
             wait_for_turn(self._position.get(weight, 0))
         with self._lock, self.running():
             if weight.is_lookup:  # no slot is meant for it
                 yield whole(weight, self.device)
+            elif is_probing.get():
+                try:
+                    yield self._stand_in(weight)
+                finally:
+                    self._slots[0].release()  # or a GPU could write the noise over the next weight
             else:
-                yield self._stand_in(weight) if is_probing.get() else self._bring(weight)
+                yield self._bring(weight)
 
     def rows(self, weight: Weight, indices: Tensor) -> Tensor | None:
         """`weight[indices]` without the rest of it, if the way in which it is stored allows."""
@@ -190,30 +203,32 @@ class Streamer:
 
     def _start(self, weight: Weight) -> None:
         self._pool = self._pool or ThreadPoolExecutor(self._plan.slots, "workbench-weights")
-        slot = self._free[0]
+        # Worked out each time: an interrupt could leave a list of free slots with one too few, or with one twice.
+        slot = next(slot for slot in self._slots if all(slot is not other.slot for other in self._transfers))
         self._transfers.append(_Transfer(weight, slot, self._pool.submit(slot.load, weight.sources)))
-        self._free.popleft()
         self.bytes_moved += weight.stored_bytes
 
     def _drop_first(self) -> None:
         transfer = self._transfers[0]
         wait([transfer.future])
         transfer.slot.release()
-        self._free.append(self._transfers.popleft().slot)
+        self._transfers.popleft()
 
     def _rest(self) -> None:
-        while self._transfers:
-            self._drop_first()
-        if self._pool is not None:
-            self._pool.shutdown()
-        self._pool, self._last = None, -1
+        pool, self._pool, self._last = self._pool, None, -1
+        try:
+            while self._transfers:
+                self._drop_first()
+        finally:
+            if pool is not None:
+                pool.shutdown()
 
     def _stand_in(self, weight: Weight) -> Tensor:
         """Fixed noise in the weight's shape. Probes check a model's code, which takes no dozen readings of it all."""
         while self._transfers:
             self._drop_first()
         as_stored, meta = weight.is_used_as_stored(self.device), weight.recipe.meta
-        buffer = min(self._free, key=id).scratch() if as_stored else self._work
+        buffer = self._slots[0].scratch() if as_stored else self._work
         values = buffer[: len(buffer) // 8 * 8].view(meta.dtype)
         if (as_stored, meta.dtype) not in self._noise:
             noise = torch.randn(100_003, generator=torch.Generator().manual_seed(0)).mul_(0.02).to(values)
