@@ -1,4 +1,5 @@
 import copy
+import pickle
 import warnings
 
 import numpy as np
@@ -181,3 +182,26 @@ def test_a_closure_is_watched_and_unwatched_steps_count(run):
     with run.watch(model, optimizer, every=1, stats="gradients"):
         optimizer.step(closure=closure)
     assert run.history()["gradients/outside/norm"].sel(module="0").to_series().to_dict() == {0: 5, 2: 5}
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_watched_model_can_be_copied_and_the_copy_is_not_watched(run, copied):
+    model, ids = tiny_model("llama"), random_ids(1, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    with run.watch(model, optimizer, norms(), every=1, stats="activations"):
+        logits = model(ids).logits
+        best = copied(model)
+        best(random_ids(1, 7))
+        logits.sum().backward()
+        optimizer.step()
+    assert run.history()["norm"].dims == ("step", "layer")
+    torch.testing.assert_close(best(ids).logits, logits)
+
+
+def test_a_loop_may_call_the_base_model(run):
+    model = tiny_model("llama")
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    with run.watch(model, optimizer, every=1, stats="activations"):
+        model.model(random_ids(1, 4)).last_hidden_state.sum().backward()
+        optimizer.step()
+    assert run.history()["activations/std"].shape == (1, 4)

@@ -30,6 +30,26 @@ ACTIVATIONS, WEIGHTS, GRADIENTS = "activations", "weights", "gradients"
 Place = int | str | None  # a layer, or a module outside the blocks
 
 
+class _BeforePass:
+    """Wraps `forward`. A copy of the model, such as the best one so far, is not watched."""
+
+    def __init__(self, notify: Callable[[], None] | None = None) -> None:
+        self._notify, self._is_inside = notify, False
+
+    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._notify is None or self._is_inside:
+            return forward(*args, **kwargs)
+        self._notify()
+        self._is_inside = True
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._is_inside = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _BeforePass, ()
+
+
 class Watcher:
     """`step` is the number of the step under way."""
 
@@ -67,7 +87,10 @@ class Watcher:
         with ExitStack() as stack:
             stack.callback(setattr, self._pctx, "logs", self._pctx.logs)
             stack.callback(setattr, self._pctx, "is_logging", self._pctx.is_logging)
-            stack.enter_context(wrapped(model, "forward", self._forward))
+            before = _BeforePass(self._begin_pass)
+            for module in model.modules():  # a loop may call the base model, under a head of its own
+                if module is model or hasattr(type(module), "base_model_prefix"):
+                    stack.enter_context(wrapped(module, "forward", before))
             for pctx in (self._pctx, PrecomputeContext(None, readers)):
                 stack.enter_context(attached(pctx, model, holds))
             stack.enter_context(optimizer.register_step_pre_hook(partial(self._on_step, holds)))
@@ -96,12 +119,11 @@ class Watcher:
         self._summaries.clear()
         self._pctx.logs, self._pctx.is_logging = {}, self._is_due
 
-    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _begin_pass(self) -> None:
         # Asked here, since inside a block, reentrant checkpointing turns gradients off. It holds until the next pass,
         # through the hooks on the logits and the backward pass.
         self._is_training_pass = torch.is_grad_enabled()
         self._pctx.is_logging = self._is_due and self._is_training_pass
-        return forward(*args, **kwargs)
 
     def _summarise(self, name: str, x: Tensor, ctx: HookContext) -> None:
         if self._is_due and self._is_training_pass:
