@@ -1,5 +1,8 @@
 """What fails the check is refused, a shortcut that fails is not taken, and checking leaves no mark."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -167,3 +170,23 @@ def test_an_edit_reaches_all_who_read_keys_and_values_with_or_without_a_cache(ki
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_large_scores_in_sixteen_bits_are_not_refused(dtype):
     assert wb.describe(wb.load("EleutherAI/pythia-70m", dtype=dtype)).layers["attn_probs"] == tuple(range(6))
+
+
+def test_another_thread_may_run_the_model_during_the_check():
+    model, done = tiny_model("llama"), threading.Event()
+    ids = random_ids(1, 4)
+    expected, outputs = model(ids).logits, []
+
+    def keep_running():
+        while not done.is_set():
+            outputs.append(model(ids).logits.detach())
+
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(keep_running)
+        try:
+            found = wb.describe(model)
+        finally:
+            done.set()
+        other.result()
+    assert found.variables == wb.describe(tiny_model("llama")).variables
+    assert all(torch.equal(output, expected) for output in outputs)

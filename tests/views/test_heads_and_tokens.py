@@ -7,7 +7,7 @@ from tests.tiny import random_ids
 
 
 def test_head_scores_find_gpt2s_known_heads(gpt2):
-    """Wang et al. (arXiv 2211.00593) name 5.5 and 6.9 as induction heads, 4.11 for previous and 3.0 for duplicate tokens."""
+    """Wang et al. (arXiv 2211.00593) name these heads."""
     ids = (random_ids(1, 25)[0] * 97).tolist()
     pattern = wb.capture(gpt2, [50256, *ids, *ids], "attn_probs")["attn_probs"]
     scores = wb.views.head_scores(pattern)

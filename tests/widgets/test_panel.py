@@ -35,7 +35,7 @@ def panel(model):
 
 
 def attach(panel, action, variable, **fields):
-    panel.hook_form.open()
+    panel.hook_form.edit()
     for name, value in {"action": action, "variable": variable, **fields}.items():
         getattr(panel.hook_form, name).value = value
     panel.hook_form.attach_button.click()
@@ -63,7 +63,7 @@ def test_hooks_from_the_form_equal_the_public_calls(panel, model):
 
 def test_a_hook_can_be_switched_off_edited_and_removed(panel):
     plain = run(panel).texts
-    panel.hook_form.open()
+    panel.hook_form.edit()
     panel.hook_form.action.value = "ablate"
     for label in ("mlp_residual, layer 0", "mlp_residual, layer 1", "mlp_residual, layer 2", "mlp_residual, layer 1"):
         click(panel.hook_form.map, label)

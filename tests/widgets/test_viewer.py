@@ -105,7 +105,7 @@ def test_choices_outlast_a_new_result_and_a_failed_one(viewer, acts):
 
 
 def test_text_is_shown_as_a_table(viewer):
-    viewer.show({"notes": Source(lambda: xr.DataArray(np.array(["<b>", "\ud83d"], object), dims="step"), "")})
+    viewer.show({"notes": Source(lambda: xr.DataArray(["<b>", "\ud83d"], dims="step"), "")})
     assert viewer.figure is None
     assert text_of(viewer.view) == "stepvalue0<b>1\\ud83d"
 

@@ -15,9 +15,9 @@ _unnamed: weakref.WeakValueDictionary[int, "Given"] = weakref.WeakValueDictionar
 
 
 def notebook_names() -> dict[str, Any]:
-    shell = get_ipython()
-    names = {} if shell is None else dict(shell.user_ns)
-    return {name: value for name, value in names.items() if name[0] != "_" and name not in shell.user_ns_hidden}
+    if (shell := get_ipython()) is None:
+        return {}
+    return {name: x for name, x in dict(shell.user_ns).items() if name[0] != "_" and name not in shell.user_ns_hidden}
 
 
 def given(number: int) -> Any:

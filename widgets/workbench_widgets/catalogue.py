@@ -71,7 +71,7 @@ def _own_sources(item: Item) -> Iterator[tuple[str, Source]]:
         yield _damaged("the run", error)
         return
     try:
-        for name in run.series:
+        for name, _ in sorted(run.series.items(), key=lambda pair: pair[1] != "number"):
             yield f"log: {name}", Source(partial(_series, run, name), f"{code}.history({name!r})[{name!r}]")
     except OSError as error:
         yield _damaged("the log", error)

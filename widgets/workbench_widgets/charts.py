@@ -96,7 +96,7 @@ def smoothed(values: np.ndarray, weight: float) -> np.ndarray:
 
 
 def _lines(arrays: Sequence[tuple[int, str, xr.DataArray]], look: Look) -> tuple[str, list[Node]]:
-    styles, values, steps, note = [], [], [], ""
+    styles, values, steps, note = list[Node](), list[np.ndarray](), [], ""
     by_layer = len(arrays) == 1 and "layer" in arrays[0][2].dims
     for number, label, array in arrays:
         if "layer" in array.dims and not by_layer:  # colour is for the runs, so they share one layer

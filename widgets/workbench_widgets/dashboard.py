@@ -38,9 +38,8 @@ class Dashboard(Part):
         is_root = isinstance(runs, str | os.PathLike)
         paths = [] if is_root else wb.find_runs(runs)
         self._runs: Any = Path(runs).expanduser().absolute() if is_root else paths
-        self.file = Path(
-            file or (self._runs if is_root else paths[0].parents[1] if paths else Path()) / _FILE
-        ).absolute()
+        root = Path(runs).expanduser() if is_root else paths[0].parents[1] if paths else Path()
+        self.file = Path(file or root / _FILE).absolute()
         saved = self._saved()
         wanted = saved.get("charts") if charts is None else [charts] if isinstance(charts, str) else charts
         self.charts: list[str] | None = None if wanted is None else list(wanted)
@@ -178,7 +177,9 @@ class Dashboard(Part):
 
 def _labels(runs: list[Followed]) -> list[str]:
     """By the settings in which they differ, where those tell them apart."""
-    rows = [pd.json_normalize(run.config).to_dict("records")[0] if run.config else {} for run in runs]
+    rows: list[dict[Any, Any]] = [
+        pd.json_normalize(run.config).to_dict("records")[0] if run.config else {} for run in runs
+    ]
     keys = [
         key for key in dict.fromkeys(k for row in rows for k in row) if len({str(row.get(key)) for row in rows}) > 1
     ]

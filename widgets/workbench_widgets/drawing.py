@@ -15,7 +15,7 @@ from .parts import sendable, visible
 
 _BLUE, _RED = "31,119,212", "222,76,28"  # as in plots.js
 _DASHES = ("", "6 3", "2 3", "8 3 2 3")
-_MOST_POINTS, _MOST_IN_LEGEND, _MOST_TEXT_ROWS = 1200, 14, 100
+_MOST_POINTS, _MOST_IN_LEGEND, _MOST_TEXT_ROWS = 1200, 14, 40
 _STRONG = 0.3  # the share of its attention from which a head is named for what it does
 
 
@@ -140,7 +140,7 @@ def lines(
         found.append(
             style | {"x": (kept if words else x[kept]).astype("<f8").tobytes(), "y": y[kept].astype("<f8").tobytes()}
         )
-    plot = {"kind": "lines", "lines": found, "xTitle": sendable(x_title), "yTitle": y_title, "xLabels": words}
+    plot: Node = {"kind": "lines", "lines": found, "xTitle": sendable(x_title), "yTitle": y_title, "xLabels": words}
     plot |= {"log": log, "height": height, "whole": all(x.dtype.kind != "f" for x in xs)}
     named = [style for style in styles if style["label"] and not style.get("faint") and with_legend]
     entries = (
@@ -200,7 +200,7 @@ def _ranking(sketch: "wb.views.Sketch") -> Node:
     columns = {name: _along(array, name, None) for name in ("sample", "position") if name in array.coords}
     limit = wb.views.scale_limit(array.values, None)
     for at, (before, text, value) in enumerate(zip(sketch.texts, _texts(array), array.values.tolist(), strict=True)):
-        tint = f"background:rgba({_BLUE if value >= 0 else _RED},{0.7 * abs(value) / limit:.2f})"
+        tint = f"background:rgba({_RED if value > 0 else _BLUE},{0.7 * abs(value) / limit:.2f})"
         token = node("span", text.replace("\n", "↵"), style=tint, action=["token", int(array["row"][at])])
         context = node("span.wb-context", before.replace("\n", "↵"), token)
         rows.append([f"{value:.4g}", *(values[at] for values in columns.values()), context])

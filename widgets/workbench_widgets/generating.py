@@ -1,6 +1,7 @@
 """The tab that generates: streaming text, the unhooked baseline beside it, and the activations."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -111,7 +112,8 @@ class Generating(Tab):
         if self._lens is not None and acts is not None and not self.worker.stopping.is_set():
             logits = acts.sizes["layer"] * acts.sizes["token"] * self.bench.description.dims["logits"]["vocab"]
             if logits <= _LENS_AT_ONCE:
-                self._lens.load()
+                with suppress(ValueError):  # a model without a lens says why when the lens is chosen
+                    self._lens.load()
                 self._show_texts()
         tokens, speed = f"{count} token{'s' * (count > 1)}", result.timing.tokens_per_second
         self.status.text = f"Stopped after {tokens}" if was_stopped else f"{tokens}, {speed:.3g} a second"
@@ -124,7 +126,7 @@ class Generating(Tab):
             if own and own != array["layer"].values.tolist():
                 array, code = array.sel(layer=own), f"{code}.sel(layer={own})"
             sources[entry.variable] = Source(partial(xr.DataArray.copy, array, deep=False), code)
-        if "post_mlp" in sources and self.bench.description.shortcuts.get("lens", "") is None:
+        if acts is not None and "post_mlp" in sources and "logits" in self.bench.description.variables:
             code = f"wb.logit_lens({self.bench.model}, out.activations)"
             sources[LENS] = self._lens = Source(partial(self._read_lens, acts), code, "Unembedding every layer…")
         return sources

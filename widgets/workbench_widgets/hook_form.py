@@ -23,8 +23,9 @@ def ablation_of(heads: list[list[int]]) -> Entry:
     form = (
         {"layers": str(layers[0]), "heads": format_numbers([head for _, head in pairs])} if len(layers) == 1 else None
     )
-    detail = f"head{'s' * (len(pairs) > 1)} {', '.join(f'{layer}.{head}' for layer, head in pairs)}"
-    return Entry("ablate", _HEADS, None, Call("ablate", _HEADS, heads=pairs), detail, form)
+    named = (f"{layer}.{head}" if len(layers) > 1 else str(head) for layer, head in pairs)
+    detail = f"head{'s' * (len(pairs) > 1)} {', '.join(named)}"
+    return Entry("ablate", _HEADS, tuple(layers), Call("ablate", _HEADS, heads=pairs), detail, form)
 
 
 class HookForm(Part):
@@ -37,7 +38,7 @@ class HookForm(Part):
         self._editing: Entry | None = None
         self._offered: dict[str, Any] = {}
         self.errors = ErrorBox()
-        self.list = HookList(self.errors, on_change, self.open)
+        self.list = HookList(self.errors, on_change, self.edit)
         self.map = Markup(self.errors, place=self._place)
         names = [str(name) for name in description.variables]
         actions = ["capture", "ablate", "steer", "function"]
@@ -66,7 +67,7 @@ class HookForm(Part):
         self.cancel_button.on_click(lambda _: set_visible(self._form, False))
         set_visible(self._form, False)
 
-    def open(self, entry: Entry | None = None) -> None:
+    def edit(self, entry: Entry | None = None) -> None:
         """For a new hook, or to change one."""
         self._editing, self._offered = entry, notebook_names() | self._vectors
         self._update()

@@ -25,7 +25,7 @@ class Entry:
 
     @property
     def label(self) -> str:
-        layers = self.layers and f"layer{'s' * (len(self.layers) > 1)} {format_numbers(sorted(self.layers))}"
+        layers = f"layer{'s' * (len(self.layers) > 1)} {format_numbers(sorted(self.layers))}" if self.layers else ""
         whole = ", ".join(filter(None, [f"{self.action} {self.variable}", layers, self.detail]))
         return textwrap.shorten(whole, 110, placeholder=" …")
 

@@ -19,7 +19,7 @@ from .patching import Patching
 from .tab import Bench, Tab
 
 _CAPTURED_AT_FIRST = ("attn_probs", "post_mlp")
-_PROMPT = "Pack: lamp, fig, rope, drum, wool, ink. Pack: lamp, fig,"  # it repeats itself, as induction heads need
+_PROMPT = "lamp fig rope drum wool ink. lamp fig"  # it repeats itself, as induction heads need
 _MODELS = (
     "openai-community/gpt2",
     "openai-community/gpt2-medium",
@@ -145,7 +145,7 @@ class Workbench(Part):
             self._worker.close()
         super().close()
         for name in ("generating", "patching", "hook_form", "_start"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         self.model, self._tab = None, ""
 
     def _offer_to_load(self) -> None:

@@ -116,6 +116,8 @@ def set_visible(widget: ipywidgets.DOMWidget, visible: bool) -> None:
 class Part(ipywidgets.VBox):
     """A box that closes all that is in it. ipywidgets keeps each widget alive until it is closed."""
 
+    children: Any
+
     def close(self) -> None:
         children, self.children = getattr(self, "children", ()), ()
         close_all(*children, self.layout)

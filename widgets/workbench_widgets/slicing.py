@@ -43,7 +43,9 @@ def take(array: Any, dims: Sequence[str], wanted: Mapping[str, Any], is_ranked: 
             dim.isidentifier() and type(x) is int and choices[dim].count(x) == 1 for dim, x in labels.items()
         )
         code += f".sel({', '.join(f'{dim}={x}' for dim, x in labels.items())})" if is_plain else f".isel({indices!r})"
-        array = array.isel(indices).assign_coords({dim: x for dim, x in labels.items() if dim not in array.coords})
+        unlabelled = {dim: x for dim, x in labels.items() if dim not in array.coords}  # so that titles name them
+        array = array.isel(indices).assign_coords(unlabelled)
+        code += f".assign_coords({unlabelled!r})" * bool(unlabelled)
     return Slice(array, code, choices, picked)
 
 

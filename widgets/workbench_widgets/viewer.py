@@ -51,8 +51,8 @@ class Viewer(Part):
         self.on_cell: Callable[[dict[str, Any]], None] = lambda _: None
         self.token: int | None = None
         self._worker, self._on_ablate = Worker(self.errors), on_ablate
-        actions = {"token": self.choose_token, "cell": self._choose_cell, "head": self.open_head}
-        actions |= {"view": lambda name: self.choose(visualizer=name), "ablate": on_ablate or print}
+        actions: dict[str, Any] = {"token": self.choose_token, "cell": self._choose_cell, "head": self.open_head}
+        actions |= {"view": lambda name: self.choose(visualizer=name)} | ({"ablate": on_ablate} if on_ablate else {})
         self.toolbar = Markup(self.errors, export=self._export, **actions)
         self.view = Markup(self.errors, **actions)
         self._labels: dict[str, PlainText] = {}
@@ -83,7 +83,7 @@ class Viewer(Part):
         self._name = self._name if variable is None else variable
         self._picks = self._picks | picks
         if visualizer is not None:
-            self._chosen[self._current_name] = visualizer
+            self._chosen[self._current_name if variable is None else variable] = visualizer
         self.refresh()
 
     def choose_token(self, index: int) -> None:
@@ -131,8 +131,7 @@ class Viewer(Part):
         source, visualizer, part = self._shown
         if visualizer is None:
             return source.code
-        is_ours = getattr(wb.views, visualizer.name, None) is visualizer
-        call = f"wb.views.{visualizer.name}" if is_ours else f"wb.views.named({visualizer.name!r})"
+        call = f"wb.views.{visualizer.name}" if _is_ours(visualizer) else f"wb.views.named({visualizer.name!r})"
         return f"{call}({source.code}{part.code})"
 
     def close(self) -> None:
@@ -277,6 +276,10 @@ class Viewer(Part):
         self._controls.children += (self.sliders[dim], self._labels[dim])
 
 
+def _is_ours(visualizer: Any) -> bool:
+    return getattr(wb.views, visualizer.name, None) is visualizer
+
+
 def _is_counted(labels: Sequence[Any]) -> bool:
     return labels == range(len(labels)) or (not isinstance(labels, range) and labels == list(range(len(labels))))
 
@@ -288,7 +291,7 @@ def _rank(visualizer: Any, array: Any, chosen: str | None) -> tuple[Any, ...]:
         preferred.insert(0, "history_lines")
     if "run" in array.dims:
         preferred.insert(preferred.index("array_heatmap"), "line_plot")
-    is_own = name not in wb.views.__all__ and "token" not in array.dims
+    is_own = not _is_ours(visualizer) and "token" not in array.dims
     return (
         name != chosen,
         bool(visualizer.dims),

@@ -1,5 +1,6 @@
 """The private parts of torch and transformers that we rely on, in one place. A test fails when one of them moves."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -33,11 +34,11 @@ def has_torch_hooks(model: nn.Module) -> bool:
 
 @contextmanager
 def torch_hooks_muted(model: nn.Module) -> Iterator[None]:
-    """Keep our probes from the user's own torch hooks."""
-    muted = [(table, key, table[key]) for table, key in _users_hooks(model)]
+    """Keep our probes from the user's own torch hooks. Those still fire for other threads."""
+    muted, thread = [(table, key, table[key]) for table, key in _users_hooks(model)], threading.get_ident()
     try:
-        for table, key, _ in muted:
-            table[key] = lambda *_: None
+        for table, key, hook in muted:
+            table[key] = lambda *args, hook=hook: None if threading.get_ident() == thread else hook(*args)
         yield
     finally:
         for table, key, hook in muted:

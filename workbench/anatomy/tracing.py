@@ -4,9 +4,10 @@ Only shapes are kept, so the trace of a large model is as small as that of a tin
 """
 
 import inspect
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -108,19 +109,25 @@ class Trace(TorchFunctionMode):
         self._live = WeakIdKeyDictionary()
         self._stack = [Call("", model, 0)]
         self._caches: list[Cache] = []
-        self._paused = False
+        self._paused, self._thread = False, threading.get_ident()
         self._add(ids, "tokens", [])
         with ExitStack() as self._cleanup:
             for path, module in model.named_modules():
                 self._cleanup.enter_context(
-                    module.register_forward_pre_hook(partial(self._enter, path), with_kwargs=True)
+                    module.register_forward_pre_hook(
+                        partial(self._on_own_thread, partial(self._enter, path)), with_kwargs=True
+                    )
                 )
-                self._cleanup.enter_context(module.register_forward_hook(self._leave))
+                self._cleanup.enter_context(module.register_forward_hook(partial(self._on_own_thread, self._leave)))
                 if uses_interface(module):
                     self._cleanup.enter_context(wrapped(module, "forward", partial(self._attention_module, module)))
             with self:
                 run(ids)
         self.root = self.calls[0]
+
+    def _on_own_thread(self, hook: Callable[..., None], *args: Any) -> None:
+        if threading.get_ident() == self._thread:  # another may be running the model meanwhile
+            hook(*args)
 
     def fits(self, value: Value, variable: str = "") -> bool:
         """Whether the value has the batch and position axes that the variable needs."""
@@ -211,7 +218,7 @@ class Trace(TorchFunctionMode):
         return stored
 
     def _attention_module(self, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with intercepted(module, self._attention):
+        with intercepted(module, self._attention) if threading.get_ident() == self._thread else nullcontext():
             return forward(*args, **kwargs)
 
     def _attention(self, call: InterfaceCall) -> tuple[Tensor, Tensor | None]:

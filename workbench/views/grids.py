@@ -16,8 +16,15 @@ def _shares(array: xr.DataArray) -> Sketch:
     steps = present[np.unique(np.linspace(0, len(present) - 1, _MOST_STEPS).astype(int))] if len(present) else [0]
     counts = np.nan_to_num(read_values(array[steps]))
     shares = counts / counts.sum(1, keepdims=True).clip(min=1e-30)
-    used = np.flatnonzero(shares.max(0) >= 1e-3 * shares.max())
+    peaks, middles = shares.max(0), array["bin"].values
+    used = np.flatnonzero(peaks >= 1e-3 * peaks.max())
     bins = np.arange(used[-1], used[0] - 1, -1)
+    if middles.dtype.kind == "f" and used[0] < (zero := np.abs(middles).argmin()) < used[-1] and not middles[zero]:
+        # Bins that halve toward zero are nearly all empty there, so they join zero's own.
+        sizes = np.abs(middles)
+        is_tiny = sizes < sizes[(peaks >= 0.02 * peaks.max()) & (sizes > 0)].min(initial=sizes[used].max())
+        shares[:, zero] = shares[:, is_tiny].sum(1)
+        bins = bins[~is_tiny[bins] | (bins == zero)]
     shown = array[steps, bins].copy(data=shares[:, bins])
     if shown["bin"].dtype.kind == "f":
         shown = shown.assign_coords(bin=[float(f"{middle:.2g}") for middle in shown["bin"].values])

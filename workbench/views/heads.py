@@ -1,5 +1,7 @@
 """All heads at a glance, and how much each of them does one of the well-known things."""
 
+from typing import Any
+
 import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
@@ -33,14 +35,14 @@ def head_scores(array: xr.DataArray) -> xr.DataArray:
     }
     values = array.values
     with np.errstate(invalid="ignore"):
-        scores = [values[..., *np.nonzero(chosen)].sum(-1) / chosen.any(1).sum() for chosen in kinds.values()]
+        scores = [values[..., chosen].sum(-1) / chosen.any(1).sum() for chosen in kinds.values()]
     others = array.isel(token=0, key=0, drop=True)
     return xr.DataArray(scores, {"kind": list(kinds), **others.coords}, ["kind", *others.dims])
 
 
 def _thumbnails(array: xr.DataArray) -> Sketch:
     array = one_sample(array)
-    (layers, heads, rows, keys), tiles = array.shape, []
+    (layers, _, rows, keys), tiles = array.shape, []
     for layer in range(layers):  # one at a time, so that a store streams
         values = array[layer].values
         # Each pixel is the largest of its block, so a thin stripe stays visible.
@@ -48,7 +50,7 @@ def _thumbnails(array: xr.DataArray) -> Sketch:
         values[..., 0] *= keys == 1  # where most heads rest their attention
         tiles.append(np.maximum.reduceat(values, np.arange(min(keys, _SIDE)) * keys // min(keys, _SIDE), 2))
     scores = head_scores(array) if {"position", "token_id"} <= set(array.coords) else xr.DataArray([], {"kind": []})
-    coords = {"layer": array["layer"].values, "head": array["head"].values if heads else []}
+    coords: dict[str, Any] = {dim: array[dim].values for dim in ("layer", "head")}
     coords |= {kind: (("layer", "head"), scores.sel(kind=kind).values) for kind in scores["kind"].values.tolist()}
     return Sketch("tiles", xr.DataArray(np.stack(tiles), coords, ["layer", "head", "row", "column"]), "attention", 1)
 

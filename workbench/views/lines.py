@@ -1,6 +1,7 @@
 """Lines: what a run logged over its steps, and any array along its last dim."""
 
 import itertools
+from typing import Any
 
 import matplotlib as mpl
 import numpy as np
@@ -66,11 +67,13 @@ def _lines(array: xr.DataArray, log: bool) -> Figure:
         label = ", ".join(token_label(runs[run], 60) if dim == "run" else f"layer {layers[layer]}" for dim in named)
         colour = shades[layer] if len(layers) > 1 else LINE_COLOURS[run % len(LINE_COLOURS)]
         kept = thinned(line, _MOST_POINTS)
-        style = {"linestyle": ("-", "--", ":", "-.")[turn % 4], "marker": "." if len(kept) < 30 else ""}
+        style: dict[str, Any] = {"linestyle": ("-", "--", ":", "-.")[turn % 4], "marker": "." if len(kept) < 30 else ""}
         axes.plot(x[kept], line[kept], color=colour, label=label, linewidth=1.4, **style)
     if named:
         shown = axes.lines[:: -(-len(axes.lines) // _MOST_IN_LEGEND)]
-        legend = figure.legend(shown, [line.get_label() for line in shown], loc="outside right upper", frameon=False)
+        legend = figure.legend(
+            shown, [str(line.get_label()) for line in shown], loc="outside right upper", frameon=False
+        )
         for text in legend.get_texts():
             text.set(fontsize=9, **plain_text())
     if not is_numeric:

@@ -119,7 +119,7 @@ class ResultVisualizer(Visualizer):
 
     def _arranged(self, array: Any) -> Any:
         rule = f"{self.name} draws the {self._kind.__name__} that {self._source} returns"
-        if not isinstance(array, self._kind):
+        if not isinstance(array, xr.DataArray | xr.Dataset) or not isinstance(array, self._kind):
             raise TypeError(f"{rule}, not a {type(array).__name__}.")
         if lacking := self._lacking(array):
             raise ValueError(f"{rule}, or a selection from it, but this one lacks {', '.join(lacking)}.")

@@ -51,7 +51,7 @@ function grid(box, spec, room) {
   const left = 26 + CHARACTER * longest(rowLabels, 16);
   const bottom = 26 + (spec.words ? 0.77 * CHARACTER * longest(columnLabels, 14) + 6 : 14);
   let width = Math.min(room - left - 8, columns * (texts ? 76 : spec.square ? 30 : 44));
-  if (texts) width = Math.max(width, columns * 46);
+  if (texts) width = Math.max(width, columns * 40);
   const height = texts ? rows * 20 : spec.square ? Math.min(width, 560) * (rows / columns) : Math.min(rows * 24, spec.height);
   if (spec.square) width = Math.min(width, 560);
   const [cellWidth, cellHeight] = [width / columns, height / rows];
@@ -62,7 +62,7 @@ function grid(box, spec, room) {
   const svg = shape(box, "svg", { width: left + width + 8, height: height + bottom });
   const every = (size, least) => (size >= least ? 1 : ticks(0, (10 * least) / size, 10).find((tick) => tick >= least / size));
   for (let row = 0; row < rows; row += every(cellHeight, 13)) {
-    shape(svg, "text", { x: left - 5, y: (row + 0.5) * cellHeight + 4, "text-anchor": "end" }, clipped(rowLabels[row], 16));
+    shape(svg, "text", { x: left - 5, y: Math.max(9, (row + 0.5) * cellHeight + 4), "text-anchor": "end" }, clipped(rowLabels[row], 16));
   }
   for (let column = 0; column < columns; column += every(cellWidth, spec.words ? 16 : 12 + CHARACTER * longest(columnLabels, 9))) {
     const place = `translate(${left + (column + 0.5) * cellWidth + 3 * spec.words}, ${height + (spec.words ? 9 : 14)})`;
@@ -75,6 +75,7 @@ function grid(box, spec, room) {
   });
   shape(svg, "rect", { x: left, y: 0.5, width, height, class: "wb-frame" });
   titles(svg, spec, left + width / 2, height + bottom - 4, height / 2);
+  box.scrollLeft = box.scrollWidth; // a lens that does not fit shows its last layers
 
   const outline = (row, column, style) =>
     shape(svg, "rect", {
