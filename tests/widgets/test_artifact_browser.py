@@ -99,3 +99,29 @@ def test_a_store_is_read_no_further_than_the_slice_on_show(tmp_path, llama, monk
 def test_browsing_imports_no_torch(runs, tmp_path):
     code = "import sys, workbench_widgets as w; w.ArtifactBrowser(sys.argv[1]).wait(); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True) == "False\n"
+
+
+def test_empty_arrays_and_uneven_overlays_are_explained(tmp_path, shown_errors):
+    paths = []
+    for size in (2, 3):
+        with wb.Run({"size": size}, tmp_path) as run:
+            run.log(0, none=np.zeros(0))
+            run.save("uneven", np.ones((2, size)))
+            run.save("even", np.ones((2, 2, 2)))
+        paths.append(run.path)
+    browser = ArtifactBrowser(tmp_path)
+    browser.choose(*paths)
+    browser.viewer.choose("log: none", "history_lines")
+    browser.wait()
+    assert "is empty" in browser.viewer.note.text
+    browser.viewer.choose("even")
+    browser.wait()
+    browser.viewer.choose("uneven")
+    with pytest.raises(ValueError, match="no labels to line it up"):
+        browser.wait()
+    assert {slider.layout.display for slider in browser.viewer.sliders.values()} == {"none"}
+    browser.close()
+
+
+def test_the_first_sample_is_found_without_a_walk_through_all():
+    assert [slicing.index_of(label, range(5, 10**15)) for label in (None, 7, 2)] == [0, 2, 0]

@@ -62,3 +62,46 @@ def test_smoothing_is_a_weighted_mean_of_the_past():
     values = np.random.default_rng(0).random(20)
     expected = [np.average(values[: i + 1], weights=0.8 ** np.arange(i, -1, -1)) for i in range(20)]
     np.testing.assert_allclose(smoothed(values, 0.8), expected)
+
+
+def test_a_run_seen_running_stays_when_it_ends(dashboard, tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench_widgets.dashboard._MOST_RUNS", 1)
+    with wb.Run({"lr": 1}, tmp_path / "runs"):
+        eventually(lambda: "running" in text_of(dashboard.legend))
+        wb.Run({"lr": 2}, tmp_path / "runs").close()
+    eventually(lambda: text_of(dashboard.legend).count("finished") == 2)
+
+
+def test_a_run_that_cannot_be_read_is_marked_and_the_others_are_drawn(tmp_path, monkeypatch):
+    for lr in (1, 2):
+        with wb.Run({"lr": lr}, tmp_path) as run:
+            run.log(0, loss=lr)
+    kind = type(wb.open_run(run.path))
+    history = kind.history
+
+    def read(self, name):
+        if self.config["lr"] == 2:
+            raise OSError("gone")
+        return history(self, name)
+
+    monkeypatch.setattr(kind, "history", read)
+    dashboard = Dashboard(tmp_path)
+    eventually(lambda: "damaged" in text_of(dashboard.legend))
+    assert lines_of(plots(dashboard.view)[0]) == [([0], [1])]
+    dashboard.close()
+
+
+def test_an_error_goes_once_it_has_passed(dashboard, tmp_path, monkeypatch, shown_errors):
+    with monkeypatch.context() as patch:
+        patch.setattr(dashboard, "_look", lambda: 1 / 0)
+        eventually(lambda: dashboard.errors.text)
+    wb.Run({}, tmp_path / "runs").close()
+    eventually(lambda: not dashboard.errors.text)
+
+
+def test_a_complex_series_says_which_part_is_drawn(dashboard, tmp_path):
+    with wb.Run({}, tmp_path / "runs") as run:
+        run.log(0, modes=np.array([1 + 2j, 3j]))
+    (plot,) = eventually(lambda: plots(dashboard.view))
+    assert np.frombuffer(plot["values"], "<f4").tolist() == [1, 0]
+    assert "real part" in text_of(dashboard.view)

@@ -262,3 +262,36 @@ def test_panels_use_only_public_names():
                 assert not (node.module or "").startswith("workbench."), file
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("wb", "wb.views"):
                 assert node.attr in (wb if ast.unparse(node.value) == "wb" else wb.views).__all__, file
+
+
+def test_stop_also_drops_a_press_that_has_not_started(panel):
+    paused, resume, passes = threading.Event(), threading.Event(), []
+
+    def pause(x, ctx):
+        passes.append(1)
+        paused.set()
+        resume.wait(60)
+
+    panel.attach(wb.Hook("logits", pause))
+    panel.generate()
+    assert paused.wait(60)
+    panel.generate()
+    panel.stop()
+    resume.set()
+    panel.wait()
+    assert (len(passes), panel.generating.status.text) == (1, "Stopped after 1 token")
+
+
+def test_cancel_clears_the_error_of_the_form(panel, shown_errors):
+    attach(panel, "capture", "post_mlp", layers="99")
+    panel.hook_form.cancel_button.click()
+    assert run(panel).texts
+
+
+def test_a_hook_can_be_edited_after_its_vector_is_overwritten(panel, monkeypatch):
+    names = {"v": torch.ones(768)}
+    monkeypatch.setattr("workbench_widgets.hook_form.notebook_names", lambda: names)
+    attach(panel, "steer", "post_mlp", vector="v", strength=2.0)
+    names["v"] = "no vector"
+    panel.hook_form.edit(panel.hook_form.list.entries[0])
+    assert panel.hook_form.attach_button.description == "Apply"

@@ -36,6 +36,12 @@ class Worker:
                 self._thread = threading.Thread(target=self._work, name="workbench-panel", daemon=True)
                 self._thread.start()
 
+    def stop(self) -> None:
+        """Ask the job under way to end, and drop any that has not started."""
+        with self._lock:
+            self._next = None
+            self.stopping.set()
+
     def check(self) -> None:
         if self.stopping.is_set():
             raise StoppedError

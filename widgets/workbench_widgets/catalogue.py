@@ -117,6 +117,12 @@ def _overlaid(name: str, own: list[tuple[Item, Source]]) -> Source:
             raise ValueError(
                 f"{name!r} cannot be overlaid: it is no small array with the same dims in each. Choose one run."
             )
+        for dim in arrays[0].dims:
+            if len({x.sizes[dim] for x in arrays}) > 1 and not all(dim in x.indexes for x in arrays):
+                raise ValueError(
+                    f"{name!r} cannot be overlaid: its length along {dim} differs, and there are no labels to line it "
+                    "up by. Choose one run."
+                )
         return xr.concat(arrays, "run", **_JOINING).assign_coords(run=labels)
 
     listed = ", ".join(source.code for _, source in own)

@@ -31,6 +31,7 @@ class Followed:
         self.path, self.label = path, f"{path.parent.name}/{path.name}"
         self.series: dict[str, str] = {}
         self.status, self.error = "", ""
+        self.was_running = False
         self._run: Any = None
         self._revision: Any = None
         self._arrays: dict[str, xr.DataArray] = {}
@@ -46,22 +47,27 @@ class Followed:
             self._run = self._run or wb.open_run(self.path)
             self.status, self._revision = self._run.status, self._run.revision
             if self._revision != before[0]:
-                self.series, self._arrays = self._run.series, {}
+                self.series, self._arrays, self.error = self._run.series, {}, ""
+            self.was_running |= self.status == "running"
         except OSError as error:
             self.status, self.error, self.series, self._revision = "damaged", str(error), {}, None
         return (self._revision, self.status) != before
 
     def arrays(self, names: Iterable[str]) -> dict[str, xr.DataArray]:
         wanted = [name for name in names if name in self.series]
-        for name in wanted:
-            if name not in self._arrays:
-                self._arrays[name] = self._run.history(name)[name].reset_coords(drop=True)
+        try:
+            for name in wanted:
+                if name not in self._arrays:
+                    self._arrays[name] = self._run.history(name)[name].reset_coords(drop=True)
+        except OSError as error:  # damaged, or deleted since the last look
+            self.error, self.series = str(error), {}
+            return {}
         return {name: self._arrays[name] for name in wanted}
 
 
 def chart(name: str, arrays: Sequence[tuple[int, str, xr.DataArray]], look: Look) -> Node:
     """`arrays` has each run's number, label and history of this name."""
-    filled = [(number, label, array) for number, label, array in arrays if array.size]
+    filled = [(number, label, x.real if x.dtype.kind == "c" else x) for number, label, x in arrays if x.size]
     title, content = "", [node("div.wb-muted.wb-waiting", "Nothing is logged under this name yet.")]
     is_lines = False
     if filled:
@@ -79,6 +85,8 @@ def chart(name: str, arrays: Sequence[tuple[int, str, xr.DataArray]], look: Look
         else:
             title, content = _grid(latest, look)
             title = ", ".join(filter(None, [title, label * (len(arrays) > 1)]))
+        if any(array.dtype.kind == "c" for *_, array in arrays):
+            title = ", ".join(filter(None, ["real part", title]))
     header = node(
         "div.wb-chart-title",
         node("span.wb-strong", name),
@@ -105,7 +113,7 @@ def _lines(arrays: Sequence[tuple[int, str, xr.DataArray]], look: Look) -> tuple
         array = (array.mean("repeat") if "repeat" in array.dims else array).transpose(..., "step")
         own, rows = drawing.lines_of(array) if by_layer else ([drawing.line_style(label, number)], [array.values])
         for style, row in zip(own, rows, strict=True):
-            row = row.real.astype(float)
+            row = row.astype(float)
             shown = [(style, smoothed(row, look.smoothing) if look.smoothing else row)]
             if look.smoothing and not by_layer:
                 shown.insert(0, (style | {"faint": True}, row))

@@ -125,7 +125,7 @@ class Dashboard(Part):
     def _shown_runs(self) -> list[Followed]:
         runs = list(self._followed.values())
         newest = runs if isinstance(self._runs, list) else runs[-_MOST_RUNS:]
-        return [run for run in runs if self._switched.get(str(run.path), run in newest or run.status == "running")]
+        return [run for run in runs if self._switched.get(str(run.path), run in newest or run.was_running)]
 
     def _shown_charts(self, runs: list[Followed]) -> list[str]:
         kinds = {name: kind for run in runs for name, kind in run.series.items()}
@@ -133,13 +133,17 @@ class Dashboard(Part):
         return plain_first[:_MOST_CHARTS] if self.charts is None else self.charts
 
     def _follow(self) -> None:
-        is_stale = True
+        is_stale, failure = True, None
         while self._is_watched:
             started = time.thread_time()
             self._wake.clear()
+            before = self.errors.error
             with self.errors.catching(clear=False):
                 if self._look() or is_stale:
                     self._draw()
+                    if failure is not None and self.errors.error is failure:  # it has passed
+                        self.errors.clear()
+            failure = failure if self.errors.error is before else self.errors.error
             pause = min(max(50 * (time.thread_time() - started), _SECONDS[0]), _SECONDS[1])
             is_stale = self._wake.wait(pause)
 
@@ -192,6 +196,7 @@ def _chip(run: Followed, number: int | None, labels: list[str]) -> Node:
     switch = node("input", type="checkbox", checked=number is not None, action=action, aria_label=run.label)
     if number is None:
         return node("span.wb-hook.wb-off", switch, run.label)
-    status = node(f"span.wb-{run.status}", run.status)
+    word = "damaged" if run.error else run.status
+    status = node(f"span.wb-{word}", word)
     tip = "\n".join(filter(None, [run.label, run.error]))
     return node("span.wb-hook", switch, drawing.swatch(drawing.line_style("", number)), labels[number], status, tip=tip)

@@ -64,7 +64,7 @@ class HookForm(Part):
         for control in (self.action, self.variable, self.vector, self.layers):
             control.observe(self._update, "value")
         self.attach_button.on_click(self._attach)
-        self.cancel_button.on_click(lambda _: set_visible(self._form, False))
+        self.cancel_button.on_click(self._cancel)
         set_visible(self._form, False)
 
     def edit(self, entry: Entry | None = None) -> None:
@@ -75,12 +75,7 @@ class HookForm(Part):
             form = {"action": entry.action, "variable": entry.variable, "layers": format_numbers(entry.layers or ())}
             for name, value in (form | (entry.form or {})).items():
                 control = getattr(self, name)
-                if (
-                    not isinstance(control, ipywidgets.Dropdown)
-                    or name in ("action", "variable")
-                    or value in self._offered
-                    or value == _TEXTS
-                ):
+                if name not in ("vector", "function") or value in dict(control.options).values():
                     control.value = value
         self.attach_button.description = "Attach" if entry is None else "Apply"
         set_visible(self._form, True)
@@ -149,6 +144,10 @@ class HookForm(Part):
 
         rows = ([name(variable), *(cell(variable, layer) for layer in every)] for variable in layers_of)
         return table(["layer", *every], rows, "wb-map")
+
+    def _cancel(self, _: object) -> None:
+        self.errors.clear()
+        set_visible(self._form, False)
 
     def _attach(self, _: object) -> None:
         with self.errors.catching():

@@ -62,11 +62,14 @@ class ErrorBox(PlainText):
         super().__init__(style="wb-error", role="alert")
         self.error: Exception | None = None
 
+    def clear(self) -> None:
+        self.error, self.text = None, ""
+
     @contextlib.contextmanager
     def catching(self, clear: bool = True) -> Iterator[None]:
         """Clear the box, then show, keep and log any exception from the block in place of raising it."""
         if clear:
-            self.error, self.text = None, ""
+            self.clear()
         try:
             yield
         except Exception as error:
@@ -117,6 +120,9 @@ class Part(ipywidgets.VBox):
     """A box that closes all that is in it. ipywidgets keeps each widget alive until it is closed."""
 
     children: Any
+
+    def __del__(self) -> None:
+        """It is collected only once it is closed, or as Python exits, when closing would print a traceback."""
 
     def close(self) -> None:
         children, self.children = getattr(self, "children", ()), ()

@@ -26,7 +26,7 @@ def take(array: Any, dims: Sequence[str], wanted: Mapping[str, Any], is_ranked: 
     if (samples := _samples(array)) is not None and not (is_ranked and array.sizes["token"] <= _RANKED_TOKENS):
         choices["sample"] = samples
     choices |= {dim: array[dim].values.tolist() if dim in array.coords else range(array.sizes[dim]) for dim in dims}
-    picked = {dim: labels.index(wanted[dim]) if wanted.get(dim) in labels else 0 for dim, labels in choices.items()}
+    picked = {dim: index_of(wanted.get(dim), labels) for dim, labels in choices.items()}
     code = ""
     if samples is not None and "sample" in choices:
         sample = samples[picked["sample"]]
@@ -47,6 +47,11 @@ def take(array: Any, dims: Sequence[str], wanted: Mapping[str, Any], is_ranked: 
         array = array.isel(indices).assign_coords(unlabelled)
         code += f".assign_coords({unlabelled!r})" * bool(unlabelled)
     return Slice(array, code, choices, picked)
+
+
+def index_of(label: Any, labels: Sequence[Any]) -> int:
+    """Or else 0. A range finds an int at once, but would be walked through for None."""
+    return labels.index(label) if label is not None and label in labels else 0
 
 
 def _samples(array: xr.DataArray | xr.Dataset) -> Sequence[int] | None:

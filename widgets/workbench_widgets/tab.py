@@ -65,7 +65,7 @@ class Tab(Part):
             self.worker.submit(lambda: self._run(work))
 
     def stop(self) -> None:
-        self.worker.stopping.set()
+        self.worker.stop()
 
     def wait(self) -> Any:
         """Block until all is done and drawn, and return the result. An error on show is raised here."""

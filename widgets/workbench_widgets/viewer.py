@@ -18,7 +18,7 @@ from . import drawing
 from .background import Worker
 from .markup import Markup, Node, button, node, table
 from .parts import ErrorBox, Part, PlainText, field, offer, row, sendable, set_visible
-from .slicing import Slice, take
+from .slicing import Slice, index_of, take
 
 _PREFERRED = "head_overview attention_pattern activation_heatmap histogram_over_time array_heatmap history_lines"
 _MOST_TEXTS = 50
@@ -110,15 +110,15 @@ class Viewer(Part):
     def array(self) -> Any:
         """The slice on show, or None."""
         self.wait()
-        return self._shown and self._shown[2].array
+        return (shown := self._shown) and shown[2].array
 
     @property
     def figure(self) -> Figure | None:
         """What is on show, as a matplotlib figure."""
         self.wait()
-        if self._shown is None or self._shown[1] is None:
+        if (shown := self._shown) is None or shown[1] is None:
             return None
-        figure = self._shown[1](self._shown[2].array)
+        figure = shown[1](shown[2].array)
         if figure.canvas.manager is not None:  # made with pyplot, which would keep it and show it under the next cell
             sys.modules["matplotlib.pyplot"].close(figure)
         return figure
@@ -126,9 +126,9 @@ class Viewer(Part):
     @property
     def code(self) -> str:
         """An expression for what is on show."""
-        if self._shown is None:
+        if (shown := self._shown) is None:  # read once: the viewer's thread clears it as it starts to draw
             return ""
-        source, visualizer, part = self._shown
+        source, visualizer, part = shown
         if visualizer is None:
             return source.code
         call = f"wb.views.{visualizer.name}" if _is_ours(visualizer) else f"wb.views.named({visualizer.name!r})"
@@ -196,7 +196,14 @@ class Viewer(Part):
 
     def _content(self, name: str, source: Source) -> tuple[list[Node], bytes | None, str]:
         """Nodes, a picture, and a note."""
-        array = source.load()
+        try:
+            array = source.load()
+        except Exception:
+            self._offer([], None, None)  # or the controls of the last array would stay
+            raise
+        if isinstance(array, xr.DataArray) and not array.size:
+            self._offer([], None, None)
+            return [], None, f"{name} is empty: its shape is {array.shape}."
         fitting = wb.views.visualizers(array) if isinstance(array, xr.DataArray | xr.Dataset) else []
         if not fitting:
             self._offer([], None, None)
@@ -259,7 +266,7 @@ class Viewer(Part):
             if dim not in self.sliders:
                 self._add_slider(dim)
             wanted = self._picks.get(dim)  # the latest, or a slider would jump back under the mouse
-            index, is_counted = labels.index(wanted) if wanted in labels else 0, _is_counted(labels)
+            index, is_counted = index_of(wanted, labels), _is_counted(labels)
             with self.sliders[dim].hold_sync():
                 self.sliders[dim].max = len(labels) - 1
                 self.sliders[dim].value, self.sliders[dim].readout = index, is_counted
