@@ -38,7 +38,7 @@ def compare(title: str, ours: Worker, peers: dict[str, Worker], texts: list[str]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--texts", type=int, default=96)
+    parser.add_argument("--texts", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     for title, model in MODELS.items():

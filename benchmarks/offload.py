@@ -37,7 +37,7 @@ def decoding(title: str, checkpoint: str, resident: Worker, ours: Worker, peer: 
 
 
 def capturing(title: str, resident: Worker, ours: Worker, peer: Worker, fpwap: Worker) -> None:
-    texts = prose.passages(48)
+    texts = prose.passages(40)
     tokens, layers = ours.count(texts)().value
     layer = layers // 2
     calls = {"workbench": ours.capture(texts, layer, True), "resident": resident.capture(texts, layer, False)}
@@ -47,7 +47,7 @@ def capturing(title: str, resident: Worker, ours: Worker, peer: Worker, fpwap: W
         "accelerate, sorted": lambda size: peer.capture(texts, layer, size, True),
         "fpwap, bucketed": lambda size: fpwap.capture(texts, layer, size),
     }.items():
-        trials = race({size: call(size) for size in (4, 8, 16)}, 1)
+        trials = race({size: call(size) for size in (4, 16)}, 1)
         best = min(trials, key=lambda size: trials[size].seconds)
         calls[f"{name}, best batch ({best})"] = call(best)
     results = race(calls, 3)

@@ -97,7 +97,8 @@ OPENING = """(part) => new Promise((done) => {
   let started;
   document.addEventListener("keydown", () => (started = performance.now()), { capture: true });
   const before = document.querySelectorAll(part).length;
-  new MutationObserver(() => document.querySelectorAll(part).length > before && done((performance.now() - started) / 1000))
+  const isShown = () => document.querySelectorAll(part).length > before;
+  new MutationObserver(() => isShown() && done((performance.now() - started) / 1000))
     .observe(document.body, { childList: true, subtree: true });
 })"""
 
@@ -134,7 +135,7 @@ def measure(page: Page, lab: Lab) -> list[list[str]]:
         [
             "bytes for one view",
             f"{sum(received) / 1e6:.1f} MB",
-            f"{sum(received) / as_json:.2%} of all patterns as JSON",
+            f"{sum(received) / as_json:.2%} of all as JSON",
         ]
     )
 

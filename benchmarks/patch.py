@@ -72,7 +72,7 @@ def main() -> None:
         with ExitStack() as stack:
             workers = {library: stack.enter_context(Worker(library, model)) for library in ("workbench", *PEERS)}
             ours, is_gpt2 = workers["workbench"], name == "GPT-2"
-            layers, heads = (range(12), range(12)) if is_gpt2 else (range(1, 30, 3), range(9))
+            layers, heads = (range(1, 12, 3), range(12)) if is_gpt2 else (range(2, 30, 5), range(9))
             cases = {
                 "8 unrelated pairs of 15 tokens": (unrelated(ours, 8, 15), range(15), heads),
                 "1 unrelated pair of 200 tokens": (unrelated(ours, 1, 200), range(12, 200, 25), heads[::2]),
@@ -81,7 +81,13 @@ def main() -> None:
                 cases = {"8 indirect-object pairs of 15 tokens": (indirect_objects(ours), range(15), heads)} | cases
             for case, (task, positions, some_heads) in cases.items():
                 if only in (title := f"{name}, {case}"):
-                    rows += compare(title, workers, task, layers, {"position": positions, "head": some_heads})
+                    rows += compare(
+                        title,
+                        workers,
+                        task,
+                        range(12) if "indirect" in case else layers,
+                        {"position": positions, "head": some_heads},
+                    )
             if only in f"{name}, strengths":
                 steering.append(strengths(name, ours))
     print_table("Patching", ["prompts", "sweep", "workbench", *PEERS, "nnsight, hand-tuned"], rows)

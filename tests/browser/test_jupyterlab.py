@@ -140,7 +140,7 @@ def test_every_view_shows_tokens_as_plain_text(panel):
     generate(panel, NASTY, 2)
     finish(panel, re.compile("^2 tokens"))
     text = panel.locator(".wb-sides .wb-tokens")
-    assert text.text_content().startswith("<b>bold</b> $x^2$ &amp;↵\n  ")
+    assert text.text_content().startswith("<b>bold</b> $x^2$ &amp;↵\n  日本語 🦜")
     text.get_by_text("bold").click()
     expect(panel.locator(".wb-card")).to_contain_text(re.compile(r"bold.*position 3.*lens.*%"))
     choose(panel, "Show", "logit lens")

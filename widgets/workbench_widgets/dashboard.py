@@ -77,7 +77,7 @@ class Dashboard(Part):
 
     def save(self) -> None:
         """Keep the choice of charts, their scales, the smoothing and the layer in `file`."""
-        choice = {"charts": self._shown_charts(self._shown_runs()), "log": sorted(self.log_scale)}
+        choice = {"charts": self._shown_charts(self._shown_runs()) or self.charts, "log": sorted(self.log_scale)}
         choice |= {"smoothing": self.smoothing.value, "layer": self.layer.value}
         self.file.parent.mkdir(parents=True, exist_ok=True)
         temporary = self.file.with_name(f"{self.file.name}.tmp")

@@ -1,6 +1,8 @@
 """A visualizer's sketch as a tree for the browser, with hover and clicks. Only the numbers on show are sent."""
 
+import codecs
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ from .markup import Node, button, node, table
 from .parts import sendable, visible
 
 _BLUE, _RED = "31,119,212", "222,76,28"  # as in plots.js
+_BYTE = re.compile(rb"\\x([89a-f][0-9a-f])")
 _DASHES = ("", "6 3", "2 3", "8 3 2 3")
 _MOST_POINTS, _MOST_IN_LEGEND, _MOST_TEXT_ROWS = 1200, 14, 40
 _STRONG = 0.3  # the share of its attention from which a head is named for what it does
@@ -46,7 +49,7 @@ def strip(
     """Running text in which each token can be clicked. Without values, generated tokens are tinted."""
     texts, positions = _texts(tokens), _along(tokens, "position", np.arange(tokens.sizes["token"]))
     generated, spans = _along(tokens, "generated", np.zeros(len(texts), bool)), []
-    for at, text in enumerate(texts):
+    for at, (text, shown) in enumerate(zip(texts, _whole_characters(texts), strict=True)):
         tip, style = f"{visible(text)}  (position {positions[at]})", None
         if values is not None and not np.isnan(value := float(values[at])):
             tip += f"\n{label}: {value:.4g}"
@@ -54,7 +57,7 @@ def strip(
                 f"background:rgba({_RED if signed and value > 0 else _BLUE},{0.75 * min(1, abs(value) / limit):.2f})"
             )
         kind = "span" + ".wb-generated" * bool(generated[at] and values is None) + ".wb-chosen" * (at == chosen)
-        spans.append(node(kind, text.replace("\n", "↵\n"), action=["token", at], tip=tip, style=style))
+        spans.append(node(kind, shown.replace("\n", "↵\n"), action=["token", at], tip=tip, style=style))
     return node("div.wb-output.wb-tokens.wb-scroll", *spans)
 
 
@@ -231,6 +234,13 @@ def _axis(array: xr.DataArray, dim: str, shown: int) -> tuple[list[str], list[st
     notes = ["  (the largest from here to the next)"] * shown if shown < len(labels) else None
     texts_shown = [f"{x:g}" if isinstance(x, float) else sendable(str(x)) for x in labels[starts].tolist()]
     return texts_shown, notes, labels.dtype.kind not in "iuf"
+
+
+def _whole_characters(texts: Sequence[str]) -> list[str]:
+    """A character that spans several tokens, each a few `\\xNN` bytes, shows in the last of them."""
+    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+    pieces = (_BYTE.sub(lambda found: bytes.fromhex(found[1].decode()), sendable(text).encode()) for text in texts)
+    return [decoder.decode(piece, at == len(texts) - 1) for at, piece in enumerate(pieces)]
 
 
 def _texts(array: xr.DataArray) -> list[str]:

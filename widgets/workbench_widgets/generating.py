@@ -97,7 +97,7 @@ class Generating(Tab):
             self.output.text = ""
         count, was_stopped = len(result.token_ids[0]), self.worker.stopping.is_set()
         if was_stopped:
-            call.kwargs["max_new_tokens"] = count
+            call.kwargs["max_new_tokens"] = settings["max_new_tokens"] = count
         self.result, self._lines, self._text = result, lambda: [f"out = {call}"], text + gap
         acts = result.activations
         if acts is not None and (self.viewer.token is None or self.viewer.token >= acts.sizes["token"]):

@@ -121,6 +121,9 @@ class Part(ipywidgets.VBox):
 
     children: Any
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: run this cell in JupyterLab to see it>"
+
     def __del__(self) -> None:
         """It is collected only once it is closed, or as Python exits, when closing would print a traceback."""
 

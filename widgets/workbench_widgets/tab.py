@@ -137,8 +137,7 @@ class Tab(Part):
             self._saved = f"Saved in {self.save().path}"
             self._show_footer()
 
-        if not self.worker.is_busy:
-            self.worker.submit(save)
+        self.worker.submit(save)
 
     def _show_footer(self) -> None:
         if self.result is None:

@@ -35,7 +35,9 @@ def _shares(array: xr.DataArray) -> Sketch:
 def histogram_over_time(array: xr.DataArray) -> Figure:
     """Draw the share of values in each bin that is ever much used, at up to 256 evenly spread steps."""
     sketch = _shares(array)
-    return heatmap(sketch.array, label=sketch.label)
+    figure = heatmap(sketch.array, label=sketch.label)
+    figure.set_figheight(4)
+    return figure
 
 
 def _as_grid(array: xr.DataArray) -> Sketch:

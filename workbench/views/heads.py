@@ -20,15 +20,15 @@ def head_scores(array: xr.DataArray) -> xr.DataArray:
     """Of one sample's `attn_probs`: the mean attention that each head pays to a kind of key, over (kind, layer, head).
 
     "induction" is the keys that follow an earlier copy of the token, and "duplicate token" those copies. Both are NaN
-    for a text in which no token comes twice.
+    for a text in which no token comes twice. Neither counts the previous token, which is a kind of its own.
     """
     array = one_sample(array).transpose(..., "token", "key")
     positions, keys = array["position"].values[:, None], array["key"].values
     ids = np.full(keys.max() + 1, -1)
     ids[positions[:, 0]] = array["token_id"].values
-    copies = (ids[positions] == ids[keys]) & (keys < positions)
+    copies = (ids[positions] == ids[keys]) & (keys < positions - 1)
     kinds = {
-        "induction": np.pad(copies, ((0, 0), (1, 0)))[:, :-1] & (keys < positions),
+        "induction": np.pad(copies, ((0, 0), (1, 0)))[:, :-1] & (keys < positions - 1),
         "duplicate token": copies,
         "previous token": (keys == positions - 1) & (keys > 0),
         "first token": (keys == 0) & (positions > 0),

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from .figures import LINE_COLOURS, new_figure
 from .heatmaps import read_values
-from .labels import label_axis, plain_text, set_title, slice_title, token_label
+from .labels import label_axis, plain_text, running_text, set_title, slice_title
 from .registry import visualizer
 from .selections import with_dims
 from .sketches import Sketch
@@ -64,7 +64,7 @@ def _lines(array: xr.DataArray, log: bool) -> Figure:
     shades = mpl.colormaps["viridis"](np.linspace(0, 0.9, len(layers)))
     for run, layer in itertools.product(range(len(runs)), range(len(layers))):
         line, turn = array.values[run, layer], run if len(layers) > 1 else run // len(LINE_COLOURS)
-        label = ", ".join(token_label(runs[run], 60) if dim == "run" else f"layer {layers[layer]}" for dim in named)
+        label = ", ".join(running_text(runs[run])[:60] if dim == "run" else f"layer {layers[layer]}" for dim in named)
         colour = shades[layer] if len(layers) > 1 else LINE_COLOURS[run % len(LINE_COLOURS)]
         kept = thinned(line, _MOST_POINTS)
         style: dict[str, Any] = {"linestyle": ("-", "--", ":", "-.")[turn % 4], "marker": "." if len(kept) < 30 else ""}
