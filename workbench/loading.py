@@ -35,6 +35,7 @@ def load(
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | None = None,
     memory: int | str | None = None,
+    draft: bool = True,
     progress: Progress = True,
     **options: Any,
 ) -> Any:
@@ -69,7 +70,7 @@ def load(
         if tokenizer is None:
             tokenizer = _own_tokenizer(name, source)
     if memory is not None:
-        place_weights(loaded, memory, compute_device(device), progress)
+        place_weights(loaded, memory, compute_device(device), draft, progress)
     elif device is not None:
         loaded.to(device)
     loaded.tokenizer = tokenizer
@@ -82,6 +83,7 @@ def offload(
     memory: int | str | None = None,
     *,
     device: torch.device | str | None = None,
+    draft: bool = True,
     progress: Progress = True,
 ) -> Any:
     """Cap the weights that a model holds on the compute device, and stream the rest as it runs. Returns the model.
@@ -90,11 +92,12 @@ def offload(
 
     `memory` counts transfer buffers too; by default it is 70% of what is free. The compute device is a GPU if there is
     one, with the other weights in host memory. On a CPU they are read from the model's checkpoint, or, where they have
-    been edited since, from a temporary copy. `model.offloading` shows the plan, and what has been moved.
+    been edited since, from a temporary copy. `model.offloading` shows the plan, and what has been moved. Where
+    there is room, a low-bit copy for `generate` to guess ahead with takes part of the budget, unless `draft` is false.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"offload takes a loaded model. For a name or a folder, use wb.load({model!r}, memory=...).")
-    return load(model, device=device, memory="auto" if memory is None else memory, progress=progress)
+    return load(model, device=device, memory="auto" if memory is None else memory, draft=draft, progress=progress)
 
 
 class HookedOPTForCausalLM:

@@ -15,7 +15,7 @@ class _EnoughError(Exception):
 
 
 class Contender(OnDisk):
-    def __init__(self, checkpoint: str, budget: str) -> None:
+    def __init__(self, checkpoint: str, budget: str, assistant: str | None = None) -> None:
         super().__init__(checkpoint)
         with torch.device("meta"):
             empty = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(self.folder))
@@ -33,11 +33,15 @@ class Contender(OnDisk):
         for weight in self.model.parameters():  # else they map the checkpoint, whose pages then cannot be dropped
             if not weight.is_meta:
                 weight.data = weight.data.clone()
+        # An assistant is resident, and is not counted against the budget.
+        self.assistant = assistant and AutoModelForCausalLM.from_pretrained(assistant, dtype=torch.float32)
         self.blocks = self.model.get_submodule(path)
 
     def decode(self, prompt: str, new_tokens: int, cold: bool) -> list[int]:
         ids = self.tokenizer(prompt, return_tensors="pt")["input_ids"]
-        output = self.model.generate(ids, pad_token_id=0, **self.decoding_options(new_tokens, cold))
+        output = self.model.generate(
+            ids, pad_token_id=0, assistant_model=self.assistant, **self.decoding_options(new_tokens, cold)
+        )
         return output[0, ids.shape[1] :].tolist()
 
     @torch.no_grad()

@@ -70,6 +70,19 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
+def int8_product(x: torch.Tensor, values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """This and the next two are the weight-only kernels that torchao uses."""
+    return torch._weight_int8pack_mm(x, values, scales)
+
+
+def int4_packed(codes: torch.Tensor) -> torch.Tensor:
+    return torch._convert_weight_to_int4pack_for_cpu(codes, 1)
+
+
+def int4_product(x: torch.Tensor, packed: torch.Tensor, group: int, scales: torch.Tensor) -> torch.Tensor:
+    return torch._weight_int4pack_mm_for_cpu(x, packed, group, scales)
+
+
 def write_count(tensor: torch.Tensor) -> int:
     return tensor._version
 

@@ -53,9 +53,9 @@ def keep_wrapped(owner: Any, name: str, wrapper: functools.partial[Any]) -> None
 
 
 @contextmanager
-def wrapped(owner: Any, name: str, wrapper: Wrapper) -> Iterator[None]:
-    """Wrap `owner.name` inside a `with` block, under the wrappers that it has already."""
-    override = _wrap(owner, name, wrapper)
+def wrapped(owner: Any, name: str, wrapper: Wrapper, *, outermost: bool = False) -> Iterator[None]:
+    """Wrap `owner.name` inside a `with` block, by default under the wrappers that it has already."""
+    override = _wrap(owner, name, wrapper, outermost=outermost)
     try:
         yield
     finally:

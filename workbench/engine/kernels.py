@@ -31,11 +31,15 @@ class _FasterProducts(TorchFunctionMode):
         if func is F.linear and not kwargs:
             return linear(*args)
         if func is torch.addmm and not kwargs and args[0].shape == args[2].shape[1:]:  # GPT-2's Conv1D
+            if isinstance(args[2], Streamed) and args[2].is_drafted:
+                return args[2].drafted(args[1], is_transposed=True) + args[0]
             return linear(args[1], args[2].T, args[0])
         return func(*args, **(kwargs or {}))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if isinstance(weight, Streamed) and weight.is_drafted:
+        return weight.drafted(x) if bias is None else weight.drafted(x) + bias
     if isinstance(weight, Streamed) and not torch.is_grad_enabled():
         with weight.values_held() as values:
             return linear(x, values, bias)

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..anatomy.caches import PlainCache
+from ..anatomy.operations import items_of
 from ..anatomy.probing import agree, made_up_tokens, main_output, run_on, takes, text_config, tolerance, undisturbed
 from ..anatomy.sites import Anatomy, AttentionFunction, NotFoundError
 from ..anatomy.taps import Taps
@@ -187,6 +189,17 @@ class Shortcuts:
         tokens = torch.tensor([8, 17, 3])
         logits = Logits(tokens, last_mlp=self.last_mlp)
         return self._matches(self._run_plain(logits=logits), lambda x: x.flatten(0, 1)[tokens])
+
+    def _try_speculation(self) -> bool:
+        """Several tokens in one step, on a cache that was taken back from others."""
+        ids = torch.from_numpy(self._probe()[0]).to(made_up_tokens(self.model, 1, 1).device)
+        output = run_on(self.model, ids[:1], use_cache=True)
+        name, cache = next(((k, c) for k, item in items_of(output) if (c := PlainCache.of(item))), ("", None))
+        _require(cache is not None, "the KV cache does not keep every position, so it cannot be taken back")
+        assert cache is not None
+        cache.cut(4)
+        options: dict[str, Any] = {name: cache.cache, "use_cache": True, "attention_mask": torch.ones_like(ids[1:])}
+        return self._matches(main_output(run_on(self.model, ids[1:, 4:], **options)), lambda x: x[1:, 4:])
 
     def _try_left_padding(self) -> bool:
         ids = torch.from_numpy(self._probe()[0]).to(made_up_tokens(self.model, 1, 1).device)

@@ -19,10 +19,12 @@ from ..anatomy.attention import cache_among
 from ..anatomy.probing import evaluating, forked_random_state, input_device
 from ..engine.kernels import faster_products
 from ..engine.shortcuts import Shortcuts, context_length
+from ..engine.speculation import Drafted
 from ..hooks.hook import Indices
 from ..hooks.scope import Hooks, active_wiring, for_this_call
 from ..hooks.state import changed_state
 from ..hooks.tokens import History
+from .drafting import Drafter
 from .inputs import Prompts, Sample
 from .layout import Layout
 from .origin import as_attrs, origin
@@ -33,11 +35,12 @@ _NEW_TOKENS = 20  # transformers' own default
 
 @dataclass(frozen=True)
 class Timing:
-    """In seconds. `tokens` counts the new tokens of every sequence."""
+    """In seconds. `tokens` counts the new tokens of every sequence. `drafted` is None unless it speculated."""
 
     first_token: float
     total: float
     tokens: int
+    drafted: Drafted | None = None
 
     @property
     def tokens_per_second(self) -> float:
@@ -76,6 +79,7 @@ def generate(
     column: str = "text",
     batch_size: int = 32,
     to: Any = None,
+    draft: Any = None,
     **options: Any,
 ) -> Generation:
     """Go on from each prompt, with `hooks` in place, and capture variables for the prompt and every new token.
@@ -85,6 +89,9 @@ def generate(
     `prompts` takes what `capture` does. `seed` makes sampling repeatable and leaves torch's random state alone. `to`
     is a `Run` to save the result in, as "generation". Other keywords (`do_sample`, `num_beams`, `streamer`, ...) are
     those of transformers' `generate`.
+
+    `draft` guesses tokens ahead for the model to check in one pass, which leaves the result as it is: a small model, or
+    True for an offloaded model's own low-bit copy. That is used by itself for one greedy prompt, unless it is False.
     """
     if to is not None and not hasattr(to, "save"):
         raise TypeError(f"generate writes into a wb.Run, not into a {type(to).__name__}.")
@@ -107,16 +114,19 @@ def generate(
         if seed is not None:
             stack.enter_context(forked_random_state(model))
             torch.manual_seed(seed)
+        drafter = Drafter.chosen(model, draft, settings.__getitem__, len(samples), layout.variables if layout else ())
         first_token, started = None, time.perf_counter()
-        for batch in _batches(shortcuts, settings, samples, batch_size):
-            recorder = None if layout is None else Recorder(model, layout)
+        for batch in _batches(shortcuts, settings, samples, batch_size if drafter is None else 1):
+            recorder = None if layout is None else Recorder(model, layout, speculates=drafter is not None)
             watch = _Watch(settings.stopping_criteria())
-            found, piece = _generate_batch(model, batch, settings, watch, recorder, len(results))
+            found, piece = _generate_batch(model, batch, settings, watch, recorder, drafter, len(results))
             results, first_token = results + found, first_token or watch.first_call
             pieces += [] if piece is None else [piece]
         total = time.perf_counter() - started
         activations = None if layout is None else store.concat(pieces).assign_attrs(as_attrs(origin(model, layout)))
-    timing = Timing((first_token or started) - started, total, sum(len(new) for _, new in results))
+    timing = Timing(
+        (first_token or started) - started, total, sum(len(new) for _, new in results), drafter and drafter.tally
+    )
     tokenizer, nothing = getattr(model, "tokenizer", None), np.empty(0, np.int64)
     texts = [_continuation(tokenizer, sample.ids, new) for sample, new in results]
     read = [_continuation(tokenizer, nothing, sample.ids) for sample, _ in results]
@@ -216,6 +226,7 @@ def _generate_batch(
     settings: _Settings,
     watch: _Watch,
     recorder: Recorder | None,
+    drafter: Drafter | None,
     first_number: int,
 ) -> tuple[list[tuple[Sample, np.ndarray]], xr.Dataset | None]:
     """Each returned sequence's prompt and new tokens, and their activations."""
@@ -227,6 +238,8 @@ def _generate_batch(
     mask = torch.tensor([[0] * (width - len(sample.ids)) + [1] * len(sample.ids) for sample in batch], device=device)
     with ExitStack() as stack:
         stack.enter_context(changed_state(history=History(mask.bool(), [sample.number for sample in batch])))
+        if drafter is not None:
+            stack.enter_context(drafter.running(ids[0].tolist(), settings.ends.tolist(), recorder is not None))
         if recorder is not None:
             stack.enter_context(recorder.recording())
         options = settings.options | {

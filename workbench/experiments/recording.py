@@ -24,6 +24,7 @@ from ..hooks.passes import LOSS
 from ..hooks.scope import for_this_call
 from ..hooks.state import changed_state, state
 from ..hooks.tokens import History, Tokens, cached_length
+from ..weights.drafts import drafting
 from .inputs import Sample
 from .layout import Layout, Table
 
@@ -41,8 +42,8 @@ class _Step:
 
 
 class Recorder:
-    def __init__(self, model: Any, layout: Layout) -> None:
-        self.model, self.layout = model, layout
+    def __init__(self, model: Any, layout: Layout, speculates: bool) -> None:
+        self.model, self.layout, self._speculates = model, layout, speculates
         self.steps: list[_Step] = []
         self._last_call: dict[str, Any] = {}
         # A token's loss needs the next token, which is not known yet: it is worked out from the logits afterwards.
@@ -55,7 +56,10 @@ class Recorder:
         for point in self._points:
             layers[point.variable] += [] if point.layer is None else [point.layer]
         readers = [Edit(variable, self._keep, layers[variable] or None) for variable in layers]
-        with for_this_call(readers, self.model), wrapped(transformer_in(self.model), "forward", self._note_call):
+        with (
+            for_this_call(readers, self.model),
+            wrapped(transformer_in(self.model), "forward", self._note_call, outermost=True),
+        ):
             yield
 
     def _note_call(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -64,6 +68,8 @@ class Recorder:
         return forward(*args, **kwargs)
 
     def _keep(self, x: Tensor, ctx: HookContext) -> None:
+        if drafting.get():
+            return
         tokens = ctx.tokens
         if not self.steps or self.steps[-1].tokens is not tokens:
             stop = tokens.key_positions.shape[1]
@@ -144,15 +150,17 @@ class Recorder:
         """Generation ends without reading its last token. These are the steps that do."""
         recorded, call, self.steps = self.steps, self._last_call, []
         last, cache, mask = recorded[-1], cache_among((), call), call.get("attention_mask")
-        takes_one_more = not is_beam and last.stop == stop - 1 and cache is not None and not cache.is_compileable
+        # Speculation may have read further, but shows the loop a cache that has not.
+        is_one_short = last.stop == stop - 1 or self._speculates
+        takes_one_more = not is_beam and is_one_short and cache is not None and not cache.is_compileable
         if (
             takes_one_more
             and "token_type_ids" not in call
-            and cached_length(cache) in (None, last.stop)
+            and cached_length(cache) in (None, stop - 1)
             and (mask is None or mask.ndim == 2)
         ):
             call = call | {"input_ids": sequences[:, stop - 1 : stop]}
-            if mask is not None and mask.shape[1] == last.stop:
+            if mask is not None and mask.shape[1] == stop - 1:
                 call["attention_mask"] = F.pad(mask, (0, 1), value=1)
             if call.get("position_ids") is not None:
                 call["position_ids"] = call["position_ids"][..., -1:] + 1

@@ -17,14 +17,16 @@ import torch
 from dask.utils import parse_bytes
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import Conv1D, DynamicCache, PreTrainedModel
 
 from ..anatomy import require_eager
+from ..anatomy.caches import PlainCache
 from ..anatomy.overrides import keep_wrapped
 from ..anatomy.probing import transformer_in
 from ..progress import Progress, reporting
 from .checkpoint import tensors_of
-from .plan import Candidate, Plan, make_plan
+from .drafts import draft_size
+from .plan import Candidate, Plan, make_plan, with_draft
 from .recipes import Deferred, Recipe
 from .report import Offloading
 from .skeleton import Unread, skeleton
@@ -52,7 +54,7 @@ def streamer_of(model: nn.Module) -> Streamer | None:
     return found.streamer if isinstance(found, Offloading) and found.streamer.weights else None
 
 
-def place_weights(model: nn.Module, memory: int | str, device: torch.device, progress: Progress) -> None:
+def place_weights(model: nn.Module, memory: int | str, device: torch.device, draft: bool, progress: Progress) -> None:
     """Nothing of the model is changed until the budget is known to do."""
     require_eager(model)
     owners: dict[Tensor, Owners] = defaultdict(list)
@@ -77,7 +79,15 @@ def place_weights(model: nn.Module, memory: int | str, device: torch.device, pro
     if device.type == "cpu" and fixed + sum(parameter.nbytes for parameter in matrices) > budget:
         _find_in_checkpoint(model, matrices, weights)
     candidates = [_candidate(weight, device) for weight in weights]
-    plan = _plan(candidates, fixed, budget, {i for i, parameter in enumerate(matrices) if parameter.requires_grad})
+    trained = {i for i, parameter in enumerate(matrices) if parameter.requires_grad}
+    plan = _plan(candidates, fixed, budget, trained)
+    if draft and device.type == "cpu" and _can_draft(model, [owners[parameter] for parameter in matrices]):
+        plan = with_draft(
+            plan,
+            candidates,
+            lambda index, bits: draft_size(weights[index].recipe.meta.shape, bits),
+            lambda reserved: _plan(candidates, fixed + reserved, budget, trained),
+        )
     streamed = [weight for index, weight in enumerate(weights) if index not in plan.resident]
     _spill([weight for weight in streamed if isinstance(weight.sources[0], Tensor)], device)
     streamer = Streamer(streamed, plan, device)
@@ -100,7 +110,7 @@ def place_weights(model: nn.Module, memory: int | str, device: torch.device, pro
         for key, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, key, buffer.to(device, copy=bool(streamed)))
     transformer_in(model).offloading = Offloading(
-        streamer, budget, fixed + kept, plan.buffers, [weight.name for weight in weights], candidates
+        streamer, budget, fixed + kept, plan.buffers, plan.draft_size, [weight.name for weight in weights], candidates
     )
     _wrap_calls(model)
 
@@ -112,6 +122,16 @@ def _plan(candidates: list[Candidate], fixed: int, budget: int, trained: set[int
         plan = make_plan([candidates[i] for i in others], fixed + sum(candidates[i].size for i in trained), budget)
         return replace(plan, resident=frozenset(trained | {others[i] for i in plan.resident}))
     return make_plan(candidates, fixed, budget)
+
+
+def _can_draft(model: nn.Module, owners: list[Owners]) -> bool:
+    """Whether it generates on a cache that can be taken back, and uses its matrices only in products and lookups."""
+    root = transformer_in(model)
+    kinds = {type(module) for own in owners for module, _ in own}
+    if not (isinstance(root, PreTrainedModel) and root.can_generate() and not root.config.is_encoder_decoder):
+        return False
+    is_plain = all(issubclass(kind, nn.Linear | nn.Embedding | Conv1D) for kind in kinds)
+    return is_plain and PlainCache.of(DynamicCache(config=root.config)) is not None
 
 
 def _budget(memory: int | str, device: torch.device, held: int) -> int:

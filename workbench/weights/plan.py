@@ -1,10 +1,12 @@
 """Which weights stay on the compute device, and how much of the budget goes to moving the others."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 _MOST_SLOTS = 4  # one in use, and enough reads in flight to keep a disk busy
+_WORTH_A_DRAFT = 0.4  # the share of the weights that would be streamed
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Plan:
     slots: int = 0
     slot_size: int = 0
     work_size: int = 0
+    draft_bits: int = 0  # of the low-bit copy of the streamed matrices, if there is one
+    draft_size: int = 0
 
     @property
     def buffers(self) -> int:
@@ -74,3 +78,26 @@ def make_plan(candidates: Sequence[Candidate], fixed: int, budget: int) -> Plan:
             resident.add(i)
             room, credit = room - size, credit - size
     return Plan(frozenset(resident), slots, plan.slot_size, plan.work_size)
+
+
+def with_draft(
+    plain: Plan, candidates: Sequence[Candidate], draft_size: Callable[[int, int], int], plan: Callable[[int], Plan]
+) -> Plan:
+    """A plan with room for a low-bit copy of all that it streams, if `plain` streams much and there is such a plan.
+
+    `draft_size(index, bits)` is a candidate's copy, and `plan(reserved)` leaves so many bytes free.
+    """
+
+    def streamed(option: Plan) -> list[int]:
+        return [i for i, candidate in enumerate(candidates) if i not in option.resident and not candidate.is_lookup]
+
+    total = sum(candidate.size for candidate in candidates)
+    for bits in (8, 4) if sum(candidates[i].size for i in streamed(plain)) > _WORTH_A_DRAFT * total else ():
+        option, reserved = plain, 0
+        with suppress(ValueError):
+            # Room for the copy pushes more weights out, which makes the copy larger.
+            while (needed := sum(draft_size(i, bits) for i in streamed(option))) > reserved:
+                option = plan(reserved := needed)
+            if option.slots > 1:
+                return replace(option, draft_bits=bits, draft_size=needed)
+    return plain

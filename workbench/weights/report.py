@@ -18,6 +18,7 @@ class Offloading:
     budget: int
     resident: int
     buffers: int
+    draft: int
     _names: list[str]
     _candidates: list[Candidate]
 
@@ -49,6 +50,7 @@ class Offloading:
             f"budget on {self.streamer.device}": self.budget,
             "resident weights": self.resident,
             "transfer buffers": self.buffers,
+            **({f"{self.streamer.draft_bits}-bit draft": self.draft} if self.draft else {}),
             **{
                 f"weights on {tier}": size
                 for tier, size in self.plan.groupby("tier")["bytes"].sum().items()

@@ -12,8 +12,11 @@ import torch
 from torch import Tensor
 
 from ..anatomy.internals import writes_to
+from .drafts import LowBit, drafting
 from .recipes import Deferred, among, aten, mapped
 from .streamer import Weight
+
+_PRODUCTS = (aten.mm.default, aten.addmm.default)
 
 
 class Streamed(Deferred):
@@ -46,6 +49,19 @@ class Streamed(Deferred):
         with weight.streamer.holding(weight) as values:
             yield self.recipe.evaluate(lambda _: values)
 
+    @property
+    def is_drafted(self) -> bool:
+        """Whether products with it use its low-bit copy just now."""
+        return drafting.get() and self.ndim == 2 and self.numel() == self.weight.recipe.meta.numel()
+
+    def drafted(self, x: Tensor, is_transposed: bool = False) -> Tensor:
+        """`F.linear` with the low-bit copy, which is made the first time that it is needed."""
+        weight, strides = self.weight, self.stride()[:: -1 if is_transposed else 1]
+        if weight.draft is None or weight.draft[0] != strides:
+            with self.values_held() as values:
+                weight.draft = strides, LowBit(values.T if is_transposed else values, weight.streamer.draft_bits)
+        return weight.draft[1](x)
+
     def copy_of_values(self) -> Tensor:
         with self.values_held() as values:
             return values.clone()
@@ -64,6 +80,9 @@ class Streamed(Deferred):
             return cls.deferring(op, args, kwargs)
         if (rows := _looked_up(op, args)) is not None:
             return rows
+        if op in _PRODUCTS and not kwargs and isinstance(args[-1], Streamed) and args[-1].is_drafted:
+            product = args[-1].drafted(args[-2], is_transposed=True)
+            return product + args[0] if op is aten.addmm.default else product
         # One weight is held at a time, so an operation on several gets copies of the others.
         held = list(among((*args, *kwargs.values()), Streamed))[-1]
         args, options = mapped(

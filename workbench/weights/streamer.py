@@ -21,6 +21,7 @@ from torch import Tensor
 
 from ..anatomy.probing import is_probing
 from .checkpoint import Stored
+from .drafts import LowBit
 from .lockstep import wait_for_turn
 from .plan import Plan
 from .recipes import Recipe
@@ -42,6 +43,7 @@ class Weight:
     alignment: int
     is_lookup: bool
     checksum: bytes = b""  # of one that is in no checkpoint, where an edit may have changed any row
+    draft: tuple[tuple[int, ...], LowBit] | None = None  # with the strides of the view that it stands for
     sources: list[Source] = field(init=False)
     streamer: "Streamer" = field(init=False)
 
@@ -79,7 +81,7 @@ class Streamer:
         self.bytes_moved, self.seconds_waiting = 0, 0.0
         for weight in weights:
             weight.streamer = self
-        self._plan = plan
+        self._plan, self.draft_bits = plan, plan.draft_bits
         self._slots = make_slots(plan.slots, plan.slot_size, device) if weights else []
         self._work = torch.empty(plan.work_size, dtype=torch.uint8, device=device)
         self._transfers: deque[_Transfer] = deque()  # the first is the weight in use
