@@ -7,7 +7,8 @@ dependencies:
   - python>=3.11
   - pytorch>=2.11
   - transformers>=5.17
-  - numpy>=2.0
+  - safetensors>=0.5
+  - numpy>=2.1
   - xarray>=2025.6
   - pandas>=2.2
   - dask-core>=2025.5
@@ -15,6 +16,8 @@ dependencies:
   - h5netcdf>=1.6
   - scikit-learn>=1.6
   - matplotlib-base>=3.9
+  - filelock>=3.16
+  - psutil>=5.9
   - tqdm>=4.66
   - lazy-loader>=0.4
   - jupyterlab>=4.3

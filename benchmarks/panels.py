@@ -61,8 +61,8 @@ with wb.Run({}, "live") as run, run.watch(small, optimizer, every=10, stats="gra
     for stretch in range(12):  # with a dashboard and without, by turns
         if is_on := stretch % 2:
             display(dashboard := Dashboard("live", ["clock", "loss", "gradients/norm", "gradients/std"]))
-        for step in range(stretch * 35, (stretch + 1) * 35):
-            started = time.perf_counter() if step % 35 == 5 else started
+        for step in range(stretch * 70, (stretch + 1) * 70):
+            started = time.perf_counter() if step % 70 == 20 else started  # once it has opened
             loss = small(batch, labels=batch).loss
             loss.backward()
             optimizer.step()

@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 from collections.abc import Iterable
 from pathlib import Path
 from threading import Event
@@ -20,7 +19,7 @@ from .markup import Markup, Node, node
 from .parts import ErrorBox, Part, PlainText, Title, field, offer, row, section, set_visible
 
 _MOST_RUNS, _MOST_CHARTS, _MOST_LISTED = 6, 8, 30  # shown without being asked for
-_SECONDS = 0.5, 1.4  # between looks; within these, the pause is fifty times the work
+_SECONDS = 1.4  # between looks
 _FILE = "dashboard.json"
 
 
@@ -135,7 +134,6 @@ class Dashboard(Part):
     def _follow(self) -> None:
         is_stale, failure = True, None
         while self._is_watched:
-            started = time.thread_time()
             self._wake.clear()
             before = self.errors.error
             with self.errors.catching(clear=False):
@@ -144,8 +142,7 @@ class Dashboard(Part):
                     if failure is not None and self.errors.error is failure:  # it has passed
                         self.errors.clear()
             failure = failure if self.errors.error is before else self.errors.error
-            pause = min(max(50 * (time.thread_time() - started), _SECONDS[0]), _SECONDS[1])
-            is_stale = self._wake.wait(pause)
+            is_stale = self._wake.wait(_SECONDS)
 
     def _look(self) -> bool:
         paths = wb.find_runs(self._runs) if isinstance(self._runs, Path) else self._runs
