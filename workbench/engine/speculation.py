@@ -52,6 +52,7 @@ class Speculation:
         self._ahead: deque[int] = deque()  # guesses that the model has read
         self._count = _AT_FIRST
         self._draft_cache: Any = None
+        self._cache_name = ""  # of the argument, which is that of the output's field
         self._drafts_tokens: list[int] = []
 
     @contextmanager

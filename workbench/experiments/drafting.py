@@ -54,6 +54,8 @@ class Drafter:
         fault = _fault(model, setting, captured) or (_fault_of(other, model) if other is not None else None)
         if other is None and not bits:
             fault = "it has no low-bit copy, which only an offloaded model on a CPU keeps, if its budget has room"
+        elif other is None and torch.is_autocast_enabled("cpu"):
+            fault = "autocast would read the true weights for each guess"
         if fault and draft is not None:
             raise ValueError(f"This generation cannot use a draft: {fault}.")
         by = f"its own {bits}-bit weights" if other is None else str(transformer_in(other).name_or_path)

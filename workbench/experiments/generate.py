@@ -125,7 +125,10 @@ def generate(
         total = time.perf_counter() - started
         activations = None if layout is None else store.concat(pieces).assign_attrs(as_attrs(origin(model, layout)))
     timing = Timing(
-        (first_token or started) - started, total, sum(len(new) for _, new in results), drafter and drafter.tally
+        (first_token or started) - started,
+        total,
+        sum(len(new) for _, new in results),
+        drafter.tally if drafter else None,
     )
     tokenizer, nothing = getattr(model, "tokenizer", None), np.empty(0, np.int64)
     texts = [_continuation(tokenizer, sample.ids, new) for sample, new in results]

@@ -67,7 +67,10 @@ def profile(
         )
     grid = {"method": chosen} | grid
 
-    generate(model, made_up_tokens(model, 1, 2), hooks, max_new_tokens=1)  # the check and first-use costs are not timed
+    # The check, the making of a draft and other first-use costs are not timed.
+    generate(
+        model, made_up_tokens(model, 1, 1), hooks, max_new_tokens=min(8, max(grid["new_tokens"])), eos_token_id=None
+    )
     measures, digests = [], []
     cases = list(itertools.product(*grid.values()))
     for case in tqdm(cases, "profile", delay=1, disable=not progress):
