@@ -340,3 +340,30 @@ def test_on_a_gpu_from_host_memory_and_from_disk(kind, tmp_path):
         assert torch.equal(model(ids).logits, resident(ids).logits)
         assert torch.equal(model.generate(ids, max_new_tokens=8), resident.generate(ids, max_new_tokens=8))
         close(*(wb.capture(m, ROWS, "post_mlp", batch_tokens=14)["post_mlp"] for m in (model, resident)), 0.05)
+
+
+@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm", "eager"])
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_only_routed_experts_move_and_hot_ones_stay(kind, implementation, tmp_path):
+    many = {"num_local_experts": 32} | ({"num_experts": 32} if kind == "qwen3_moe" else {})
+    tiny_model(kind, **many).save_pretrained(tmp_path)
+    resident = wb.load(tmp_path, experts_implementation=implementation)
+    size = sum(weight.nbytes for weight in resident.parameters())
+    model = wb.load(tmp_path, memory=size * 2 // 5, device="cpu", experts_implementation=implementation)
+    report, stacks = model.offloading, sum(w.nbytes for w in resident.parameters() if w.ndim == 3)
+    assert report.resident + report.buffers <= report.budget
+    with torch.no_grad():
+        for expected in (stacks * 2 // 32, 0):
+            before = report.bytes_moved
+            assert torch.equal(model(IDS[:1, :1]).logits, resident(IDS[:1, :1]).logits)
+            assert report.bytes_moved - before == expected
+        for seed in range(8):  # other experts push those out
+            assert torch.equal(*(each(random_ids(2, 3, seed // 3)).logits for each in (model, resident)))
+    before = report.bytes_moved
+    found = wb.capture(model, ROWS, "post_mlp", batch_tokens=12)
+    assert report.bytes_moved - before < 1.5 * stacks
+    xr.testing.assert_allclose(found, wb.capture(resident, ROWS, "post_mlp"), atol=1e-4)
+    options = {"metric": wb.logit(3), "method": "attribution"}
+    xr.testing.assert_allclose(
+        *(wb.patch(m, IDS[0], IDS[1], "pre_block", **options) for m in (model, resident)), atol=1e-4
+    )

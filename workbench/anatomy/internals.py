@@ -14,6 +14,7 @@ ATTENTION_SETTING = "_attn_implementation"
 
 # Hooks from these packages are part of how the model runs (weight norm, tensor parallelism, hidden-state recording).
 _LIBRARIES = {"torch", "transformers", "accelerate", "peft", "workbench"}
+GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default  # behind F.grouped_mm
 
 
 def _package(hook: Any) -> str:

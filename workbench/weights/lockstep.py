@@ -22,7 +22,7 @@ class _CancelledError(BaseException):
 
 class _Task(Generic[T]):
     def __init__(self, work: Callable[[], T], paused: threading.Semaphore) -> None:
-        self.position, self.is_done, self.is_cancelled = -1, False, False
+        self.position, self.is_done, self.is_cancelled = -1.0, False, False
         self.result: T
         self.error: BaseException | None = None
         self.go, self.paused = threading.Semaphore(0), paused
@@ -58,7 +58,11 @@ class _Task(Generic[T]):
             raise _CancelledError
 
 
-def wait_for_turn(position: int) -> None:
+def is_in_lockstep() -> bool:
+    return _turn.get() is not None
+
+
+def wait_for_turn(position: float) -> None:
     """Called before a pass has the weight at this place in the order brought."""
     if (task := _turn.get()) is not None:
         task.position = position
@@ -67,10 +71,10 @@ def wait_for_turn(position: int) -> None:
 
 
 def in_lockstep(works: Sequence[Callable[[], T]]) -> list[T]:
-    if len(works) == 1 or _turn.get() is not None:
+    if len(works) == 1 or is_in_lockstep():
         return [work() for work in works]
     paused = threading.Semaphore(0)
-    tasks, position = [_Task(work, paused) for work in works], -1
+    tasks, position = [_Task(work, paused) for work in works], -1.0
     try:
         for task in tasks:
             task.thread.start()

@@ -78,6 +78,8 @@ def place_weights(model: nn.Module, memory: int | str, device: torch.device, dra
     weights = [_weight(names[parameter], parameter, owners[parameter]) for parameter in matrices]
     if device.type == "cpu" and fixed + sum(parameter.nbytes for parameter in matrices) > budget:
         _find_in_checkpoint(model, matrices, weights)
+    for weight, parameter in zip(weights, matrices, strict=True):
+        weight.is_routed = _holds_experts(parameter, owners[parameter]) and weight.split() is not None
     candidates = [_candidate(weight, device) for weight in weights]
     trained = {i for i, parameter in enumerate(matrices) if parameter.requires_grad}
     plan = _plan(candidates, fixed, budget, trained)
@@ -162,8 +164,18 @@ def _weight(name: str, parameter: Tensor, owners: Owners) -> Weight:
     return Weight(name, recipe, alignment, is_table and recipe.cast_source() is not None, checksum)
 
 
+def _holds_experts(parameter: Tensor, owners: Owners) -> bool:
+    """Whether it is a stack in a module behind transformers' interface for experts, which reads only routed ones."""
+    return parameter.ndim == 3 and all(
+        hasattr(module, "has_gate") and getattr(module, "num_experts", None) == len(parameter) for module, _ in owners
+    )
+
+
 def _candidate(weight: Weight, device: torch.device) -> Candidate:
     size = weight.recipe.meta.nbytes
+    if weight.is_routed:
+        experts = [_candidate(expert, device) for expert in weight.split() or ()]
+        return Candidate(size, max(e.slot for e in experts), max(e.work for e in experts), is_routed=True)
     # Where a weight that is still in memory will lie in its file is not known yet, so allow for the worst.
     will_spill = device.type == "cpu" and isinstance(weight.sources[0], Tensor)
     slot = size_in_slot(weight.sources) + will_spill * 4096

@@ -17,6 +17,7 @@ class Candidate:
     slot: int  # its stored bytes
     work: int  # to put it together, if it is not used as stored
     is_lookup: bool = False  # only ever read by the row, which needs no buffer
+    is_routed: bool = False  # a stack of experts, of which a token needs few; `slot` and `work` are for one
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,13 @@ class Plan:
     slots: int = 0
     slot_size: int = 0
     work_size: int = 0
+    cache_size: int = 0  # for the experts that are routed to most
     draft_bits: int = 0  # of the low-bit copy of the streamed matrices, if there is one
     draft_size: int = 0
 
     @property
     def buffers(self) -> int:
-        return self.slots * self.slot_size + self.work_size
+        return self.slots * self.slot_size + self.work_size + self.cache_size
 
 
 def make_plan(candidates: Sequence[Candidate], fixed: int, budget: int) -> Plan:
@@ -48,10 +50,11 @@ def make_plan(candidates: Sequence[Candidate], fixed: int, budget: int) -> Plan:
         return plan.buffers + sum(candidates[i].size for i in plan.resident)
 
     # A slot is as large as the largest streamed weight, so outsize ones (the unembedding) stay if they can.
-    counts = Counter(c.size for c in candidates)
+    counts = Counter(c.size for c in candidates if not c.is_routed)
     usual = max((size for size, count in counts.items() if count > 2), default=0)
     largest = sorted(
-        (i for i, c in enumerate(candidates) if c.size > usual and not c.is_lookup), key=lambda i: -candidates[i].size
+        (i for i, c in enumerate(candidates) if c.size > usual and not c.is_lookup and not c.is_routed),
+        key=lambda i: -candidates[i].size,
     )
     options = [smallest(frozenset(largest[:count])) for count in range(len(largest) + 1)]
     fitting = [plan for plan in options if needs(plan) <= room]
@@ -66,18 +69,19 @@ def make_plan(candidates: Sequence[Candidate], fixed: int, budget: int) -> Plan:
     room -= needs(plan) + (slots - 1) * plan.slot_size
 
     # Those that stay are spread evenly, so that the link never idles through a long run of them.
-    rest = [i for i in sorted(everything - plan.resident) if not candidates[i].is_lookup]
+    dense = frozenset(i for i in everything if not candidates[i].is_routed)  # every token needs these, so they go first
+    rest = [i for i in sorted(dense - plan.resident) if not candidates[i].is_lookup]
     share, credit, resident = room / max(1, sum(candidates[i].size for i in rest)), 0.0, set(plan.resident)
     for first_round, i in [
         *((True, i) for i in rest),
-        *((False, i) for i in sorted(everything, key=lambda i: candidates[i].is_lookup)),
+        *((False, i) for i in sorted(dense, key=lambda i: candidates[i].is_lookup)),
     ]:
         size = candidates[i].size
         credit += share * size * first_round
         if i not in resident and size <= room and (credit >= size or not first_round):
             resident.add(i)
             room, credit = room - size, credit - size
-    return Plan(frozenset(resident), slots, plan.slot_size, plan.work_size)
+    return Plan(frozenset(resident), slots, plan.slot_size, plan.work_size, room if dense != everything else 0)
 
 
 def with_draft(

@@ -51,6 +51,22 @@ class Recipe:
         else:
             target.copy_(self.evaluate(values))
 
+    def select(self, index: int) -> "Recipe | None":
+        """The recipe of one entry of the first axis, if that can be had without the others."""
+        meta, first = self.meta.new_empty(self.meta.shape[1:]), self.args[0] if self.args else ()
+        if self.op is None:
+            return Recipe(meta, self.source[index])
+        if self.op is aten.stack.default and not any(self.args[1:]):
+            return first[index]
+        axes = [axis % self.meta.ndim - 1 for axis in self.args[1:] if isinstance(axis, int)]
+        if self.op in _COPIES or (self.op is aten.transpose.int and min(axes) >= 0):
+            part = self.args[0].select(index)
+            return part and Recipe(meta, None, self.op, (part, *axes), self.kwargs)
+        if self.op is aten.cat.default and min(axes, default=-1) >= 0:
+            parts = [part.select(index) for part in first]
+            return None if None in parts else Recipe(meta, None, self.op, (parts, *axes))
+        return None
+
     def cast_source(self) -> Any:
         """The source, if the recipe does no more than copy or cast it."""
         return self.args[0].cast_source() if self.op in _COPIES else self.source

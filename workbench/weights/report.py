@@ -32,7 +32,9 @@ class Offloading:
 
     @property
     def streamed(self) -> int:
-        """As stored, which is what one whole pass moves. Tables that are only read by the row are left out."""
+        """As stored, which is what one whole pass moves if it needs every expert.
+
+        Tables that are only read by the row are left out."""
         return sum(weight.stored_bytes for weight in self.streamer.weights if not weight.is_lookup)
 
     @property
@@ -49,7 +51,7 @@ class Offloading:
         sizes = {
             f"budget on {self.streamer.device}": self.budget,
             "resident weights": self.resident,
-            "transfer buffers": self.buffers,
+            "buffers and caches": self.buffers,
             **({f"{self.streamer.draft_bits}-bit draft": self.draft} if self.draft else {}),
             **{
                 f"weights on {tier}": size

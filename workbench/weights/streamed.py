@@ -4,14 +4,14 @@ It has the weight's shape, dtype and device. A view of it is streamed too, so au
 pass, and brings the weight again. Any other operation gets the true values for as long as it runs.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from ..anatomy.internals import writes_to
+from ..anatomy.internals import GROUPED_PRODUCT, writes_to
 from .drafts import LowBit, drafting
 from .recipes import Deferred, among, aten, mapped
 from .streamer import Weight
@@ -44,8 +44,15 @@ class Streamed(Deferred):
         raise RuntimeError(f"{self.weight.name} is offloaded, so it has no memory to save or share. Use its clone().")
 
     @contextmanager
-    def values_held(self) -> Iterator[Tensor]:
-        weight = self.weight
+    def values_held(self, routed: Sequence[int] = ()) -> Iterator[Tensor]:
+        """Of a view that lies within one expert, only that is brought. `routed` are those to read ahead."""
+        weight, meta = self.weight, self.weight.recipe.meta
+        if weight.is_routed and self.dtype == meta.dtype and self.numel():
+            index, start = divmod(int(self.storage_offset()), meta.stride(0))
+            if start + sum((n - 1) * step for n, step in zip(self.shape, self.stride(), strict=True)) < meta.stride(0):
+                with weight.streamer.holding_expert(weight, index, routed) as values:
+                    yield values.as_strided(self.shape, self.stride(), values.storage_offset() + start)
+                return
         with weight.streamer.holding(weight) as values:
             yield self.recipe.evaluate(lambda _: values)
 
@@ -78,6 +85,8 @@ class Streamed(Deferred):
             and "device" not in kwargs
         ):
             return cls.deferring(op, args, kwargs)
+        if (result := _by_expert(op, args, kwargs)) is not None:
+            return result
         if (rows := _looked_up(op, args)) is not None:
             return rows
         if op in _PRODUCTS and not kwargs and isinstance(args[-1], Streamed) and args[-1].is_drafted:
@@ -108,6 +117,38 @@ class Streamed(Deferred):
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"<offloaded {self.weight.name}: {tuple(self.shape)}, {self.dtype}>"
+
+
+def _by_expert(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """transformers' two batched ways to run experts, with only those that the router chose."""
+    is_grouped = op is GROUPED_PRODUCT and args[0].ndim == 2 and len(args) > 2 and not list(among(args[3:], Tensor))
+    is_gathered = op is aten.index.Tensor and len(args[1]) == 1 and args[1][0].dtype in (torch.int64, torch.int32)
+    stack = args[is_grouped] if is_grouped or is_gathered else None
+    if not (isinstance(stack, Streamed) and stack.weight.is_routed and stack.ndim == 3):
+        return None
+    if is_gathered:
+        chosen = args[1][0]
+        result, routed = (
+            torch.empty(*chosen.shape, *stack.shape[1:], dtype=stack.dtype, device=stack.device),
+            chosen.unique().tolist(),
+        )
+        for index in routed:
+            with _expert(stack, index).values_held([i % len(stack) for i in routed]) as values:
+                result[chosen == index] = values
+        return result
+    x, _, offsets, *rest = args
+    ends = [0, *offsets.tolist()]
+    routed = [index for index in range(len(stack)) if ends[index] < ends[index + 1]]
+    products = []
+    for index in routed:
+        rows = x[ends[index] : ends[index + 1]]
+        with _expert(stack, index).values_held(routed) as values:
+            products.append(op(rows, values[None], offsets.new_tensor([len(rows)]), *rest, **kwargs))
+    return torch.cat([*products, x.new_zeros(len(x) - ends[-1], stack.shape[2])])
+
+
+def _expert(stack: Streamed, index: int) -> Streamed:
+    return Streamed.deferring(aten.select.int, (stack, 0, index), {})
 
 
 def _looked_up(op: Any, args: tuple[Any, ...]) -> Tensor | None:

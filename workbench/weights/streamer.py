@@ -4,15 +4,17 @@ It reads ahead in the order in which the last whole pass used the weights (befor
 Its threads live only while a call of the model is under way.
 """
 
+import itertools
 import math
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,9 +24,10 @@ from torch import Tensor
 from ..anatomy.probing import is_probing
 from .checkpoint import Stored
 from .drafts import LowBit
-from .lockstep import wait_for_turn
+from .lockstep import is_in_lockstep, wait_for_turn
 from .plan import Plan
 from .recipes import Recipe
+from .row_cache import RowCache
 from .slots import Slot, Source, make_slots
 
 # A CPU's kernels round differently by where a matrix starts within this many bytes. Weights keep their place in it.
@@ -44,11 +47,20 @@ class Weight:
     is_lookup: bool
     checksum: bytes = b""  # of one that is in no checkpoint, where an edit may have changed any row
     draft: tuple[tuple[int, ...], LowBit] | None = None  # with the strides of the view that it stands for
+    is_routed: bool = False  # a stack of experts, which are brought one by one
     sources: list[Source] = field(init=False)
     streamer: "Streamer" = field(init=False)
 
     def __post_init__(self) -> None:
         self.sources = self.recipe.sources()
+
+    def split(self) -> list["Weight"] | None:
+        """A weight for each expert, if they can be read apart."""
+        meta = self.recipe.meta
+        recipes = [self.recipe.select(index) for index in range(len(meta))]
+        if not meta.is_contiguous() or meta[0].nbytes % ALIGNMENT or None in recipes:
+            return None
+        return [Weight(self.name, recipe, self.alignment, False) for recipe in recipes if recipe is not None]
 
     def is_used_as_stored(self, device: torch.device) -> bool:
         source = self.recipe.cast_source()
@@ -81,6 +93,9 @@ class Streamer:
         self.bytes_moved, self.seconds_waiting = 0, 0.0
         for weight in weights:
             weight.streamer = self
+        self._experts = {weight: weight.split() or [] for weight in weights if weight.is_routed}
+        share = plan.cache_size / max(1, sum(weight.recipe.meta.nbytes + ALIGNMENT for weight in self._experts))
+        self._caches = {weight: _cache_for(weight, share, device) for weight in self._experts}
         self._plan, self.draft_bits = plan, plan.draft_bits
         self._slots = make_slots(plan.slots, plan.slot_size, device) if weights else []
         self._work = torch.empty(plan.work_size, dtype=torch.uint8, device=device)
@@ -138,15 +153,40 @@ class Streamer:
         if not is_probing.get() and not is_here:
             wait_for_turn(self._position.get(weight, 0))
         with self._lock, self.running():
-            if weight.is_lookup:  # no slot is meant for it
+            if weight.is_lookup or weight.is_routed:  # no slot is meant for all of it
                 yield whole(weight, self.device)
-            elif is_probing.get():
-                try:
-                    yield self._stand_in(weight)
-                finally:
-                    self._slots[0].release()  # or a GPU could write the noise over the next weight
             else:
-                yield self._bring(weight)
+                with self._in_a_slot(weight, partial(self._after, weight)) as values:
+                    yield values
+
+    @contextmanager
+    def holding_expert(self, stack: Weight, index: int, routed: Sequence[int] = ()) -> Iterator[Tensor]:
+        """One expert's values. `routed` are all that are wanted just now, in order, and so worth reading ahead."""
+        expert, cache = self._experts[stack][index], self._caches[stack]
+        if (used := _used.get()) is not None:
+            used[stack] = None
+        with self._lock:
+            is_here = index in cache or (bool(self._transfers) and self._transfers[0].weight is expert)
+        if not is_probing.get() and not is_here:
+            wait_for_turn(self._position.get(stack, 0) + index / len(self._experts[stack]))
+        with self._lock, self.running():
+            if not is_probing.get() and (cached := cache.get(index)) is not None:
+                yield cached
+                return
+            with self._in_a_slot(expert, partial(self._experts_after, stack, index, routed)) as values:
+                if not is_probing.get():
+                    cache.offer(index, values)
+                yield values
+
+    @contextmanager
+    def _in_a_slot(self, weight: Weight, upcoming: Callable[[], list[Weight]]) -> Iterator[Tensor]:
+        if not is_probing.get():
+            yield self._bring(weight, upcoming)
+            return
+        try:
+            yield self._stand_in(weight)
+        finally:
+            self._slots[0].release()  # or a GPU could write the noise over the next weight
 
     def rows(self, weight: Weight, indices: Tensor) -> Tensor | None:
         """`weight[indices]` without the rest of it, if the way in which it is stored allows."""
@@ -166,7 +206,7 @@ class Streamer:
     def _learn(self, order: list[Weight]) -> None:
         self._order, self._position = order, {weight: index for index, weight in enumerate(order)}
 
-    def _bring(self, weight: Weight) -> Tensor:
+    def _bring(self, weight: Weight, after: Callable[[], list[Weight]]) -> Tensor:
         started = time.perf_counter()
         self._noise.clear()
         while self._transfers and self._transfers[0].weight is not weight:
@@ -175,7 +215,7 @@ class Streamer:
             self._start(weight)
         transfer = self._transfers[0]
         if transfer.tensor is None:
-            for upcoming in self._after(weight)[len(self._transfers) - 1 :]:
+            for upcoming in after()[len(self._transfers) - 1 :]:
                 self._start(upcoming)
             try:
                 parts = dict(zip(weight.sources, transfer.future.result(), strict=True))
@@ -201,7 +241,19 @@ class Streamer:
         self._last = position
         ahead = (position + step * distance for distance in range(1, min(self._plan.slots, count)))
         upcoming = [self._order[index % count] for index in ahead if self._loops or 0 <= index < count]
-        return [other for other in upcoming if other.name.startswith(only_needed.get())]
+        foreseen = itertools.takewhile(lambda other: not other.is_routed, upcoming)  # the router has yet to choose
+        return [other for other in foreseen if other.name.startswith(only_needed.get())]
+
+    def _experts_after(self, stack: Weight, index: int, routed: Sequence[int]) -> list[Weight]:
+        """The rest of this stack's routed experts, then the same ones of its module's next stack."""
+        following = self._order[self._position.get(stack, len(self._order)) + 1 :][:1]
+        module = stack.name.rpartition(".")[0]
+        siblings = [other for other in following if other.is_routed and other.name.rpartition(".")[0] == module]
+        wanted = [(stack, i) for i in routed if i > index] + [(other, i) for other in siblings for i in routed]
+        if is_in_lockstep():  # another pass may want any expert that this one skips, and it would come first
+            wanted = [(stack, i) for i in itertools.takewhile(routed.__contains__, itertools.count(index + 1))]
+        missing = (self._experts[each][i] for each, i in wanted if i not in self._caches[each])
+        return list(itertools.islice(missing, self._plan.slots - 1))
 
     def _start(self, weight: Weight) -> None:
         self._pool = self._pool or ThreadPoolExecutor(self._plan.slots, "workbench-weights")
@@ -238,6 +290,15 @@ class Streamer:
                 piece.copy_(noise[: len(piece)])
             self._noise = {entry for entry in self._noise if entry[0] != as_stored} | {(as_stored, meta.dtype)}
         return values[: math.prod(meta.shape)].view(meta.shape)
+
+
+def _cache_for(stack: Weight, share: float, device: torch.device) -> RowCache:
+    meta = stack.recipe.meta
+    held = meta[: min(len(meta), int(share * len(meta)))]
+    pool = Weight(stack.name, Recipe(held), stack.alignment, False)
+    with torch.inference_mode(False):  # it is written to in any mode
+        buffer = torch.empty(held.nbytes + ALIGNMENT, dtype=torch.uint8, device=device)
+        return RowCache(len(meta), placed(buffer, pool) if len(held) else held)
 
 
 def placed(buffer: Tensor, weight: Weight) -> Tensor:
