@@ -33,7 +33,7 @@ class Logits:
 
     tokens: Tensor
     vocabulary: Tensor | None = None
-    last_mlp: str | None = None  # the module that then needs to run on those tokens alone
+    last_mlp: tuple[str, ...] = ()  # the modules that then need to run on those tokens alone
 
 
 def own_wiring(sites: dict[Point, Any], fn: HookFunction) -> Wiring:
@@ -66,8 +66,9 @@ def forward(
     }
     if logits is not None and anatomy.head is not None:
         run.taps.wrappers[anatomy.head] = partial(_trimmed_head, model.get_submodule(anatomy.head), logits)
-    if logits is not None and logits.last_mlp is not None:
-        run.taps.wrappers.setdefault(logits.last_mlp, partial(_on_few_tokens, logits.tokens))
+    if logits is not None:
+        few = partial(_on_few_tokens, logits.tokens, batch.tokens.mask.numel())
+        run.taps.wrappers = dict.fromkeys(logits.last_mlp, few) | run.taps.wrappers
     if batch.packing is not None:
         options = {"position_ids": batch.tokens.positions, "attention_mask": batch.packing.placeholder_mask}
         for layer in anatomy.layers(V.QUERY_STATES):
@@ -149,14 +150,11 @@ def _trimmed_head(head: Any, wanted: Logits, run_head: Callable[[Tensor], Tensor
     return linear(stream.to(ids.device), head.weight[ids], None if head.bias is None else head.bias[ids])
 
 
-def _on_few_tokens(tokens: Tensor, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def _on_few_tokens(tokens: Tensor, count: int, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     tokens = tokens.to(x.device)
-    result = run(x.flatten(0, 1)[tokens][None])[0]
-    return (
-        result.new_zeros(x.shape[0] * x.shape[1], result.shape[1])
-        .index_copy(0, tokens, result)
-        .unflatten(0, x.shape[:2])
-    )
+    few = x.reshape(count, x.shape[-1])[tokens]
+    result = run(few.view(*[1] * (x.ndim - 2), *few.shape)).reshape(len(tokens), -1)
+    return result.new_zeros(count, result.shape[1]).index_copy(0, tokens, result).view(*x.shape[:-1], -1)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -41,7 +41,7 @@ class Scorer:
         if not self.reads_all_positions and hooked.isdisjoint(_READERS_OF_LOGITS) and engine.takes("few_positions"):
             vocabulary = self.vocabulary if self.vocabulary is not None and engine.takes("few_logits") else None
             trims = not any(_sees_last_mlp(engine, point) for point in hooked) and engine.takes("last_mlp")
-            wanted = Logits(ends, vocabulary, engine.shortcuts.last_mlp if trims else None)
+            wanted = Logits(ends, vocabulary, engine.shortcuts.last_mlp if trims else ())
         logits = engine.run(batch, first=first, last=last, logits=wanted, **options)
         assert logits is not None
         if not self.reads_all_positions:

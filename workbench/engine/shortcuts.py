@@ -175,14 +175,15 @@ class Shortcuts:
         return self._matches(self._run_plain(logits=Logits(tokens, ids)), lambda x: x.flatten(0, 1)[tokens][:, ids])
 
     @property
-    def last_mlp(self) -> str:
-        """The last block's child that holds its MLP."""
+    def last_mlp(self) -> tuple[str, ...]:
+        """The last block's children that hold its MLP's matrices."""
         block = f"{self.anatomy.blocks[-1]}."
         paths = (path for path, part in self.anatomy.parts.items() if part == "MLP" and path.startswith(block))
         inner = {path.removeprefix(block).partition(".")[0] for path in paths}
-        holders = [block + name for name in inner if any(self.model.get_submodule(block + name).children())]
-        _require(len(holders) == 1, "the last MLP is not a module of its own")
-        return holders[0]
+        children = {block + name: self.model.get_submodule(block + name) for name in inner}
+        holders = tuple(path for path, child in children.items() if any(w.ndim > 1 for w in child.parameters()))
+        _require(bool(holders), "the last block has no MLP")
+        return holders
 
     def _try_last_mlp(self) -> bool:
         _require(self.allows("few_positions"), "the logits cannot be had for a few positions")

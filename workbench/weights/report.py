@@ -32,9 +32,7 @@ class Offloading:
 
     @property
     def streamed(self) -> int:
-        """As stored, which is what one whole pass moves if it needs every expert.
-
-        Tables that are only read by the row are left out."""
+        """As stored, which is what one whole pass moves if it needs every expert. Lookup tables are left out."""
         return sum(weight.stored_bytes for weight in self.streamer.weights if not weight.is_lookup)
 
     @property
