@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -24,6 +25,7 @@ from ..anatomy.overrides import wrapped
 from ..anatomy.probing import evaluating, forked_random_state, input_device, transformer_in
 from ..hooks.state import isolated
 from ..weights.drafts import drafting
+from .reading import common_prefix
 
 _FEWEST, _AT_FIRST, _MOST = 3, 12, 32  # guesses for one pass; the number follows how many were right, not the clock
 _POSITIONS = ("position_ids", "cache_position")
@@ -59,7 +61,7 @@ class Speculation:
     def running(self, prompt: Sequence[int], longest: int) -> Iterator[None]:
         """The model reads no guess past `longest` tokens."""
         self._tokens, self._longest, self._thread = list(prompt), longest, threading.get_ident()
-        self._prompt_length, self._guessed = len(prompt), 0
+        self._guessed = 0
         with wrapped(transformer_in(self._model), "forward", self._step, outermost=True):
             yield
 
@@ -114,10 +116,7 @@ class Speculation:
     def _others(self, tokens: list[int]) -> Tensor:
         """The other model's logits, over this one's vocabulary. Its cache keeps what it read that still stands."""
         draft: Any = self._draft
-        pairs = zip(self._drafts_tokens, tokens[:-1], strict=False)
-        known = next(
-            (at for at, (old, new) in enumerate(pairs) if old != new), min(len(self._drafts_tokens), len(tokens) - 1)
-        )
+        known = common_prefix(np.array(self._drafts_tokens), np.array(tokens[:-1]))
         if (cache := PlainCache.of(self._draft_cache)) is not None:
             cache.cut(known)
         size = draft.get_input_embeddings().weight.shape[0]
