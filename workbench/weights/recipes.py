@@ -1,7 +1,7 @@
 """How a tensor is made from others, as a tree of torch operations that has not been run."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -57,7 +57,7 @@ class Recipe:
         if self.op is None:
             return Recipe(meta, self.source[index])
         if self.op is aten.stack.default and not any(self.args[1:]):
-            return first[index]
+            return replace(first[index], meta=meta)  # laid out as in the stack, whatever its own strides
         axes = [axis % self.meta.ndim - 1 for axis in self.args[1:] if isinstance(axis, int)]
         if self.op in _COPIES or (self.op is aten.transpose.int and min(axes) >= 0):
             part = self.args[0].select(index)
