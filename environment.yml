@@ -12,6 +12,8 @@ dependencies:
   - xarray>=2025.6
   - pandas>=2.2
   - dask-core>=2025.5
+  - distributed>=2025.5
+  - pyarrow>=17
   - h5py>=3.12
   - h5netcdf>=1.6
   - scikit-learn>=1.6
