@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from transformers import StoppingCriteria, TextIteratorStreamer
@@ -9,6 +11,18 @@ from tests.tiny import random_ids, tiny_model
 PROMPTS = [random_ids(1, length, seed)[0].tolist() for seed, length in enumerate([4, 9, 6])]
 VARIABLES = ["post_mlp", "key_states", "attn_probs", "post_mask_attn_weights", "logits", "unreduced_loss"]
 ENDS = list(range(3, 128, 9))  # so many that sequences end at different steps
+
+
+class Contrast:
+    """A logits processor that runs the model on another prompt, with a cache of its own."""
+
+    def __init__(self, model, length):
+        self.model, self.prompt, self.cache = model, torch.arange(3, 3 + length)[None], None
+
+    def __call__(self, ids, scores):
+        output = self.model(input_ids=ids[:, -1:] if self.cache else self.prompt, cache=self.cache, use_cache=True)
+        self.cache = output.cache
+        return scores - 0.5 * output.logits[:, -1]
 
 
 def assert_activations_are_those_of_the_sequences(model, out, prompts, variables=VARIABLES, hooks=None):
@@ -55,6 +69,32 @@ def test_activations_on_models_with_other_caches(kind):
     model = tiny_model(kind)
     out = wb.generate(model, PROMPTS, capture="post_mlp", max_new_tokens=4)
     assert_activations_are_those_of_the_sequences(model, out, PROMPTS, ["post_mlp"])
+
+
+def test_the_users_own_passes_between_steps_are_not_captured(llama):
+    def never(ids, scores, **kwargs):
+        return llama(ids.flip(1)).logits[:, 0, 0].isnan()
+
+    options = {"logits_processor": [Contrast(llama, 3)], "stopping_criteria": [never], "max_new_tokens": 5}
+    out = wb.generate(llama, PROMPTS[2], capture=VARIABLES, **options)
+    assert_activations_are_those_of_the_sequences(llama, out, PROMPTS[2:])
+
+
+def test_activations_that_cannot_fit_are_refused_with_their_size(llama, monkeypatch):
+    options = {
+        "capture": ["post_mlp", "attn_probs"],
+        "eos_token_id": None,
+        "do_sample": True,
+        "num_return_sequences": 2,
+    }
+    size = sum(x.nbytes for x in wb.generate(llama, PROMPTS, **options).activations.values())
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=size))
+    assert len(wb.generate(llama, PROMPTS, **options).texts) == 6
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=size - 1))
+    with pytest.raises(OSError, match="free memory"):
+        wb.generate(llama, PROMPTS, **options)
+    with pytest.raises(OSError, match=r"up to 1,024\.0 GB"):
+        wb.generate(tiny_model("mamba"), [5], capture="post_mlp", max_new_tokens=10**9)
 
 
 def test_a_seed_repeats_a_sample_and_leaves_the_random_state(llama):

@@ -3,11 +3,13 @@
 import peft
 import pytest
 import torch
+import transformers
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 
 import workbench as wb
+from tests.experiments.test_generate import Contrast
 from tests.tiny import random_ids, tiny_model
 from workbench.weights.drafts import LowBit, draft_size
 
@@ -102,6 +104,8 @@ def test_it_is_left_out_where_it_could_be_told_and_refused_if_asked_for(tmp_path
         "function of your own": {"hooks": wb.Hook("post_mlp", lambda x, ctx: None)},
         "one sequence": {"num_beams": 2},
         "pre_mask": {"capture": "pre_mask_attn_weights"},
+        "causal mask": {"hooks": wb.ablate("post_mask_attn_weights", 1, heads=[0, 1])},
+        "StaticCache": {"cache": transformers.StaticCache(config=model.config, max_cache_len=32)},
     }
     for message, options in cases.items():
         assert wb.generate(model, PROMPT, max_new_tokens=8, **options).timing.drafted is None
@@ -113,3 +117,66 @@ def test_it_is_left_out_where_it_could_be_told_and_refused_if_asked_for(tmp_path
         wb.generate(llama, PROMPT, draft=True)
     with pytest.raises(ValueError, match="cannot be taken back"):
         wb.generate(tiny_model("mamba"), PROMPT, draft=llama)
+    with pytest.raises(ValueError, match="LlamaModel, which has no language-model head"):
+        wb.generate(model, PROMPT, draft=llama.model)
+    adapted = wb.load(peft.get_peft_model(tiny_model("llama"), peft.LoraConfig(task_type="CAUSAL_LM")))
+    with pytest.raises(ValueError, match="the model itself"):
+        wb.generate(adapted, PROMPT, draft=adapted.get_base_model())
+
+
+def test_ablating_any_other_variable_gives_the_same_text(llama):
+    twin = tiny_model("llama")
+    for variable in set(wb.HookVariableNames) - {"post_mask_attn_weights", "router_logits", "unreduced_loss"}:
+        hook = wb.ablate(variable, positions=[6, 8, 9])
+        expected, out = (wb.generate(llama, PROMPT, hook, draft=d, max_new_tokens=7) for d in (False, twin))
+        assert out.token_ids == expected.token_ids, variable
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"max_length": 20}, {"use_cache": None}, {"guidance_scale": 1}, {"cache_implementation": "dynamic"}],
+    ids=str,
+)
+def test_options_that_change_nothing_keep_the_default_draft(options, tmp_path):
+    resident, model = offloaded("llama", tmp_path)
+    out = wb.generate(model, PROMPT, eos_token_id=None, **options)
+    assert out.token_ids == [plain(resident, eos_token_id=None, max_length=options.get("max_length", 26))]
+    assert out.timing.drafted.accepted > 5
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_model_drafts_only_when_asked(dtype, tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
+    model = wb.load(tmp_path, dtype=dtype, memory=200_000, device="cpu")
+    assert wb.generate(model, PROMPT, max_new_tokens=8).timing.drafted is None
+    assert wb.generate(model, PROMPT, max_new_tokens=8, draft=True).timing.drafted.guessed
+
+
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_guessing_never_sets_the_random_state_back(llama, do_sample):
+    draft, drawn = tiny_model("llama"), []
+    wb.generate(llama, PROMPT, draft=draft, max_new_tokens=2)  # the first use probes both models
+    draft.register_forward_hook(lambda *_: drawn.append(torch.rand(4)))  # as another thread might, meanwhile
+    wb.generate(llama, PROMPT, draft=draft, do_sample=do_sample, **LONG)
+    assert len(torch.stack(drawn).unique(dim=0)) == len(drawn) > 20
+
+
+def test_several_prompts_are_sampled_as_with_batches_of_one(llama):
+    prompts, options = [[5, 6, 7], [9, 8, 3]], {"do_sample": True, "seed": 0, "max_new_tokens": 12}
+    out = wb.generate(llama, prompts, draft=tiny_model("llama"), **options)
+    assert out.token_ids == wb.generate(llama, prompts, batch_size=1, **options).token_ids
+
+
+def test_a_processor_that_runs_the_model_is_not_taken_for_the_loop(llama):
+    # One token longer than the prompt, so that its cache is as long as the loop's.
+    expected = plain(llama, logits_processor=[Contrast(llama, 7)], **LONG)
+    out = wb.generate(llama, PROMPT, draft=tiny_model("llama"), logits_processor=[Contrast(llama, 7)], **LONG)
+    assert out.token_ids == [expected]
+    assert out.timing.drafted.accepted + out.timing.drafted.passes == 39
+
+
+def test_nothing_is_guessed_after_the_end(llama):
+    (first,) = plain(llama, max_new_tokens=1)
+    for stop in ({"eos_token_id": first}, {"stopping_criteria": [transformers.MaxLengthCriteria(7)]}):
+        drafted = wb.generate(llama, PROMPT, capture="post_mlp", draft=tiny_model("llama"), **stop).timing.drafted
+        assert (drafted.guessed, drafted.passes) == (0, 1)

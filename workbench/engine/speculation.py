@@ -22,7 +22,7 @@ from ..anatomy.attention import cache_among
 from ..anatomy.caches import PlainCache
 from ..anatomy.operations import items_of
 from ..anatomy.overrides import wrapped
-from ..anatomy.probing import evaluating, forked_random_state, input_device, transformer_in
+from ..anatomy.probing import evaluating, input_device, transformer_in
 from ..hooks.state import isolated
 from ..weights.drafts import drafting
 from .reading import common_prefix
@@ -45,28 +45,47 @@ class Drafted:
 
 
 class Speculation:
-    """For one prompt. Without another `draft`, the model drafts with its low-bit weights, on its own KV cache."""
+    """For one prompt. Without another `draft`, the model drafts with its low-bit weights, on its own KV cache.
+
+    `choice` is called before each run of guesses, for the way to pick them.
+    """
 
     def __init__(
-        self, model: nn.Module, draft: nn.Module | None, choose: Choose, ends: Sequence[int], tally: Drafted
+        self,
+        model: nn.Module,
+        draft: nn.Module | None,
+        choice: Callable[[], Choose],
+        ends: Sequence[int],
+        tally: Drafted,
     ) -> None:
-        self._model, self._draft, self._choose, self._ends, self._tally = model, draft, choose, set(ends), tally
+        self._model, self._draft, self._choice, self._ends, self._tally = model, draft, choice, set(ends), tally
         self._ahead: deque[int] = deque()  # guesses that the model has read
         self._count = _AT_FIRST
+        self._loops_cache: Any = None
         self._draft_cache: Any = None
         self._cache_name = ""  # of the argument, which is that of the output's field
         self._drafts_tokens: list[int] = []
 
     @contextmanager
-    def running(self, prompt: Sequence[int], longest: int) -> Iterator[None]:
+    def running(self, prompt: Sequence[int], longest: int) -> Iterator["Speculation"]:
         """The model reads no guess past `longest` tokens."""
         self._tokens, self._longest, self._thread = list(prompt), longest, threading.get_ident()
         self._guessed = 0
         with wrapped(transformer_in(self._model), "forward", self._step, outermost=True):
-            yield
+            yield self
+
+    def stop_guessing(self) -> None:
+        """A later step still gets what the model has read ahead."""
+        self._longest = 0
 
     def _step(self, forward: Callable[..., Any], /, *args: Any, **call: Any) -> Any:
-        cache = PlainCache.of(cache_among(args, call)) if threading.get_ident() == self._thread else None
+        if threading.get_ident() != self._thread:
+            return forward(*args, **call)
+        if self._loops_cache is None:  # the prefill; a logits processor may call the model later, with another cache
+            output = forward(*args, **call)
+            self._loops_cache = cache_among((), dict(items_of(output)))
+            return output
+        cache = PlainCache.of(self._loops_cache) if cache_among(args, call) is self._loops_cache else None
         if args or cache is None or cache.length != len(self._tokens) or not _is_one_step(call):
             return forward(*args, **call)
         token, start = int(call["input_ids"]), len(self._tokens)
@@ -91,19 +110,15 @@ class Speculation:
         return self._output
 
     def _guesses(self, forward: Callable[..., Any], call: dict[str, Any], count: int) -> list[int]:
-        tokens = list(self._tokens)
-        # The draft draws the random numbers that the loop is about to, so that it mostly samples the same tokens.
-        with forked_random_state(self._model):
-            for offset in range(count):
-                logits = (
-                    self._own_logits(forward, call, tokens, offset) if self._draft is None else self._others(tokens)
-                )
-                so_far = torch.tensor([tokens], device=call["input_ids"].device)
-                if not logits.isfinite().any() or logits.isnan().any():
-                    break
-                tokens.append(int(self._choose(so_far, logits.to(so_far.device, torch.float32))))
-                if tokens[-1] in self._ends:
-                    break
+        tokens, choose = list(self._tokens), self._choice()
+        for offset in range(count):
+            logits = self._own_logits(forward, call, tokens, offset) if self._draft is None else self._others(tokens)
+            so_far = torch.tensor([tokens], device=call["input_ids"].device)
+            if not logits.isfinite().any() or logits.isnan().any():
+                break
+            tokens.append(int(choose(so_far, logits.to(so_far.device, torch.float32))))
+            if tokens[-1] in self._ends:
+                break
         return tokens[len(self._tokens) :]
 
     def _own_logits(self, forward: Callable[..., Any], call: dict[str, Any], tokens: list[int], offset: int) -> Tensor:

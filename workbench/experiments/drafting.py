@@ -1,7 +1,7 @@
 """Whether a generation speculates, and with which draft."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +10,17 @@ import transformers
 from torch import Tensor, nn
 
 from ..anatomy import anatomy_of
+from ..anatomy.caches import PlainCache
 from ..anatomy.internals import has_torch_hooks
-from ..anatomy.probing import transformer_in
+from ..anatomy.probing import input_device, transformer_in
 from ..anatomy.variables import V
 from ..engine.shortcuts import Shortcuts, context_length
-from ..engine.speculation import Drafted, Speculation
+from ..engine.speculation import Choose, Drafted, Speculation
 from ..hooks.hook import Edit
 from ..hooks.scope import active_wiring
 from ..weights.offload import streamer_of
+from .generate_settings import Settings
+from .inputs import Sample
 
 _FEWEST_TOKENS = 8  # to be worth rounding the weights for
 _OTHER_LOOPS = (
@@ -36,22 +39,21 @@ _SHAPING = {
 class Drafter:
     model: nn.Module
     draft: nn.Module | None  # None: the model's own low-bit weights
-    setting: Callable[[str], Any]
+    settings: Settings
     tally: Drafted
 
     @classmethod
     def chosen(
-        cls, model: nn.Module, draft: Any, setting: Callable[[str], Any], prompts: int, captured: Sequence[str]
+        cls, model: nn.Module, draft: Any, settings: Settings, samples: Sequence[Sample], captured: Sequence[str]
     ) -> "Drafter | None":
         """`draft` is None (where it pays and nothing could tell), False, True (its own) or a model."""
         if not (draft is None or isinstance(draft, bool | nn.Module)):
             raise TypeError(f"`draft` is True, False or a model, such as wb.load({draft!r}).")
         bits = getattr(streamer_of(model), "draft_bits", 0)
-        pays = bits and prompts == 1 and not setting("do_sample") and (setting("max_new_tokens") or 0) >= _FEWEST_TOKENS
-        if draft is False or (draft is None and not pays):
+        if draft is False or (draft is None and not (bits and _suits_a_default(model, settings, samples))):
             return None
         other = draft if isinstance(draft, nn.Module) else None
-        fault = _fault(model, setting, captured) or (_fault_of(other, model) if other is not None else None)
+        fault = _fault(model, settings, captured) or (_fault_of(other, model) if other is not None else None)
         if other is None and not bits:
             fault = "it has no low-bit copy, which only an offloaded model on a CPU keeps, if its budget has room"
         elif other is None and torch.is_autocast_enabled("cpu"):
@@ -59,48 +61,69 @@ class Drafter:
         if fault and draft is not None:
             raise ValueError(f"This generation cannot use a draft: {fault}.")
         by = f"its own {bits}-bit weights" if other is None else str(transformer_in(other).name_or_path)
-        return None if fault else cls(model, other, setting, Drafted(by or type(other).__name__))
+        return None if fault else cls(model, other, settings, Drafted(by or type(other).__name__))
 
-    @contextmanager
-    def running(self, prompt: Sequence[int], ends: Sequence[int], reads_last: bool) -> Iterator[None]:
-        total = len(prompt) + new if (new := self.setting("max_new_tokens")) else self.setting("max_length")
+    def running(self, prompt: Sequence[int], reads_last: bool) -> AbstractContextManager[Speculation]:
+        total = len(prompt) + self.settings.new_tokens(len(prompt))
         limits = [total - (not reads_last), Shortcuts(self.model, anatomy_of(self.model)).longest_packed]
         limits += [] if self.draft is None else [context_length(self.draft) or total]
-        with Speculation(self.model, self.draft, self._choice(), ends, self.tally).running(prompt, min(limits)):
-            yield
+        speculation = Speculation(self.model, self.draft, self._choice, self.settings.ends.tolist(), self.tally)
+        return speculation.running(prompt, min(limits))
 
-    def _choice(self) -> Callable[[Tensor, Tensor], Tensor]:
+    def _choice(self) -> Choose:
         """The loop's usual ways to pick a token. Any other only makes the guesses worse."""
-        samples = self.setting("do_sample")
-        given = {name: self.setting(name) for name in _SHAPING if samples or name == "repetition_penalty"}
+        samples = self.settings["do_sample"]
+        given = {name: self.settings[name] for name in _SHAPING if samples or name == "repetition_penalty"}
         if samples and given["top_k"] is None:
             given["top_k"] = 50  # transformers' default
         active = {name: value for name, value in given.items() if value and (value != 1 or name == "top_k")}
         shape = transformers.LogitsProcessorList(_SHAPING[name](value) for name, value in active.items())
+        # The draft draws the random numbers that the loop is about to, so that it mostly samples the same tokens.
+        generator = _copy_of_generator(input_device(self.model)) if samples else None
 
         def choose(tokens: Any, logits: Any) -> Tensor:
             scores = shape(tokens, logits)
-            return torch.multinomial(scores.softmax(-1), 1) if samples else scores.argmax(-1)
+            return torch.multinomial(scores.softmax(-1), 1, generator=generator) if samples else scores.argmax(-1)
 
         return choose
 
 
-def _fault(model: nn.Module, setting: Callable[[str], Any], captured: Sequence[str]) -> str | None:
-    if has_torch_hooks(model) or not all(isinstance(hook, Edit) for _, hook in active_wiring(model).hooks()):
+def _copy_of_generator(device: torch.device) -> torch.Generator:
+    """Of the global one, which other threads draw from too, and so must never be set back."""
+    state = torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    return torch.Generator(device).set_state(state)
+
+
+def _suits_a_default(model: nn.Module, settings: Settings, samples: Sequence[Sample]) -> bool:
+    is_long = len(samples) == 1 and settings.new_tokens(len(samples[0].ids)) >= _FEWEST_TOKENS
+    # A pass over several tokens rounds differently. In 16 bits the best logits often tie, so the text would change.
+    is_precise = all(weight.dtype in (torch.float32, torch.float64) for weight in model.parameters())
+    return is_long and is_precise and not settings["do_sample"]
+
+
+def _fault(model: nn.Module, settings: Settings, captured: Sequence[str]) -> str | None:
+    hooks = [hook for _, hook in active_wiring(model).hooks()]
+    if has_torch_hooks(model) or not all(isinstance(hook, Edit) for hook in hooks):
         return "a function of your own is hooked in, and would see guessed tokens; steer and ablate are fine"
+    if any(hook.variable == V.POST_MASK_ATTN_WEIGHTS for hook in hooks):
+        return "an edit of post_mask_attn_weights lifts the causal mask, so tokens would see the guesses after them"
     if V.PRE_MASK_ATTN_WEIGHTS in captured:
         return "pre_mask_attn_weights would hold the scores of guessed tokens"
-    if max(setting("num_beams") or 1, setting("num_return_sequences") or 1) > 1 or setting("use_cache") is False:
+    if max(settings["num_beams"] or 1, settings["num_return_sequences"] or 1) > 1 or settings["use_cache"] is False:
         return "it needs a KV cache, and one sequence for each prompt"
-    if other := next((name for name in _OTHER_LOOPS.split() if setting(name)), None):
+    if settings.cache is not None and PlainCache.of(settings.cache) is None:
+        return f"the {type(settings.cache).__name__} that was passed cannot be taken back; pass a plain DynamicCache"
+    if other := next(filter(settings.uses, _OTHER_LOOPS.split()), None):
         return f"it does not go with {other}"
     return Shortcuts(model, anatomy_of(model)).fault("speculation")
 
 
 def _fault_of(draft: nn.Module, model: nn.Module) -> str | None:
     own, other = (getattr(each, "tokenizer", None) for each in (model, draft))
-    if draft is model:
+    if transformer_in(draft) is transformer_in(model):
         return "the draft is the model itself; for its low-bit copy, pass draft=True"
+    if not hasattr(transformer_in(draft), "generate"):
+        return f"the draft is a {type(draft).__name__}, which has no language-model head; pass a causal language model"
     if own is not None and other is not None and own.get_vocab() != other.get_vocab():
         return "the draft has another vocabulary"
     fault = Shortcuts(draft, anatomy_of(draft)).fault("speculation")

@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,26 +11,24 @@ import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
-from transformers import StoppingCriteria, StoppingCriteriaList, StopStringCriteria
+from transformers import StoppingCriteria, StoppingCriteriaList
 
 from .. import store
 from ..anatomy import anatomy_of
-from ..anatomy.attention import cache_among
 from ..anatomy.probing import evaluating, forked_random_state, input_device
 from ..engine.kernels import faster_products
-from ..engine.shortcuts import Shortcuts, context_length
+from ..engine.shortcuts import Shortcuts
 from ..engine.speculation import Drafted
 from ..hooks.hook import Indices
 from ..hooks.scope import Hooks, active_wiring, for_this_call
 from ..hooks.state import changed_state
 from ..hooks.tokens import History
 from .drafting import Drafter
+from .generate_settings import Settings
 from .inputs import Prompts, Sample
 from .layout import Layout
 from .origin import as_attrs, origin
 from .recording import Recorder
-
-_NEW_TOKENS = 20  # transformers' own default
 
 
 @dataclass(frozen=True)
@@ -90,16 +88,17 @@ def generate(
     is a `Run` to save the result in, as "generation". Other keywords (`do_sample`, `num_beams`, `streamer`, ...) are
     those of transformers' `generate`.
 
-    `draft` guesses tokens ahead for the model to check in one pass, which leaves the result as it is: a small model, or
-    True for an offloaded model's own low-bit copy. That is used by itself for one greedy prompt, unless it is False.
+    `draft` guesses tokens ahead for the model to check in one pass, with the same result but for float ties:
+    a small model, or True for an offloaded model's own low-bit copy. That is used by itself for one greedy prompt in
+    float32 or float64, unless it is False. A draft takes prompts one at a time, so a seed samples as with batch_size=1.
     """
     if to is not None and not hasattr(to, "save"):
         raise TypeError(f"generate writes into a wb.Run, not into a {type(to).__name__}.")
     samples = list(Prompts(model, prompts, column=column))
     nothing_captured = capture is None or (isinstance(capture, list | tuple) and not capture)
     layout = None if nothing_captured or capture is None else Layout(model, capture, layers)
-    settings = _Settings(model, options)
-    settings.check(samples, batch_size, is_captured=layout is not None)
+    settings = Settings(model, options)
+    settings.check(samples, batch_size, layout)
     shortcuts = Shortcuts(model, anatomy_of(model))
 
     results: list[tuple[Sample, np.ndarray]] = []
@@ -114,11 +113,11 @@ def generate(
         if seed is not None:
             stack.enter_context(forked_random_state(model))
             torch.manual_seed(seed)
-        drafter = Drafter.chosen(model, draft, settings.__getitem__, len(samples), layout.variables if layout else ())
+        drafter = Drafter.chosen(model, draft, settings, samples, layout.variables if layout else ())
         first_token, started = None, time.perf_counter()
         for batch in _batches(shortcuts, settings, samples, batch_size if drafter is None else 1):
             recorder = None if layout is None else Recorder(model, layout, speculates=drafter is not None)
-            watch = _Watch(settings.stopping_criteria())
+            watch = _Watch(settings.stopping_criteria(), recorder)
             found, piece = _generate_batch(model, batch, settings, watch, recorder, drafter, len(results))
             results, first_token = results + found, first_token or watch.first_call
             pieces += [] if piece is None else [piece]
@@ -139,82 +138,25 @@ def generate(
     return generation
 
 
-class _Settings:
-    """The options of one call, over the model's own generation config."""
-
-    def __init__(self, model: Any, options: dict[str, Any]) -> None:
-        if not hasattr(model, "generate"):
-            raise TypeError(f"A {type(model).__name__} cannot generate text. Load a causal language model.")
-        self.model, self.options = model, options
-        if "attention_mask" in options:
-            raise TypeError("Pass the mask with its ids, as the prompts: {'input_ids': ids, 'attention_mask': mask}.")
-        self.criteria = list(options.pop("stopping_criteria", None) or ())
-        self.stop_strings = self["stop_strings"]
-        self.tokenizer: Any = options.pop("tokenizer", None) or getattr(model, "tokenizer", None)
-        options["stop_strings"] = None
-        if self.given("max_length") is None:
-            options["max_new_tokens"] = next(n for n in (self["max_new_tokens"], _NEW_TOKENS) if n is not None)
-        self.ends = np.atleast_1d([] if self["eos_token_id"] is None else self["eos_token_id"])
-        if self["pad_token_id"] is None:
-            options["pad_token_id"] = int(self.ends[0]) if len(self.ends) else 0
-
-    def given(self, name: str) -> Any:
-        return self.options.get(name, getattr(self.options.get("generation_config"), name, None))
-
-    def __getitem__(self, name: str) -> Any:
-        is_given = name in self.options or self.given(name) is not None
-        return self.given(name) if is_given else getattr(self.model.generation_config, name, None)
-
-    def stopping_criteria(self) -> list[Any]:
-        return [*self.criteria, *([StopStringCriteria(self.tokenizer, self.stop_strings)] if self.stop_strings else [])]
-
-    @property
-    def counts_padding(self) -> bool:
-        """Whether an option would take padding for tokens, and so make a text depend on the other prompts."""
-        return bool(self.given("max_length") or self["min_length"] or self["no_repeat_ngram_size"])
-
-    def refuse(self, name: str, reason: str) -> None:
-        if self[name] and (name, self[name]) != ("guidance_scale", 1):
-            raise ValueError(f"{name} does not go with hooks or capture: {reason}.")
-
-    def check(self, samples: Sequence[Sample], batch_size: int, is_captured: bool) -> None:
-        if self["token_healing"]:
-            raise ValueError(
-                "token_healing changes the prompt, so the new tokens cannot be told from it. Use model.generate."
-            )
-        if is_captured and cache_among((), self.options) is not None:
-            raise ValueError("Capture covers the whole prompt, so it cannot start from a cache. Leave the cache out.")
-        if batch_size < 1:
-            raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
-        if self.options.get("streamer") is not None and len(samples) > 1:
-            raise ValueError(f"A streamer follows one prompt, and there are {len(samples)}. Generate them one by one.")
-        context, longest = context_length(self.model), max(samples, key=lambda sample: len(sample.ids))
-        new = self["max_new_tokens"] or (self.given("max_length") or 0) - len(longest.ids)
-        if context is not None and len(longest.ids) + new > context:
-            raise ValueError(
-                f"Prompt {longest.number} has {len(longest.ids)} tokens, and {new} more would pass the model's context "
-                f"of {context}. Shorten it, or ask for max_new_tokens={context - len(longest.ids)} at most."
-            )
-
-
 class _Watch(StoppingCriteria):
     """Runs the user's stopping criteria, and notes where they ended each row: what follows there is padding."""
 
-    def __init__(self, criteria: list[Any]) -> None:
-        self.criteria = StoppingCriteriaList(criteria)
+    def __init__(self, criteria: list[Any], recorder: Recorder | None) -> None:
+        self.criteria, self._recorder = StoppingCriteriaList(criteria), recorder
         self.first_call: float | None = None
         self.ends: dict[int, int] = {}
 
     def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
         self.first_call = self.first_call or time.perf_counter()
-        done = self.criteria(input_ids, scores, **kwargs)
+        with nullcontext() if self._recorder is None else self._recorder.paused():
+            done = self.criteria(input_ids, scores, **kwargs)
         if self.criteria:
             self.ends = dict.fromkeys(done.nonzero()[:, 0].tolist(), input_ids.shape[1]) | self.ends
         return done
 
 
 def _batches(
-    shortcuts: Shortcuts, settings: _Settings, samples: Sequence[Sample], size: int
+    shortcuts: Shortcuts, settings: Settings, samples: Sequence[Sample], size: int
 ) -> Iterator[Sequence[Sample]]:
     lengths = {len(sample.ids) for sample in samples}
     pads = len(lengths) == 1 or size == 1 or (not settings.counts_padding and shortcuts.allows("left_padding"))
@@ -226,7 +168,7 @@ def _batches(
 def _generate_batch(
     model: Any,
     batch: Sequence[Sample],
-    settings: _Settings,
+    settings: Settings,
     watch: _Watch,
     recorder: Recorder | None,
     drafter: Drafter | None,
@@ -241,15 +183,17 @@ def _generate_batch(
     mask = torch.tensor([[0] * (width - len(sample.ids)) + [1] * len(sample.ids) for sample in batch], device=device)
     with ExitStack() as stack:
         stack.enter_context(changed_state(history=History(mask.bool(), [sample.number for sample in batch])))
-        if drafter is not None:
-            stack.enter_context(drafter.running(ids[0].tolist(), settings.ends.tolist(), recorder is not None))
-        if recorder is not None:
-            stack.enter_context(recorder.recording())
+        speculation = drafter and stack.enter_context(drafter.running(ids[0].tolist(), recorder is not None))
         options = settings.options | {
             "return_dict_in_generate": True,
             "stopping_criteria": StoppingCriteriaList([watch]),
         }
+        if recorder is not None:
+            stack.enter_context(recorder.recording())
+            options["logits_processor"] = recorder.paused_for(options.get("logits_processor") or ())
         output = model.generate(input_ids=ids, attention_mask=mask, **options)
+        if speculation is not None:
+            speculation.stop_guessing()
         beams: Tensor | None = output.get("beam_indices")
         sequences = output.sequences.cpu().numpy()
         repeats = len(sequences) // len(batch)

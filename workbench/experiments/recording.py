@@ -1,9 +1,10 @@
 """Capture during generation: keep what each step computes, then follow each returned sequence back."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,7 @@ class Recorder:
         self.model, self.layout, self._speculates = model, layout, speculates
         self.steps: list[_Step] = []
         self._last_call: dict[str, Any] = {}
+        self._is_paused = False
         # A token's loss needs the next token, which is not known yet: it is worked out from the logits afterwards.
         self._points = list(dict.fromkeys(_LOGITS if point == LOSS else point for point in layout.sites))
 
@@ -62,13 +64,31 @@ class Recorder:
         ):
             yield
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For the user's code between two steps. If it runs the model, that is no step of this generation."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
+    def paused_for(self, processors: Iterable[Any]) -> LogitsProcessorList:
+        """The same for logits processors. They stay unwrapped, since transformers tells them apart by type."""
+
+        def switch(is_paused: bool, _: Tensor, scores: Tensor) -> Tensor:
+            self._is_paused = is_paused
+            return scores
+
+        return LogitsProcessorList([partial(switch, True), *processors, partial(switch, False)])
+
     def _note_call(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if state.get().history is self._history:  # another thread may be generating too
+        if state.get().history is self._history and not self._is_paused:  # another thread may be generating too
             self._last_call = kwargs
         return forward(*args, **kwargs)
 
     def _keep(self, x: Tensor, ctx: HookContext) -> None:
-        if drafting.get():
+        if drafting.get() or self._is_paused:
             return
         tokens = ctx.tokens
         if not self.steps or self.steps[-1].tokens is not tokens:
