@@ -97,6 +97,14 @@ def test_activations_that_cannot_fit_are_refused_with_their_size(llama, monkeypa
         wb.generate(tiny_model("mamba"), [5], capture="post_mlp", max_new_tokens=10**9)
 
 
+def test_the_result_of_an_approximate_model_says_so(llama, monkeypatch):
+    exact = wb.generate(llama, PROMPTS, max_new_tokens=2)
+    assert (exact.approximate, exact.to_xarray().attrs) == (None, {})
+    monkeypatch.setattr("workbench.experiments.generate.approximation", lambda _: {"approximate": "rounded"})
+    out = wb.generate(llama, PROMPTS, max_new_tokens=2)
+    assert (out.approximate, out.to_xarray().attrs) == ("rounded", {"approximate": "rounded"})
+
+
 def test_a_seed_repeats_a_sample_and_leaves_the_random_state(llama):
     state = torch.get_rng_state()
     first, again, other = (wb.generate(llama, PROMPTS, do_sample=True, seed=seed).token_ids for seed in (1, 1, 2))

@@ -27,7 +27,7 @@ from .drafting import Drafter
 from .generate_settings import Settings
 from .inputs import Prompts, Sample
 from .layout import Layout
-from .origin import as_attrs, origin
+from .origin import approximation, as_attrs, origin
 from .recording import Recorder
 
 
@@ -54,16 +54,18 @@ class Generation:
     activations: xr.Dataset | None
     timing: Timing
     prompts: list[str]
+    approximate: str | None = None  # how the model was approximated, if it was not run exactly
 
     def to_xarray(self) -> xr.Dataset:
         """The activations, with each sequence's prompt, text and new tokens (padded with -1) along `sequence`."""
         longest = max(map(len, self.token_ids))
         ids = np.array([ids + [-1] * (longest - len(ids)) for ids in self.token_ids], np.int64)
-        return (xr.Dataset() if self.activations is None else self.activations).assign(
+        dataset = (xr.Dataset() if self.activations is None else self.activations).assign(
             prompt_text=store.label_variable("sequence", np.array(self.prompts, object)),
             text=store.label_variable("sequence", np.array(self.texts, object)),
             new_token_id=(("sequence", "new_token"), ids),
         )
+        return dataset.assign_attrs(approximate=self.approximate) if self.approximate else dataset
 
 
 def generate(
@@ -132,7 +134,9 @@ def generate(
     tokenizer, nothing = getattr(model, "tokenizer", None), np.empty(0, np.int64)
     texts = [_continuation(tokenizer, sample.ids, new) for sample, new in results]
     read = [_continuation(tokenizer, nothing, sample.ids) for sample, _ in results]
-    generation = Generation(texts, [new.tolist() for _, new in results], activations, timing, read)
+    generation = Generation(
+        texts, [new.tolist() for _, new in results], activations, timing, read, **approximation(model)
+    )
     if to is not None:
         to.save("generation", generation)
     return generation
@@ -183,14 +187,14 @@ def _generate_batch(
     mask = torch.tensor([[0] * (width - len(sample.ids)) + [1] * len(sample.ids) for sample in batch], device=device)
     with ExitStack() as stack:
         stack.enter_context(changed_state(history=History(mask.bool(), [sample.number for sample in batch])))
-        speculation = drafter and stack.enter_context(drafter.running(ids[0].tolist(), recorder is not None))
+        speculation = stack.enter_context(drafter.running(ids[0].tolist(), recorder is not None)) if drafter else None
         options = settings.options | {
             "return_dict_in_generate": True,
             "stopping_criteria": StoppingCriteriaList([watch]),
         }
         if recorder is not None:
             stack.enter_context(recorder.recording())
-            options["logits_processor"] = recorder.paused_for(options.get("logits_processor") or ())
+            options["logits_processor"] = recorder.paused_for(settings.options.get("logits_processor") or ())
         output = model.generate(input_ids=ids, attention_mask=mask, **options)
         if speculation is not None:
             speculation.stop_guessing()
