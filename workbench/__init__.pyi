@@ -11,6 +11,8 @@ from .experiments.metrics import kl_divergence as kl_divergence
 from .experiments.metrics import log_prob as log_prob
 from .experiments.metrics import logit as logit
 from .experiments.metrics import logit_diff as logit_diff
+from .experiments.neurons import evaluate_predictor as evaluate_predictor
+from .experiments.neurons import fit_predictor as fit_predictor
 from .experiments.patch import patch as patch
 from .experiments.patch import path_patch as path_patch
 from .experiments.probe import probe as probe
@@ -25,6 +27,7 @@ from .hooks.state import isolated as isolated
 from .loading import HookedOPTForCausalLM as HookedOPTForCausalLM
 from .loading import load as load
 from .loading import offload as offload
+from .prompts.reading import read_prompts as read_prompts
 from .runs.listing import find_runs as find_runs
 from .runs.listing import histories as histories
 from .runs.listing import list_runs as list_runs
@@ -35,3 +38,4 @@ from .store import list_stores as list_stores
 from .store import open_store as open_store
 from .store import shuffled_batches as shuffled_batches
 from .views import visualizer as visualizer
+from .weights.predictor import ActiveNeurons as ActiveNeurons

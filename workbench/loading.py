@@ -1,6 +1,7 @@
 """Load a Hugging Face model, ready for hooks. What comes back is the model itself."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ from torch import nn
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils import cached_file
 
+from .anatomy.probing import transformer_in
 from .hooks.scope import accept_pctx
 from .progress import Progress
 from .weights.offload import compute_device, place_weights
+from .weights.predictor import ActiveNeurons
 from .weights.skeleton import skeleton
 
 # The keywords of `from_pretrained` that say where files come from, and so hold for the config and tokenizer too.
@@ -36,6 +39,7 @@ def load(
     device: torch.device | str | None = None,
     memory: int | str | None = None,
     draft: bool = True,
+    neurons: ActiveNeurons | None = None,
     progress: Progress = True,
     **options: Any,
 ) -> Any:
@@ -50,6 +54,8 @@ def load(
     """
     dtype = dtype or options.pop("torch_dtype", None)
     source = {"trust_remote_code": False} | {name: options.pop(name) for name in _SOURCE_OPTIONS if name in options}
+    if memory is None and neurons is not None:
+        memory = "auto"
     if memory is not None:
         if "device_map" in options:
             raise TypeError("memory= and device_map= are two ways to place weights. Pass one of them.")
@@ -69,10 +75,15 @@ def load(
         loaded = _from_pretrained(name, dtype, device, source, options, unread=memory is not None)
         if tokenizer is None:
             tokenizer = _own_tokenizer(name, source)
+        loaded.loaded_by = _loading_again(loaded, name, source, options)
     if memory is not None:
-        place_weights(loaded, memory, compute_device(device), draft, progress)
+        place_weights(loaded, memory, compute_device(device), draft, neurons, progress)
     elif device is not None:
         loaded.to(device)
+    if hasattr(root := transformer_in(loaded), "loaded_by"):
+        budget = {} if memory is None else {"memory": memory, "draft": draft, "neurons": neurons}
+        given = {name: value for name, value in (("dtype", dtype), ("device", device)) if value is not None}
+        root.loaded_by = partial(root.loaded_by, **budget, **given)
     loaded.tokenizer = tokenizer
     accept_pctx(loaded)
     return loaded
@@ -84,6 +95,7 @@ def offload(
     *,
     device: torch.device | str | None = None,
     draft: bool = True,
+    neurons: ActiveNeurons | None = None,
     progress: Progress = True,
 ) -> Any:
     """Cap the weights that a model holds on the compute device, and stream the rest as it runs. Returns the model.
@@ -94,16 +106,32 @@ def offload(
     one, with the other weights in host memory. On a CPU they are read from the model's checkpoint, or, where they have
     been edited since, from a temporary copy. `model.offloading` shows the plan, and what has been moved. Where
     there is room, a low-bit copy for `generate` to guess ahead with takes part of the budget, unless `draft` is false.
+    With `neurons`, MLPs read only their active neurons, which is approximate: see `ActiveNeurons`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"offload takes a loaded model. For a name or a folder, use wb.load({model!r}, memory=...).")
-    return load(model, device=device, memory="auto" if memory is None else memory, draft=draft, progress=progress)
+    return load(
+        model,
+        device=device,
+        memory="auto" if memory is None else memory,
+        draft=draft,
+        neurons=neurons,
+        progress=progress,
+    )
 
 
 class HookedOPTForCausalLM:
     """`load`, under the name that users of the `precompute` package know."""
 
     from_pretrained = staticmethod(load)
+
+
+def _loading_again(model: nn.Module, name: str, source: dict[str, Any], options: dict[str, Any]) -> partial[Any]:
+    """The call with which another process gets the same model. It holds no token: that process has its own login."""
+    where = {key: value for key, value in source.items() if key not in ("token", "force_download")}
+    if Path(name).is_dir():
+        return partial(load, str(Path(name).absolute()), progress=False, **where, **options)
+    return partial(load, name, progress=False, **where | {"revision": model.revision}, **options)
 
 
 def _from_pretrained(

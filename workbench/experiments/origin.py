@@ -14,14 +14,26 @@ from ..weights.streamed import Streamed
 from .layout import Layout
 
 
-def origin(model: nn.Module, layout: Layout, **settings: Any) -> dict[str, Any]:
-    transformer = transformer_in(model)
-    weight = next(model.parameters(), None)
-    hooks = dict.fromkeys(hook for _, hook in active_wiring(model).hooks())
+def approximation(model: nn.Module) -> dict[str, str]:
+    """The attribute that marks every result of a model that is not run exactly."""
+    found = getattr(vars(transformer_in(model)).get("offloading"), "approximate", None)
+    return {"approximate": found} if found else {}
+
+
+def origin_of_model(model: nn.Module) -> dict[str, Any]:
+    transformer, weight = transformer_in(model), next(model.parameters(), None)
     return {
         "model": getattr(transformer, "name_or_path", "") or type(transformer).__name__,
         "revision": getattr(transformer, "revision", ""),
         "model_dtype": "" if weight is None else str(weight.dtype).removeprefix("torch."),
+        **approximation(model),
+    }
+
+
+def origin(model: nn.Module, layout: Layout, **settings: Any) -> dict[str, Any]:
+    hooks = dict.fromkeys(hook for _, hook in active_wiring(model).hooks())
+    return {
+        **origin_of_model(model),
         "variables": list(map(str, layout.variables)),
         "layers": layout.layers,
         "hooks": [hook.fingerprint() for hook in hooks],

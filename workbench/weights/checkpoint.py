@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -81,15 +82,19 @@ class Stored:
         return Stored(self.file, self.offset + start * self.meta[0].nbytes, self.meta[start:stop])
 
     def rows(self, indices: np.ndarray) -> Tensor:
-        """Just these entries of the first axis."""
-        size = self.meta[0].nbytes
-        raw, offsets = np.empty((len(indices), size), np.uint8), (self.offset + indices * size).tolist()
+        """Just these entries of the first axis. Neighbours are read together."""
+        size, firsts = self.meta[0].nbytes, np.flatnonzero(np.diff(indices, prepend=-2) != 1)
+        raw, offsets = np.empty(len(indices) * size, np.uint8), (self.offset + indices[firsts] * size).tolist()
+        bounds = [*(firsts * size).tolist(), len(raw)]
+        runs = [(raw[start:stop], offset) for (start, stop), offset in zip(pairwise(bounds), offsets, strict=True)]
         with self.file.opened() as descriptor:
-            for offset in offsets if hasattr(os, "posix_fadvise") else ():
-                os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)  # the disk works on all at once
-            for row, offset in zip(raw, offsets, strict=True):
-                read_into(descriptor, row, offset)
-        return as_tensor(raw.ravel(), self.meta.new_empty(len(indices), *self.meta.shape[1:]))
+            if hasattr(os, "posix_fadvise"):  # the disk works on all at once, and on nothing else
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+                for run, offset in runs:
+                    os.posix_fadvise(descriptor, offset, len(run), os.POSIX_FADV_WILLNEED)
+            for run, offset in runs:
+                read_into(descriptor, run, offset)
+        return as_tensor(raw, self.meta.new_empty(len(indices), *self.meta.shape[1:]))
 
 
 def read_into(descriptor: int, buffer: np.ndarray, offset: int, needed: int | None = None) -> None:

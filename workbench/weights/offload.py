@@ -1,21 +1,15 @@
 """Give a model a memory budget: keep what fits on the compute device, and stream the rest."""
 
-import shutil
-import tempfile
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 from dask.utils import parse_bytes
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import Conv1D, DynamicCache, PreTrainedModel
 
@@ -24,15 +18,17 @@ from ..anatomy.caches import PlainCache
 from ..anatomy.overrides import keep_wrapped
 from ..anatomy.probing import transformer_in
 from ..progress import Progress, reporting
-from .checkpoint import tensors_of
 from .drafts import draft_size
+from .neurons import SparseMlps
 from .plan import Candidate, Plan, make_plan, with_draft
+from .predictor import ActiveNeurons
 from .recipes import Deferred, Recipe
 from .report import Offloading
 from .skeleton import Unread, skeleton
 from .slots import size_in_slot
+from .spill import spill
 from .streamed import Streamed
-from .streamer import ALIGNMENT, Streamer, Weight, whole
+from .streamer import ALIGNMENT, PIECE, Streamer, Weight, whole
 
 _SHARE_OF_FREE = 0.7  # the rest is for activations and the KV cache
 
@@ -54,7 +50,14 @@ def streamer_of(model: nn.Module) -> Streamer | None:
     return found.streamer if isinstance(found, Offloading) and found.streamer.weights else None
 
 
-def place_weights(model: nn.Module, memory: int | str, device: torch.device, draft: bool, progress: Progress) -> None:
+def place_weights(
+    model: nn.Module,
+    memory: int | str,
+    device: torch.device,
+    draft: bool,
+    neurons: ActiveNeurons | None,
+    progress: Progress,
+) -> None:
     """Nothing of the model is changed until the budget is known to do."""
     require_eager(model)
     owners: dict[Tensor, Owners] = defaultdict(list)
@@ -71,19 +74,29 @@ def place_weights(model: nn.Module, memory: int | str, device: torch.device, dra
         parameter for parameter in names if parameter.ndim > 1 and parameter.is_floating_point() and parameter.numel()
     ]
     fixed = sum(x.nbytes for x in (*names.keys() - set(matrices), *model.buffers()))
+    sparse = None if neurons is None else SparseMlps.of(model, neurons, device)
+    by_neuron = set() if sparse is None else {m.weight for _, modules in sparse.projections(model) for m in modules}
+    if sparse is not None:  # a piece of rows is held as read, as widened and as gathered
+        fixed += sparse.nbytes + 3 * min(PIECE, max(matrix.nbytes for matrix in by_neuron))
     budget = _budget(
         memory, device, held=sum(p.nbytes for p in names if p.device == device and not isinstance(p, Deferred))
     )
 
     weights = [_weight(names[parameter], parameter, owners[parameter]) for parameter in matrices]
-    if device.type == "cpu" and fixed + sum(parameter.nbytes for parameter in matrices) > budget:
+    if device.type == "cpu" and (by_neuron or fixed + sum(parameter.nbytes for parameter in matrices) > budget):
         _find_in_checkpoint(model, matrices, weights)
     for weight, parameter in zip(weights, matrices, strict=True):
         weight.is_routed = _holds_experts(parameter, owners[parameter]) and weight.split() is not None
-    candidates = [_candidate(weight, device) for weight in weights]
-    trained = {i for i, parameter in enumerate(matrices) if parameter.requires_grad}
+    candidates = [
+        replace(_candidate(weight, device), is_sparse=parameter in by_neuron)
+        for weight, parameter in zip(weights, matrices, strict=True)
+    ]
+    trained = {i for i, parameter in enumerate(matrices) if parameter.requires_grad and parameter not in by_neuron}
     plan = _plan(candidates, fixed, budget, trained)
-    if draft and device.type == "cpu" and _can_draft(model, [owners[parameter] for parameter in matrices]):
+    if sparse is not None:
+        sparse.prepare(model, dict(zip(matrices, weights, strict=True)), device)
+        by_neuron.clear()  # or they would outlive their replacement
+    elif draft and device.type == "cpu" and _can_draft(model, [owners[parameter] for parameter in matrices]):
         plan = with_draft(
             plan,
             candidates,
@@ -91,7 +104,7 @@ def place_weights(model: nn.Module, memory: int | str, device: torch.device, dra
             lambda reserved: _plan(candidates, fixed + reserved, budget, trained),
         )
     streamed = [weight for index, weight in enumerate(weights) if index not in plan.resident]
-    _spill([weight for weight in streamed if isinstance(weight.sources[0], Tensor)], device)
+    spill([weight for weight in streamed if isinstance(weight.sources[0], Tensor)], device)
     streamer = Streamer(streamed, plan, device)
 
     kept = sum(candidates[index].size for index in plan.resident)
@@ -112,8 +125,17 @@ def place_weights(model: nn.Module, memory: int | str, device: torch.device, dra
         for key, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, key, buffer.to(device, copy=bool(streamed)))
     transformer_in(model).offloading = Offloading(
-        streamer, budget, fixed + kept, plan.buffers, plan.draft_size, [weight.name for weight in weights], candidates
+        streamer,
+        budget,
+        fixed + kept,
+        plan.buffers,
+        plan.draft_size,
+        [weight.name for weight in weights],
+        candidates,
+        sparse,
     )
+    if sparse is not None:
+        sparse.wrap(model)
     _wrap_calls(model)
 
 
@@ -133,6 +155,7 @@ def _can_draft(model: nn.Module, owners: list[Owners]) -> bool:
     if not (isinstance(root, PreTrainedModel) and root.can_generate() and not root.config.is_encoder_decoder):
         return False
     is_plain = all(issubclass(kind, nn.Linear | nn.Embedding | Conv1D) for kind in kinds)
+    is_plain &= root.generation_config.use_cache is not False
     return is_plain and PlainCache.of(DynamicCache(config=root.config)) is not None
 
 
@@ -175,13 +198,11 @@ def _candidate(weight: Weight, device: torch.device) -> Candidate:
     size = weight.recipe.meta.nbytes
     if weight.is_routed:
         experts = [_candidate(expert, device) for expert in weight.split() or ()]
-        return Candidate(size, max(e.slot for e in experts), max(e.work for e in experts), is_routed=True)
-    # Where a weight that is still in memory will lie in its file is not known yet, so allow for the worst.
-    will_spill = device.type == "cpu" and isinstance(weight.sources[0], Tensor)
-    slot = size_in_slot(weight.sources) + will_spill * 4096
-    return Candidate(
-        size, slot, 0 if weight.is_used_as_stored(device) and not will_spill else size + ALIGNMENT, weight.is_lookup
-    )
+        # One that is still in memory may come to straddle a page of its file.
+        slot = max(e.slot for e in experts) + 4096 * (device.type == "cpu" and isinstance(weight.sources[0], Tensor))
+        return Candidate(size, slot, max(e.work for e in experts), is_routed=True)
+    slot = size_in_slot(weight.sources)
+    return Candidate(size, slot, 0 if weight.is_used_as_stored(device) else size + ALIGNMENT, weight.is_lookup)
 
 
 def _find_in_checkpoint(model: nn.Module, parameters: list[Tensor], weights: list[Weight]) -> None:
@@ -212,28 +233,6 @@ def _find_in_checkpoint(model: nn.Module, parameters: list[Tensor], weights: lis
                 weight.alignment,
                 weight.is_lookup and original.recipe.cast_source() is not None,
             )
-
-
-def _spill(weights: list[Weight], device: torch.device) -> None:
-    """Move weights that are in no checkpoint one tier down: to host memory from a GPU, else to a temporary folder."""
-    folder = _TemporaryFolder() if weights and device.type == "cpu" else None
-    for index, weight in enumerate(weights):
-        source = weight.recipe.source.cpu().contiguous()
-        raw = source.reshape(-1).view(torch.uint8).numpy()
-        weight.checksum = raw[: len(raw) // 8 * 8].view(np.uint64).sum().tobytes()
-        if folder is not None:
-            save_file({"weight": source}, path := Path(folder.path, f"{index}.safetensors"))
-            source = tensors_of(path)["weight"]
-            source.file.keeps = folder
-        weight.recipe, weight.sources = Recipe(weight.recipe.meta, source), [source]
-
-
-class _TemporaryFolder:
-    """Deleted when no weight is read from it any more."""
-
-    def __init__(self) -> None:
-        self.path = tempfile.mkdtemp(prefix="workbench-weights-")
-        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
 
 
 def _replace(parameter: Tensor, owners: Owners, values: Tensor) -> None:

@@ -1,11 +1,13 @@
 """Which weights stay on the compute device, and how much of the budget goes to moving the others."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 _MOST_SLOTS = 4  # one in use, and enough reads in flight to keep a disk busy
+_SLACK = 64  # to align a cache in
 _WORTH_A_DRAFT = 0.4  # the share of the weights that would be streamed
 
 
@@ -18,6 +20,11 @@ class Candidate:
     work: int  # to put it together, if it is not used as stored
     is_lookup: bool = False  # only ever read by the row, which needs no buffer
     is_routed: bool = False  # a stack of experts, of which a token needs few; `slot` and `work` are for one
+    is_sparse: bool = False  # read by its active neurons, so it never stays whole
+
+    @property
+    def is_cached(self) -> bool:
+        return self.is_routed or self.is_sparse
 
 
 @dataclass(frozen=True)
@@ -26,7 +33,7 @@ class Plan:
     slots: int = 0
     slot_size: int = 0
     work_size: int = 0
-    cache_size: int = 0  # for the experts that are routed to most
+    cache_size: int = 0  # for the experts or neurons that are chosen most
     draft_bits: int = 0  # of the low-bit copy of the streamed matrices, if there is one
     draft_size: int = 0
 
@@ -38,7 +45,8 @@ class Plan:
 def make_plan(candidates: Sequence[Candidate], fixed: int, budget: int) -> Plan:
     """`fixed` bytes always stay: vectors and buffers, which are too small to be worth a trip."""
     room, everything = budget - fixed, frozenset(range(len(candidates)))
-    if sum(candidate.size for candidate in candidates) <= room:
+    whole = math.inf if any(c.is_sparse for c in candidates) else sum(c.size for c in candidates)
+    if whole <= room:
         return Plan(everything)
 
     def smallest(resident: frozenset[int]) -> Plan:
@@ -53,13 +61,13 @@ def make_plan(candidates: Sequence[Candidate], fixed: int, budget: int) -> Plan:
     counts = Counter(c.size for c in candidates if not c.is_routed)
     usual = max((size for size, count in counts.items() if count > 2), default=0)
     largest = sorted(
-        (i for i, c in enumerate(candidates) if c.size > usual and not c.is_lookup and not c.is_routed),
+        (i for i, c in enumerate(candidates) if c.size > usual and not c.is_lookup and not c.is_cached),
         key=lambda i: -candidates[i].size,
     )
     options = [smallest(frozenset(largest[:count])) for count in range(len(largest) + 1)]
     fitting = [plan for plan in options if needs(plan) <= room]
     if not fitting:
-        least = fixed + min(*map(needs, options), sum(candidate.size for candidate in candidates))
+        least = fixed + min(*map(needs, options), whole)
         raise ValueError(
             f"A budget of {budget:,} bytes is too small for this model. The least that would do is memory={least} "
             f"({least / 1e6:,.1f} MB): its vectors and buffers, and room for its largest weight."
@@ -69,19 +77,20 @@ def make_plan(candidates: Sequence[Candidate], fixed: int, budget: int) -> Plan:
     room -= needs(plan) + (slots - 1) * plan.slot_size
 
     # Those that stay are spread evenly, so that the link never idles through a long run of them.
-    dense = frozenset(i for i in everything if not candidates[i].is_routed)  # every token needs these, so they go first
+    dense = frozenset(i for i in everything if not candidates[i].is_cached)  # every token needs these, so they go first
     rest = [i for i in sorted(dense - plan.resident) if not candidates[i].is_lookup]
     share, credit, resident = room / max(1, sum(candidates[i].size for i in rest)), 0.0, set(plan.resident)
-    for first_round, i in [
-        *((True, i) for i in rest),
-        *((False, i) for i in sorted(dense, key=lambda i: candidates[i].is_lookup)),
-    ]:
+    cached = sum(c.size + _SLACK for c in candidates if c.is_cached)
+    # A token reads one row of a lookup table, so those stay only with room that no cache can use.
+    tables = [i for i in sorted(dense) if candidates[i].is_lookup]
+    for first_round, i in [*((True, i) for i in rest), *((False, i) for i in rest + tables)]:
         size = candidates[i].size
         credit += share * size * first_round
-        if i not in resident and size <= room and (credit >= size or not first_round):
+        fits = size <= room - cached * candidates[i].is_lookup
+        if i not in resident and fits and (credit >= size or not first_round):
             resident.add(i)
             room, credit = room - size, credit - size
-    return Plan(frozenset(resident), slots, plan.slot_size, plan.work_size, room if dense != everything else 0)
+    return Plan(frozenset(resident), slots, plan.slot_size, plan.work_size, min(room, cached))
 
 
 def with_draft(

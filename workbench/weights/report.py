@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from .checkpoint import Stored
+from .neurons import SparseMlps
 from .plan import Candidate
 from .streamer import Streamer
 
@@ -21,6 +22,12 @@ class Offloading:
     draft: int
     _names: list[str]
     _candidates: list[Candidate]
+    sparse: SparseMlps | None
+
+    @property
+    def approximate(self) -> str | None:
+        """How the model differs from the true one, if it does."""
+        return None if self.sparse is None else self.sparse.description
 
     @property
     def bytes_moved(self) -> int:
@@ -32,7 +39,7 @@ class Offloading:
 
     @property
     def streamed(self) -> int:
-        """As stored, which is what one whole pass moves if it needs every expert. Lookup tables are left out."""
+        """As stored, which is what a pass moves if it needs every expert and neuron. Lookup tables are left out."""
         return sum(weight.stored_bytes for weight in self.streamer.weights if not weight.is_lookup)
 
     @property
@@ -60,11 +67,15 @@ class Offloading:
             "moved so far": self.bytes_moved,
         }
         lines = {name: f"{size / 1e6:,.1f} MB" for name, size in sizes.items()}
-        return lines | {"waited so far": f"{self.seconds_waiting:,.2f} s"}
+        lines["waited so far"] = f"{self.seconds_waiting:,.2f} s"
+        return lines | ({"approximate": self.approximate} if self.approximate else {})
 
     def __repr__(self) -> str:
         return "\n".join(f"{name:<22}{value:>14}" for name, value in self._lines().items())
 
     def _repr_html_(self) -> str:
-        rows = (f"<tr><th>{html.escape(name)}</th><td>{value}</td></tr>" for name, value in self._lines().items())
+        rows = (
+            f"<tr><th>{html.escape(name)}</th><td>{html.escape(value)}</td></tr>"
+            for name, value in self._lines().items()
+        )
         return f"<table>{''.join(rows)}</table>"

@@ -1,33 +1,38 @@
-"""A fixed pool on the compute device for those rows of a weight, such as its experts, that are asked for most."""
+"""A fixed pool on the compute device for those rows of a weight, its experts or neurons, that are asked for most."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
-_FADING = 0.999  # for each request, so that the pool follows a change of topic
+_HALF_LIFE = 10  # requests for each row, so that the pool follows a change of topic
 
 
 class RowCache:
     """A row gets in only by having been asked for more than one that is there, so a scan of all evicts none."""
 
     def __init__(self, rows: int, pool: Tensor) -> None:
-        self._pool, self._requests = pool, np.zeros(rows)
-        self._places: dict[int, int] = {}
+        self.pool, self._requests = pool, np.zeros(rows)
+        self.places = np.full(rows, -1)  # in the pool, until the next `offer`
 
     def __contains__(self, row: int) -> bool:
-        return row in self._places
+        return bool(self.places[row] >= 0)
 
-    def get(self, row: int) -> Tensor | None:
-        """Good until the next `offer`."""
-        self._requests *= _FADING
-        self._requests[row] += 1
-        return self._pool[self._places[row]] if row in self._places else None
+    def count(self, rows: np.ndarray) -> None:
+        """Note that these distinct rows are wanted."""
+        self._requests *= 0.5 ** (len(rows) / (_HALF_LIFE * len(self._requests)))
+        self._requests[rows] += 1
 
-    def offer(self, row: int, values: Tensor) -> None:
-        free = set(range(len(self._pool))) - set(self._places.values())
-        if not free and self._places:
-            coldest = min(self._places, key=self._requests.__getitem__)
-            if self._requests[row] > self._requests[coldest] + 1:
-                free.add(self._places.pop(coldest))
-        if free and row not in self._places:
-            self._pool[place := free.pop()].copy_(values)
-            self._places[row] = place
+    def offer(self, rows: np.ndarray, values: Tensor) -> None:
+        """Distinct rows that it lacks. The most wanted take the places of the least wanted."""
+        holders, held = np.full(len(self.pool), -1), np.flatnonzero(self.places >= 0)
+        holders[self.places[held]] = held
+        worth = np.where(holders >= 0, self._requests[holders] + 1, -1)
+        places = np.argsort(worth, kind="stable")[: len(rows)]
+        best = np.argsort(-self._requests[rows], kind="stable")[: len(places)]
+        wins = self._requests[rows[best]] > worth[places]
+        if wins.any():
+            places, best = places[wins], best[wins]
+            leaving = holders[places]
+            self.places[leaving[leaving >= 0]] = -1  # first, or an interrupt could leave a row with another's values
+            self.pool[torch.from_numpy(places)] = values if len(values) == 1 else values[torch.from_numpy(best)]
+            self.places[rows[best]] = places

@@ -32,7 +32,7 @@ from .slots import Slot, Source, make_slots
 
 # A CPU's kernels round differently by where a matrix starts within this many bytes. Weights keep their place in it.
 ALIGNMENT = 64
-_PIECE = 4 << 20
+PIECE = 4 << 20
 
 # Only weights whose names start with one of these will be needed.
 only_needed: ContextVar[tuple[str, ...]] = ContextVar("only_needed", default=("",))
@@ -48,11 +48,18 @@ class Weight:
     checksum: bytes = b""  # of one that is in no checkpoint, where an edit may have changed any row
     draft: tuple[tuple[int, ...], LowBit] | None = None  # with the strides of the view that it stands for
     is_routed: bool = False  # a stack of experts, which are brought one by one
+    by_neuron: "Weight | None" = None  # its copy with a row for each neuron, if only the active ones are brought
+    project: Callable[..., Tensor] | None = None  # and what then stands in for its layer
     sources: list[Source] = field(init=False)
     streamer: "Streamer" = field(init=False)
 
     def __post_init__(self) -> None:
         self.sources = self.recipe.sources()
+
+    @property
+    def is_chosen_from(self) -> bool:
+        """Whether a token needs only some of it, which cannot be known ahead."""
+        return self.is_routed or self.by_neuron is not None
 
     def split(self) -> list["Weight"] | None:
         """A weight for each expert, if they can be read apart."""
@@ -94,8 +101,7 @@ class Streamer:
         for weight in weights:
             weight.streamer = self
         self._experts = {weight: weight.split() or [] for weight in weights if weight.is_routed}
-        share = plan.cache_size / max(1, sum(weight.recipe.meta.nbytes + ALIGNMENT for weight in self._experts))
-        self._caches = {weight: _cache_for(weight, share, device) for weight in self._experts}
+        self._caches = _caches_for([weight for weight in weights if weight.is_chosen_from], plan.cache_size, device)
         self._plan, self.draft_bits = plan, plan.draft_bits
         self._slots = make_slots(plan.slots, plan.slot_size, device) if weights else []
         self._work = torch.empty(plan.work_size, dtype=torch.uint8, device=device)
@@ -154,6 +160,7 @@ class Streamer:
             wait_for_turn(self._position.get(weight, 0))
         with self._lock, self.running():
             if weight.is_lookup or weight.is_routed:  # no slot is meant for all of it
+                self.bytes_moved += 0 if is_probing.get() else weight.stored_bytes
                 yield whole(weight, self.device)
             else:
                 with self._in_a_slot(weight, partial(self._after, weight)) as values:
@@ -170,13 +177,34 @@ class Streamer:
         if not is_probing.get() and not is_here:
             wait_for_turn(self._position.get(stack, 0) + index / len(self._experts[stack]))
         with self._lock, self.running():
-            if not is_probing.get() and (cached := cache.get(index)) is not None:
-                yield cached
-                return
+            if not is_probing.get():
+                cache.count(np.array([index]))
+                if index in cache:
+                    yield cache.pool[cache.places[index]]
+                    return
             with self._in_a_slot(expert, partial(self._experts_after, stack, index, routed)) as values:
                 if not is_probing.get():
-                    cache.offer(index, values)
+                    cache.offer(np.array([index]), values[None])
                 yield values
+
+    def neuron_rows(self, weight: Weight, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """The numbers and rows of the neurons in a mask, piece by piece. Only those not in the cache are read."""
+        assert weight.by_neuron is not None
+        table, cache, numbers = weight.by_neuron, self._caches[weight], np.flatnonzero(wanted.cpu().numpy())
+        with self._lock:
+            cache.count(numbers)
+        step = max(1, PIECE // table.recipe.meta[0].nbytes)
+        for piece in (numbers[start : start + step] for start in range(0, len(numbers), step)):
+            with self._lock:
+                places = cache.places[piece]
+                missing = np.flatnonzero(places < 0)
+                if len(missing) == len(piece):
+                    rows = fetched = self._read_rows(table, piece).clone()  # to lie in memory as gathered rows do
+                else:
+                    rows = cache.pool.index_select(0, torch.from_numpy(places.clip(0)).to(self.device))
+                    rows[torch.from_numpy(missing)] = fetched = self._read_rows(table, piece[missing])
+                cache.offer(piece[missing], fetched)
+            yield torch.from_numpy(piece).to(self.device), rows
 
     @contextmanager
     def _in_a_slot(self, weight: Weight, upcoming: Callable[[], list[Weight]]) -> Iterator[Tensor]:
@@ -196,12 +224,15 @@ class Streamer:
         distinct, inverse = np.unique(indices.cpu().numpy(), return_inverse=True)
         if not len(distinct) or distinct[0] < 0 or distinct[-1] >= len(meta):
             return None
-        started = time.perf_counter()
-        found = source.rows(distinct.astype(np.int64)) if isinstance(source, Stored) else source[distinct]
+        return self._read_rows(weight, distinct.astype(np.int64))[torch.from_numpy(inverse.reshape(indices.shape))]
+
+    def _read_rows(self, weight: Weight, rows: np.ndarray) -> Tensor:
+        source, started = weight.recipe.cast_source(), time.perf_counter()
+        found = source.rows(rows) if isinstance(source, Stored) else source[rows]
         if not is_probing.get():
             self.bytes_moved += found.nbytes
             self.seconds_waiting += time.perf_counter() - started
-        return found.to(self.device).to(meta.dtype)[torch.from_numpy(inverse.reshape(indices.shape))]
+        return found.to(self.device).to(weight.recipe.meta.dtype)
 
     def _learn(self, order: list[Weight]) -> None:
         self._order, self._position = order, {weight: index for index, weight in enumerate(order)}
@@ -241,7 +272,7 @@ class Streamer:
         self._last = position
         ahead = (position + step * distance for distance in range(1, min(self._plan.slots, count)))
         upcoming = [self._order[index % count] for index in ahead if self._loops or 0 <= index < count]
-        foreseen = itertools.takewhile(lambda other: not other.is_routed, upcoming)  # the router has yet to choose
+        foreseen = itertools.takewhile(lambda other: not other.is_chosen_from, upcoming)
         return [other for other in foreseen if other.name.startswith(only_needed.get())]
 
     def _experts_after(self, stack: Weight, index: int, routed: Sequence[int]) -> list[Weight]:
@@ -292,13 +323,20 @@ class Streamer:
         return values[: math.prod(meta.shape)].view(meta.shape)
 
 
-def _cache_for(stack: Weight, share: float, device: torch.device) -> RowCache:
-    meta = stack.recipe.meta
-    held = meta[: min(len(meta), int(share * len(meta)))]
-    pool = Weight(stack.name, Recipe(held), stack.alignment, False)
-    with torch.inference_mode(False):  # it is written to in any mode
-        buffer = torch.empty(held.nbytes + ALIGNMENT, dtype=torch.uint8, device=device)
-        return RowCache(len(meta), placed(buffer, pool) if len(held) else held)
+def _caches_for(weights: Sequence[Weight], size: int, device: torch.device) -> dict[Weight, RowCache]:
+    """The same share of each weight. What rounding leaves over goes to the next."""
+    tables = {weight: weight.by_neuron or weight for weight in weights}
+    size -= ALIGNMENT * len(weights)
+    left, caches = sum(table.recipe.meta.nbytes for table in tables.values()), {}
+    for weight, table in tables.items():
+        meta = table.recipe.meta
+        held = meta[: max(0, size * len(meta) // left)]
+        size, left = size - held.nbytes, left - meta.nbytes
+        with torch.inference_mode(False):  # it is written to in any mode
+            buffer = torch.empty(held.nbytes + ALIGNMENT, dtype=torch.uint8, device=device)
+            pool = placed(buffer, Weight(weight.name, Recipe(held), table.alignment, False)) if len(held) else held
+        caches[weight] = RowCache(len(meta), pool)
+    return caches
 
 
 def placed(buffer: Tensor, weight: Weight) -> Tensor:
@@ -316,7 +354,7 @@ def whole(weight: Weight, device: torch.device) -> Tensor:
     source = weight.recipe.cast_source()
     if isinstance(source, Stored):  # in pieces, so that the stored form never takes as much memory again
         for start, piece in zip(
-            range(0, len(target), step := max(1, _PIECE // target[0].nbytes)), target.split(step), strict=True
+            range(0, len(target), step := max(1, PIECE // target[0].nbytes)), target.split(step), strict=True
         ):
             piece.copy_(source.part(start, start + len(piece)).read())
     else:

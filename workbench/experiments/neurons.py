@@ -1,0 +1,216 @@
+"""Fit a predictor of each MLP's active neurons, and measure what using it costs and saves."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor, nn
+
+from ..anatomy.mlps import Mlp, find_mlps, matrix_of
+from ..anatomy.probing import evaluating, input_device, main_output, run_on, transformer_in
+from ..anatomy.variables import V
+from ..hooks.hook import Hook
+from ..hooks.scope import for_this_call
+from ..progress import Progress, reporting
+from ..weights.neurons import choosing, depth_of
+from ..weights.predictor import ActiveNeurons, Predictor, signature_of, to_dataset
+from .capture import capture
+from .generate import generate
+from .inputs import Prompts
+from .origin import as_attrs, origin_of_model
+
+_MOST_TOKENS = 32_768  # for the covariance; more would hardly move it
+_FEW_TOKENS = 2_048  # for what is measured on every neuron
+_RIDGE = 0.02  # of a usual variance, for the directions that the capture happens to lack
+_LEAST_SPREAD = 0.01  # of a part's own, which covers the rounding of the predictor to 16 bits
+_STEPS = 8  # of decoding, over which bytes are counted
+
+
+@torch.no_grad()
+def fit_predictor(model: nn.Module, acts: xr.Dataset, rank: int | None = None, progress: Progress = True) -> xr.Dataset:
+    """A low-rank predictor of every MLP's neurons, for `ActiveNeurons`. `run.save` keeps it.
+
+        predictor = fit_predictor(model, capture(model, texts, "pre_mlp"), rank=256)
+
+    `acts` holds `pre_mlp` in all layers, for text like that which the model will read. `rank` is a quarter of the
+    hidden size by default.
+    """
+    mlps, root = find_mlps(model), transformer_in(model)
+    if not isinstance(acts, xr.Dataset) or V.PRE_MLP not in acts or "token_id" not in acts.coords:
+        raise TypeError("A predictor is fitted from a capture of 'pre_mlp': wb.capture(model, texts, 'pre_mlp').")
+    if missing := sorted({mlp.layer for mlp in mlps} - set(acts["layer"].values.flat)):
+        raise ValueError(f"The capture lacks the layers {missing}. Every MLP needs a predictor.")
+    shapes = {matrix_of(root.get_submodule(mlp.output)).shape for mlp in mlps}
+    if len(shapes) > 1:
+        raise ValueError("The model's MLPs differ in width, and a predictor has one.")
+    (hidden, _), tokens = shapes.pop(), acts.sizes["token"]
+    if acts.sizes["hidden"] != hidden:
+        raise ValueError(f"The capture is of another model: it is {acts.sizes['hidden']} wide, and this one {hidden}.")
+    if tokens < 2:
+        raise ValueError("A predictor cannot be fitted from one token. Capture some thousands.")
+    rank = max(1, hidden // 4) if rank is None else rank
+    if not (isinstance(rank, int | np.integer) and 0 < rank <= hidden):
+        raise ValueError(f"rank is a whole number from 1 to the hidden size, {hidden}; got {rank!r}.")
+
+    inputs, predictors = acts[V.PRE_MLP].isel(token=slice(None, None, -(-tokens // _MOST_TOKENS))), []
+    with reporting(progress, "fit", len(mlps), unit="layer") as advance:
+        lengths = _stream_lengths(model, acts)
+        for mlp in mlps:
+            x = torch.tensor(inputs.sel(layer=mlp.layer).values, dtype=torch.float32, device=input_device(model))
+            predictors.append(_fit(root, mlp, x, rank, lengths[mlp.layer]))
+            advance(1)
+    return to_dataset(predictors, depth_of(model)).assign_attrs(model=origin_of_model(model)["model"], tokens=len(x))
+
+
+def _stream_lengths(model: nn.Module, acts: xr.Dataset) -> dict[int, float]:
+    """After each block, on the capture's first tokens. They put the effects of all layers on one scale."""
+    first = acts["token_id"][:256].to_series().groupby(acts["sample"].values[:256])
+    streams = capture(model, [ids.tolist() for _, ids in first], V.POST_MLP, progress=False)[V.POST_MLP]
+    return np.sqrt((streams**2).sum("hidden")).median("token").to_series().to_dict()
+
+
+def _fit(root: nn.Module, mlp: Mlp, x: Tensor, rank: int, stream_length: float) -> Predictor:
+    """Reduced-rank regression of the parts on the input, each neuron weighted by how much an error in it matters."""
+    modules: list[Any] = [root.get_submodule(path) for path in mlp.inputs]
+    matrix = torch.cat([matrix_of(module).clone().float() for module in modules])
+    bias = torch.cat([x.new_zeros(len(matrix_of(m))) if m.bias is None else m.bias.float() for m in modules])
+    outputs = matrix_of(root.get_submodule(mlp.output)).T.clone().float()
+    shape, reach = (-1, len(outputs)), outputs.norm(dim=1) / stream_length
+
+    few = x[:: -(-len(x) // _FEW_TOKENS)]
+    parts = (few @ matrix.T + bias).view(len(few), *shape)
+    neurons = mlp.activate(parts)
+    slopes = neurons.std(0) / parts.std(0).clamp(min=1e-12)
+
+    covariance = torch.cov(x.T).double()
+    covariance.diagonal().add_(_RIDGE * covariance.diagonal().median() + 1e-12)
+    root_of_covariance = torch.linalg.cholesky(covariance).float()
+    whitened = matrix @ root_of_covariance
+    weighted = whitened * (slopes * reach).view(-1, 1)
+    directions = torch.linalg.eigh(weighted.T @ weighted).eigenvectors[:, -rank:]
+    up = whitened @ directions
+    spread = (whitened - up @ directions.T).norm(dim=1).maximum(_LEAST_SPREAD * whitened.norm(dim=1))
+
+    def resting_nearest(values: Tensor) -> Tensor:
+        return parts.gather(0, (neurons - values).abs().argmin(0).expand(1, *parts.shape[1:]))[0]
+
+    predictor = Predictor(
+        mlp,
+        mean=x.mean(0),
+        down=torch.linalg.solve_triangular(root_of_covariance.T, directions, upper=True),
+        up=up.T.reshape(rank, *shape),
+        offset=(matrix @ x.mean(0) + bias).view(shape),
+        spread=spread.view(shape),
+        resting=torch.zeros_like(parts[0]),
+        reach=reach,
+        signature=signature_of(torch.cat([matrix, outputs])).view(shape),
+    )
+    if mlp.activation.startswith("relu"):  # at rest they are exactly 0
+        return predictor
+    # A neuron rests best at its mean over the tokens that skip it, which are known once it rests somewhere.
+    median = neurons.median(0).values
+    effects = replace(predictor, resting=resting_nearest(median)).predicted_effects(few)
+    skipped = effects <= effects.median()
+    return replace(predictor, resting=resting_nearest(((neurons * skipped).sum(0) + median) / (skipped.sum(0) + 1)))
+
+
+def evaluate_predictor(
+    model: Any,
+    texts: Any,
+    *,
+    top_k: float | Sequence[float] | None = None,
+    threshold: float | Sequence[float] | None = None,
+    column: str = "text",
+    progress: Progress = True,
+) -> xr.Dataset:
+    """How a model that was loaded with `neurons=` differs from the dense one on `texts`, and the bytes that it moves.
+
+        curve = evaluate_predictor(model, held_out, threshold=[0.001, 0.002, 0.004])
+
+    The result has an entry along `setting` for each pair of `top_k` and `threshold`, or the model's own if neither is
+    given. Each has `agreement` (of the most likely token), `kl`, `recall`, `active`, `mlp_bytes` and `bytes_moved`.
+    """
+    sparse = getattr(getattr(transformer_in(model), "offloading", None), "sparse", None)
+    if sparse is None:
+        raise ValueError("This model computes all its neurons. Load it with neurons=wb.ActiveNeurons(predictor, ...).")
+    own, streamer = sparse.neurons, transformer_in(model).offloading.streamer
+    pairs = itertools.product(*(np.array(values, object).flat for values in (top_k, threshold)))
+    settings = [own] if top_k is None and threshold is None else [ActiveNeurons(own.predictor, *p) for p in pairs]
+    samples, totals = list(Prompts(model, texts, column=column)), []
+    with evaluating(model), torch.no_grad(), reporting(progress, "evaluate", len(samples), unit="text") as advance:
+        for sample in samples:
+            ids = torch.tensor(sample.ids, device=input_device(model))[None]
+            totals.append(_compare(model, sparse.predictors, settings, ids))
+            advance(1)
+        moved = [_bytes_for_a_token(model, streamer, setting, samples[0].ids[:4]) for setting in settings]
+    same, kl, chosen, active, found = np.sum(totals, 0)
+    tokens, width = sum(len(sample.ids) for sample in samples), own.predictor.sizes["neuron"]
+    dense = sum(weight.by_neuron.stored_bytes for weight in streamer.weights if weight.by_neuron is not None)
+    share = chosen / (tokens * width * len(sparse.predictors))
+    results = {
+        "agreement": same / tokens,
+        "kl": kl / tokens,
+        "recall": np.where(active > 0, found / np.maximum(active, 1), 1),
+        "active": share,
+        "mlp_bytes": share * dense,
+        "bytes_moved": moved,
+    }
+    labels = {name: np.array([getattr(each, name) for each in settings], float) for name in ("top_k", "threshold")}
+    return xr.Dataset(
+        {name: ("setting", values) for name, values in results.items()},
+        {name: ("setting", values) for name, values in labels.items()},
+        as_attrs(origin_of_model(model)) | {"tokens": tokens, "dense_mlp_bytes": dense},
+    )
+
+
+@contextmanager
+def _choosing(choice: ActiveNeurons | bool) -> Iterator[None]:
+    token = choosing.set(choice)
+    try:
+        yield
+    finally:
+        choosing.reset(token)
+
+
+def _compare(model: Any, predictors: list[Predictor], settings: list[ActiveNeurons], ids: Tensor) -> np.ndarray:
+    """(5, setting) sums over one text. A neuron is truly active if the same rule would pick it from its true value."""
+    by_layer, guesses = {predictor.mlp.layer: predictor for predictor in predictors}, []
+    counts = np.zeros((3, len(settings)))
+
+    def guess(x: Tensor, ctx: Any) -> None:
+        guesses.append(by_layer[ctx.context["layer"]].predicted_effects(x[0]))
+
+    def score(neurons: Tensor, ctx: Any) -> None:
+        guessed, true = guesses.pop(), by_layer[ctx.context["layer"]].effects(neurons[0].float())
+        for index, setting in enumerate(settings):
+            chosen, active = setting.choose(guessed), setting.choose(true) & (true > 0)
+            counts[:, index] += [int(mask.sum()) for mask in (chosen, active, chosen & active)]
+
+    def log_probs(choice: ActiveNeurons | bool) -> Tensor:
+        with _choosing(choice):
+            return main_output(run_on(model, ids))[0].float().log_softmax(-1)
+
+    with for_this_call([Hook(V.PRE_MLP, guess, list(by_layer)), Hook(V.POST_ACT, score, list(by_layer))], model):
+        dense = log_probs(False)
+    differences = [
+        [int((dense.argmax(-1) == own.argmax(-1)).sum()), float((dense.exp() * (dense - own)).nansum())]
+        for own in map(log_probs, settings)
+    ]
+    return np.concatenate([np.transpose(differences), counts])
+
+
+def _bytes_for_a_token(model: Any, streamer: Any, setting: ActiveNeurons, prompt: np.ndarray) -> float:
+    """Of all weights, past the caches, as counted while it decodes."""
+
+    def moved(tokens: int) -> int:
+        before = streamer.bytes_moved
+        generate(model, prompt.tolist(), max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False, num_beams=1)
+        return streamer.bytes_moved - before
+
+    with _choosing(setting):
+        return (moved(1 + _STEPS) - moved(1)) / _STEPS

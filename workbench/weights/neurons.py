@@ -1,0 +1,203 @@
+"""MLPs that read only the rows of their active neurons.
+
+An input projection computes the neurons that the predictor picks for each token, and gives the resting value for the
+others. The output projection needs no prediction: it reads the rows of whatever neurons are not at rest, so an edit to
+a skipped neuron counts too. Rows are taken in ascending order wherever they come from, so no cache moves a result.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import Conv1D
+
+from ..anatomy.mlps import matrix_of
+from ..anatomy.overrides import keep_wrapped
+from ..anatomy.probing import is_probing, text_config, transformer_in
+from .predictor import ActiveNeurons, Predictor, from_dataset, signature_of
+from .recipes import Recipe
+from .spill import TemporaryFolder
+from .streamed import Streamed
+from .streamer import Weight, whole
+
+_NEARLY_ALL = 0.95  # past this share of rows, one read of the whole matrix is cheaper, and batches can share it
+_SAME_WEIGHTS = 0.01  # above what a cast to bfloat16 changes
+
+# In place of the model's own choice, while it is being evaluated: another, or False for the dense model.
+choosing: ContextVar[ActiveNeurons | bool] = ContextVar("choosing", default=True)
+
+
+@dataclass(eq=False)
+class _Chooser:
+    neurons: ActiveNeurons
+    predictor: Predictor
+    _last: tuple[Any, Tensor, Tensor] | None = None  # from a gated MLP's first projection, for its second
+
+    def __call__(self, x: Tensor) -> Tensor:
+        last, self._last, choice = self._last, None, choosing.get()
+        if last is not None and last[0] is choice and torch.equal(last[1], x):
+            return last[2]
+        chosen = (self.neurons if isinstance(choice, bool) else choice).choose(self.predictor.predicted_effects(x))
+        self._last = (choice, x.clone(), chosen) if len(self.predictor.mlp.inputs) > 1 else None
+        return chosen
+
+
+@dataclass(eq=False)
+class _Input:
+    chooser: _Chooser
+    resting: Tensor
+
+    def __call__(self, weight: Weight, module: Any, dense: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        chosen = self.chooser(x.detach())
+        chosen = chosen.repeat(1, len(self.resting) // chosen.shape[1])  # one matrix may hold both parts
+
+        def product(x: Tensor) -> Tensor:
+            result = x.new_zeros(chosen.shape)
+            for indices, rows in weight.streamer.neuron_rows(weight, chosen.any(0)):
+                result[:, indices] = F.linear(x, rows).to(x.dtype)
+            return result
+
+        result = dense(x) if _is_nearly_all(chosen) else _ByRows.apply(x, matrix_of(module), module.bias, product)
+        return result.where(chosen, self.resting.to(result.dtype))
+
+
+@dataclass(eq=False)
+class _Output:
+    rest: Tensor
+    rounding: Tensor  # by which the model's own kernels may miss `rest`
+    at_rest: Tensor  # the product when all neurons are
+
+    def __call__(self, weight: Weight, module: Any, dense: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        change = x.detach() - self.rest
+        moved = ~(change.abs() <= self.rounding * max(2e-6, 2 * torch.finfo(x.dtype).eps))
+
+        def product(x: Tensor) -> Tensor:
+            result = self.at_rest.repeat(len(x), 1)
+            for indices, rows in weight.streamer.neuron_rows(weight, moved.any(0)):
+                result += (change[:, indices] * moved[:, indices]).to(rows.dtype) @ rows
+            return result.to(x.dtype)
+
+        return dense(x) if _is_nearly_all(moved) else _ByRows.apply(x, matrix_of(module), module.bias, product)
+
+
+def _is_nearly_all(wanted: Tensor) -> bool:
+    return len(wanted) > 1 and float(wanted.any(0).float().mean()) > _NEARLY_ALL
+
+
+class _ByRows(torch.autograd.Function):
+    """A linear layer whose product is made from some rows. Its backward pass streams the whole matrix."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor | None, product: Callable[[Tensor], Tensor]) -> Any:
+        ctx.save_for_backward(x, matrix)
+        return product(x) if bias is None else product(x) + bias
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> Any:  # type: ignore[override]
+        x, matrix = ctx.saved_tensors
+        ways = (lambda: grad.to(matrix.dtype) @ matrix, lambda: grad.T @ x.to(grad.dtype), lambda: grad.sum(0))
+        return *(way() if is_needed else None for way, is_needed in zip(ways, ctx.needs_input_grad, strict=False)), None
+
+
+@dataclass(eq=False)
+class SparseMlps:
+    """A predictor, matched to one model's modules."""
+
+    neurons: ActiveNeurons
+    predictors: list[Predictor]
+    description: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        fitted = hashlib.sha256(b"".join(each.spread.cpu().numpy().tobytes() for each in self.predictors))
+        rule = f"top_k={self.neurons.top_k}, threshold={self.neurons.threshold}"
+        self.description = f"only predicted neurons ({rule}, predictor {fitted.hexdigest()[:8]})"
+
+    def __deepcopy__(self, _: Any) -> "SparseMlps":
+        return self
+
+    @classmethod
+    def of(cls, model: nn.Module, neurons: ActiveNeurons, device: torch.device) -> "SparseMlps":
+        if not isinstance(neurons, ActiveNeurons):
+            raise TypeError("`neurons` takes wb.ActiveNeurons(predictor, ...), with a predictor from wb.fit_predictor.")
+        return cls(neurons, from_dataset(neurons.predictor, depth_of(model), device))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self.predictors)
+
+    def projections(self, model: nn.Module) -> Iterator[tuple[Predictor, list[Any]]]:
+        """Each MLP's linear layers, the output last."""
+        modules = dict(transformer_in(model).named_modules())
+        for predictor in self.predictors:
+            paths = (*predictor.mlp.inputs, predictor.mlp.output)
+            if absent := [path for path in paths if not isinstance(modules.get(path), nn.Linear | Conv1D)]:
+                raise ValueError(f"The predictor is for another model: {absent[0]} is no plain linear layer here.")
+            yield predictor, [modules[path] for path in paths]
+
+    def prepare(self, model: nn.Module, weights: dict[Tensor, Weight], device: torch.device) -> None:
+        """Check the weights against the predictor, and give each a copy one tier down with a row for each neuron."""
+        folder = TemporaryFolder()
+        for predictor, modules in self.projections(model):
+            chooser, start = _Chooser(self.neurons, predictor), 0
+            for module in modules:
+                weight, is_output = weights[module.weight], module is modules[-1]
+                rows = whole(weight, torch.device("cpu"))
+                rows = (rows.T if isinstance(module, Conv1D) != is_output else rows).contiguous()
+                _require_same(predictor, rows, start, is_output)
+                if is_output:
+                    rounding = predictor.resting.abs().prod(0)
+                    at_rest = (predictor.rest.cpu().double() @ rows.double()).to(device, _at_least_float(rows))
+                    weight.project = _Output(predictor.rest, rounding, at_rest)
+                else:
+                    weight.project = _Input(chooser, predictor.resting.flatten()[start : start + len(rows)])
+                start += len(rows)
+                stored = weight.recipe.cast_source()
+                narrow = (
+                    rows
+                    if stored is None
+                    else rows.to(min(getattr(stored, "meta", stored).dtype, rows.dtype, key=_size))
+                )
+                source = narrow if isinstance(stored, Tensor) and device.type != "cpu" else folder.store(narrow)
+                weight.by_neuron = Weight(weight.name, Recipe(rows.to("meta"), source), 0, is_lookup=True)
+
+    def wrap(self, model: nn.Module) -> None:
+        for _, modules in self.projections(model):
+            for module in modules:
+                keep_wrapped(module, "forward", partial(_project, module))
+
+
+def depth_of(model: nn.Module) -> int:
+    return getattr(text_config(model), "num_hidden_layers", 0)
+
+
+def _size(dtype: torch.dtype) -> int:
+    return dtype.itemsize
+
+
+def _at_least_float(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def _require_same(predictor: Predictor, rows: Tensor, start: int, is_output: bool) -> None:
+    fitted = predictor.signature.flatten()[start : None if is_output else start + len(rows)].cpu()
+    if fitted.shape != rows.shape[:1] or len(rows) % len(predictor.reach) or len(predictor.mean) != rows.shape[1]:
+        raise ValueError(f"The predictor is for another model: the MLP of layer {predictor.mlp.layer} has other sizes.")
+    if not (signature_of(rows) - fitted).norm() <= _SAME_WEIGHTS * fitted.norm():
+        raise ValueError(
+            f"The predictor was fitted to other weights than those of layer {predictor.mlp.layer}. Fit it again."
+        )
+
+
+def _project(module: Any, call: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """It goes by the weight, so that it is a plain layer again once that is replaced."""
+    weight = module.weight.weight if isinstance(module.weight, Streamed) else None
+    if weight is None or weight.project is None or is_probing.get() or choosing.get() is False:
+        return call(x)
+    result = weight.project(weight, module, call, x.reshape(-1, x.shape[-1]))
+    return result.view(*x.shape[:-1], result.shape[-1])

@@ -1,0 +1,132 @@
+"""A low-rank guess at what each neuron of an MLP will do, and the Dataset in which such guesses are kept."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from numbers import Integral, Real
+
+import torch
+import xarray as xr
+from torch import Tensor
+
+from ..anatomy.mlps import Mlp
+
+_DIMS = {
+    "mean": ("hidden",),
+    "down": ("hidden", "rank"),
+    "up": ("rank", "part", "neuron"),
+    "offset": ("part", "neuron"),
+    "spread": ("part", "neuron"),
+    "resting": ("part", "neuron"),
+    "reach": ("neuron",),
+    "signature": ("matrix", "neuron"),
+}
+_FACTORS = ("down", "up")  # nearly all of the bytes, and a guess needs no more than 16 bits
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """For one MLP, whose parts are about `(x - mean) @ down @ up + offset`, give or take `spread`."""
+
+    mlp: Mlp
+    mean: Tensor
+    down: Tensor
+    up: Tensor
+    offset: Tensor
+    spread: Tensor
+    resting: Tensor  # the parts of a neuron that is skipped
+    reach: Tensor  # how far one unit of a neuron moves the stream, as a share of the stream's usual length
+    signature: Tensor  # of the weights that it was fitted to
+
+    @cached_property
+    def rest(self) -> Tensor:
+        return self.mlp.activate(self.resting)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(self, name).nbytes for name in _DIMS)
+
+    def effects(self, neurons: Tensor) -> Tensor:
+        """How far each neuron moves the stream from where it would leave it at rest."""
+        return (neurons - self.rest).abs_() * self.reach
+
+    def predicted_effects(self, x: Tensor) -> Tensor:
+        """(token, hidden) -> (token, neuron). A neuron whose guess is unsure counts for more."""
+        with torch.autocast(x.device.type, enabled=False):
+            codes = (x.float() - self.mean) @ self.down.float()
+            parts = (codes @ self.up.flatten(1).float()).view(len(x), *self.offset.shape) + self.offset
+        high, low = (self.effects(self.mlp.activate(parts + sign * self.spread)) for sign in (1, -1))
+        return torch.hypot(high, low) * math.sqrt(0.5)
+
+
+def signature_of(rows: Tensor) -> Tensor:
+    """A number for each row, which a cast hardly moves and another row would not give."""
+    return rows.float() @ torch.arange(rows.shape[1], device=rows.device).float().mul(2.4).sin()
+
+
+def to_dataset(predictors: Sequence[Predictor], depth: int) -> xr.Dataset:
+    return xr.Dataset(
+        {
+            name: (("layer", *dims), torch.stack([getattr(each, name) for each in predictors]).float().cpu().numpy())
+            for name, dims in _DIMS.items()
+        },
+        {"layer": [each.mlp.layer for each in predictors]},
+        {"mlps": json.dumps([asdict(each.mlp) for each in predictors]), "model_layers": depth},
+    )
+
+
+def from_dataset(dataset: xr.Dataset, depth: int, device: torch.device) -> list[Predictor]:
+    if dataset.attrs["model_layers"] != depth:
+        raise ValueError(f"The predictor is for a model of {dataset.attrs['model_layers']} layers, not {depth}.")
+    mlps = [Mlp(**entry | {"inputs": tuple(entry["inputs"])}) for entry in json.loads(dataset.attrs["mlps"])]
+    if missing := sorted({mlp.layer for mlp in mlps} - set(dataset["layer"].values.flat)):
+        raise ValueError(f"The predictor lacks the layers {missing}. Every MLP needs one.")
+
+    def tensor(name: str, layer: int) -> Tensor:
+        values = torch.tensor(dataset[name].sel(layer=layer).transpose(*_DIMS[name]).values)
+        values = values.to(device, torch.float16 if name in _FACTORS else torch.float32)
+        if not values.isfinite().all():
+            raise ValueError(f"The predictor's {name!r} is not finite in layer {layer}. Fit it again.")
+        return values
+
+    return [Predictor(mlp, **{name: tensor(name, mlp.layer) for name in _DIMS}) for mlp in mlps]
+
+
+@dataclass(frozen=True, eq=False)
+class ActiveNeurons:
+    """Compute only the neurons that `predictor` expects to matter, and leave the others at rest. This is approximate.
+
+        model = load(name, memory="600MB", neurons=ActiveNeurons(predictor, threshold=0.002))
+
+    For each token and MLP, a neuron counts if it is expected to move the stream by more than `threshold` times the
+    stream's usual length, and is among the `top_k` that move it most: a count, or a share such as 0.5.
+    """
+
+    predictor: xr.Dataset = field(repr=False)
+    top_k: int | float | None = None
+    threshold: float | None = None
+
+    def __post_init__(self) -> None:
+        given = self.predictor
+        if not isinstance(given, xr.Dataset) or not {*_DIMS, "mlps", "model_layers"} <= {*given, *given.attrs}:
+            raise TypeError(
+                f"`predictor` is the whole Dataset that wb.fit_predictor returns; got {type(given).__name__}."
+            )
+        if self.top_k is None and self.threshold is None:
+            raise ValueError("Say which neurons count, with top_k=, threshold= or both.")
+        width = given.sizes["neuron"]
+        most = width if isinstance(self.top_k, Integral) else 1
+        if self.top_k is not None and not (isinstance(self.top_k, Real) and 0 < self.top_k <= most):
+            raise ValueError(f"top_k is a count from 1 to {width}, or a share up to 1.0; got {self.top_k!r}.")
+        if self.threshold is not None and not (isinstance(self.threshold, Real) and self.threshold >= 0):
+            raise ValueError(f"threshold is a number, 0 or more; got {self.threshold!r}.")
+
+    def choose(self, effects: Tensor) -> Tensor:
+        """Which neurons count. One whose effect is NaN does, so that a fault upstream still shows."""
+        chosen = ~(effects <= (-1 if self.threshold is None else self.threshold))
+        if self.top_k is None:
+            return chosen
+        count = self.top_k if isinstance(self.top_k, Integral) else math.ceil(self.top_k * effects.shape[1])
+        return chosen & torch.zeros_like(chosen).scatter_(1, effects.topk(int(count), sorted=False).indices, True)

@@ -1,0 +1,45 @@
+"""Temporary files for weights that are in no checkpoint, or are not laid out there as they are read."""
+
+import itertools
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .checkpoint import File, Stored
+from .recipes import Recipe
+from .streamer import Weight
+
+
+class TemporaryFolder:
+    """Deleted when no weight is read from it any more."""
+
+    def __init__(self) -> None:
+        self._path, self._names = tempfile.mkdtemp(prefix="workbench-weights-"), itertools.count()
+        weakref.finalize(self, shutil.rmtree, self._path, ignore_errors=True)
+
+    def store(self, tensor: Tensor) -> Stored:
+        path = Path(self._path, str(next(self._names)))
+        path.write_bytes(_bytes(tensor).data)
+        file = File(path)
+        file.keeps = self
+        return Stored(file, 0, tensor.to("meta"))
+
+
+def spill(weights: list[Weight], device: torch.device) -> None:
+    """Move weights that are in no checkpoint one tier down: to host memory from a GPU, else to a temporary folder."""
+    folder = TemporaryFolder() if weights and device.type == "cpu" else None
+    for weight in weights:
+        values = weight.recipe.source.cpu().contiguous()
+        raw = _bytes(values)
+        weight.checksum = raw[: len(raw) // 8 * 8].view(np.uint64).sum().tobytes()
+        source = values if folder is None else folder.store(values)
+        weight.recipe, weight.sources = Recipe(weight.recipe.meta, source), [source]
+
+
+def _bytes(tensor: Tensor) -> np.ndarray:
+    return tensor.reshape(-1).view(torch.uint8).numpy()
