@@ -67,3 +67,50 @@ def test_a_chat_gets_one_bos(smollm, monkeypatch):
 def test_token_text_shows_odd_bytes(gpt2, tmp_path):
     acts = wb.capture(gpt2, "a\0 😀\n<b>", "post_tok_embeddings", to=tmp_path / "acts")
     assert acts["token_text"].values.tolist() == ["a", "␀", " \\xf0\\x9f\\x98", "\\x80", "\n", "<", "b", ">"]
+
+
+def test_a_file_of_prompts_goes_in_as_it_is(gpt2, tmp_path):
+    rows = ["Text;topic;code;yes/no;score;answer", "One two;sea;007;TRUE;0,5; three", "NA four;;8;FALSE;; five"]
+    (tmp_path / "p.csv").write_text("\n".join(rows))
+    prompts, texts = wb.read_prompts(tmp_path / "p.csv"), ["One two", "NA four"]
+    for to in (None, tmp_path / "acts"):
+        acts = wb.capture(gpt2, prompts, "pre_block", 0, tokens="last", labels={"more": [3, 4]}, to=to)
+        found = [acts[name].values.tolist() for name in ("topic", "code", "yes/no", "more")]
+        assert found == [["sea", ""], ["007", "8"], [True, False], [3, 4]]
+        np.testing.assert_array_equal(acts["score"], [0.5, np.nan])
+    assert fed(gpt2, prompts) == gpt2.tokenizer(texts)["input_ids"]
+    assert wb.capture(gpt2, prompts[prompts.code == "8"], "pre_block", 0)["code"].values.tolist() == ["8", "8"]
+    assert wb.generate(gpt2, prompts, max_new_tokens=1).prompts == texts
+    effects = [
+        wb.patch(gpt2, clean, corrupt, "pre_block", layers=[11], metric=wb.log_prob(answers))
+        for clean, corrupt, answers in (
+            (prompts, prompts[::-1], prompts.answer),
+            (texts, texts[::-1], [" three", " five"]),
+        )
+    ]
+    np.testing.assert_array_equal(*effects)
+
+
+def test_which_columns_of_a_table_become_labels(llama):
+    table = pd.DataFrame({"input_ids": [[1, 2], [3]], "topic": ["a", None], "spans": [[0], [1]], "n": [1, 2]})
+
+    def labels(table, **options):
+        acts = wb.capture(llama, table, "pre_block", 0, tokens="last", **options)
+        return {name: acts[name].values.tolist() for name in table if name in acts.coords}
+
+    assert labels(table) == {"topic": ["a", ""], "n": [1, 2]}
+    assert labels(table, labels="n") == {"n": [1, 2]}
+    assert labels(table, labels=[]) == {}
+    with pytest.raises(ValueError, match=r"'position' of its own.*another name"):
+        labels(table.assign(position=1))
+    with pytest.raises(ValueError, match=r"no column 'm', only \['input_ids', 'topic'"):
+        labels(table, labels="m")
+
+
+def test_chats_from_files_get_the_chat_template(smollm, tmp_path):
+    table = pd.DataFrame({"messages": [CHAT], "n": [1]})
+    table.to_parquet(tmp_path / "p.parquet")
+    table.to_json(tmp_path / "p.jsonl", orient="records", lines=True)
+    ids = smollm.tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=True)["input_ids"]
+    for name in ("p.parquet", "p.jsonl"):
+        assert fed(smollm, wb.read_prompts(tmp_path / name)) == [ids]

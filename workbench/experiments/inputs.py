@@ -6,11 +6,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_scalar
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from ..anatomy.probing import vocabulary_size
 from ..engine.shortcuts import context_length
+from ..prompts.labels import from_values
 
 T = TypeVar("T")
 Labels = Mapping[str, Iterable[Any]] | Sequence[str] | str | None
@@ -27,7 +29,10 @@ class Sample:
 
 
 class Inputs:
-    """The samples in `source`: a text, a chat, token ids, a tokenizer's output, a table, or any iterable of these."""
+    """The samples in `source`: a text, a chat, token ids, a tokenizer's output, a table, or any iterable of these.
+
+    The other columns of a DataFrame are labels too, unless `labels` lists the ones to take.
+    """
 
     def __init__(
         self,
@@ -45,6 +50,9 @@ class Inputs:
         self.context, self.vocabulary = context_length(model), vocabulary_size(model)
         self.given_labels = dict(labels) if isinstance(labels, Mapping) else {}
         self.label_columns = [] if self.given_labels else [labels] if isinstance(labels, str) else list(labels or ())
+        if isinstance(source, pd.DataFrame):
+            self.source, of_table = _split(source, column, None if isinstance(labels, Mapping) else labels)
+            self.given_labels, self.label_columns = of_table | self.given_labels, []
         for name, values in self.given_labels.items():
             if isinstance(values, str | Mapping | set) or not isinstance(values, Iterable):
                 raise TypeError(f"The label {name!r} needs a list with one value for each sample, not {values!r}.")
@@ -115,7 +123,7 @@ class Inputs:
         column = "input_ids" if self.column == "text" and "input_ids" in row and not has_text else self.column
         for name in (column, *self.label_columns):
             if name not in row:
-                raise ValueError(f"The input has no column {name!r}, only {list(row)}. Name the prompts' with column=.")
+                raise _no_column(name, row)
         prompts, mask = row[column], row.get("attention_mask") if column == "input_ids" else None
         labels = {name: row[name] for name in self.label_columns}
         if not isinstance(prompts, Sized):
@@ -199,6 +207,30 @@ def in_groups(items: Iterable[T], is_full: Callable[[list[T]], bool]) -> Iterato
         raise
     if group:
         yield group
+
+
+def _split(
+    table: pd.DataFrame, column: str, chosen: Sequence[str] | str | None
+) -> tuple[pd.DataFrame, dict[str, Sequence[Any]]]:
+    """The columns that can hold prompts, and the labels: those `chosen`, or else each other column of single values."""
+    if table.columns.has_duplicates:
+        raise ValueError(f"The table has two columns {table.columns[table.columns.duplicated()][0]!r}. Rename one.")
+    own = [name for name in table if name in (column, "input_ids", "attention_mask")]
+    if column not in own and (column != "text" or "input_ids" not in own):
+        raise _no_column(column, table)
+    if chosen is None:
+        others = (name for name in table if isinstance(name, str) and name not in own)
+        chosen = [name for name in others if table[name].dtype != object or all(map(is_scalar, table[name]))]
+    labels = {}
+    for name in [chosen] if isinstance(chosen, str) else chosen:
+        if name not in table:
+            raise _no_column(name, table)
+        labels[name] = from_values([x.item() if isinstance(x, np.number | np.bool_) else x for x in table[name]])
+    return table[own], labels
+
+
+def _no_column(name: str, columns: Iterable[Any]) -> ValueError:
+    return ValueError(f"The input has no column {name!r}, only {list(columns)}. Name the prompts' with column=.")
 
 
 def _array(values: Any) -> np.ndarray:
