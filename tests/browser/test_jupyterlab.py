@@ -180,6 +180,23 @@ def test_patching_finds_a_name_mover_and_opens_its_pattern(panel, page):
     finish(panel, "Stopped")
 
 
+def test_an_uploaded_file_is_generated_and_captured_with_its_labels(panel, lab):
+    panel.get_by_role("tab", name="Prompts file").click()
+    content = f'Text;note\none two three four;"{NASTY}"\n' + f"{'a ' * 500};b\n" * 12_000  # past Jupyter's 10 MB
+    with panel.page.expect_file_chooser() as chooser:
+        press(panel, "Upload…")
+    chooser.value.set_files({"name": "many.csv", "mimeType": "text/csv", "buffer": content.encode()})
+    finish(panel, "12,001 prompts")
+    assert (lab.root / "uploads" / "many.csv").read_bytes() == content.encode()
+    panel.get_by_label("First rows").fill("1")
+    panel.get_by_label("Tokens to add").fill("1")
+    press(panel, "Generate")
+    expect(panel.locator(".wb-prompts td")).to_have_text(["0", NASTY, "one two three four", " five"])
+    press(panel, "Capture")
+    finish(panel, "Captured 1 prompt")
+    expect(panel.get_by_text("Induction heads").locator("visible=true")).to_be_visible()
+
+
 def test_a_dashboard_updates_in_its_own_output_while_the_cell_runs(shared_panel, page, lab):
     dashboard = run_cell(page, 1, ".wb-panel")
     expect(dashboard.get_by_role("figure", name="loss")).to_contain_text("0.101 at step 999")

@@ -15,7 +15,7 @@ from .background import StoppedError
 from .calls import Call
 from .hook_list import Entry
 from .markup import Markup, Node, node
-from .parts import PlainText, field, row, section, sendable, set_visible, visible
+from .parts import PlainText, field, row, section, sendable, visible
 from .streaming import stream
 from .tab import Bench, Tab
 from .viewer import Source, Viewer
@@ -40,9 +40,7 @@ class Generating(Tab):
         self.top_k = field(ipywidgets.BoundedIntText(0, max=10**6, description="Top-k", tooltip="0 keeps all"), 65)
         self.top_p = field(ipywidgets.BoundedFloatText(1, min=0.01, max=1, step=0.05, description="Top-p"), 65)
         self.seed = field(ipywidgets.BoundedIntText(0, max=2**31 - 1, description="Seed"), 75)
-        has_template = bool(bench.model.value.tokenizer.chat_template)
-        self.chat = ipywidgets.Checkbox(has_template, description="Chat template", indent=False)
-        set_visible(self.chat, has_template)
+        self.chat = bench.chat_box()
         self.temperature.observe(self._show_sampling, "value")
         self._show_sampling()
         self.output = PlainText(style="wb-output")
@@ -68,10 +66,9 @@ class Generating(Tab):
         if options["do_sample"]:
             options |= {name: getattr(self, name).value for name in ("temperature", "top_k", "top_p", "seed")}
         prompt = [{"role": "user", "content": text}] if self.chat.value else text
-        layers = [entry.layers for entry in captures if self.bench.description.layers.get(entry.variable)]
         capturing = {
             "capture": [entry.variable for entry in captures] or None,
-            "layers": sorted({layer for own in layers for layer in own or ()}) if layers and all(layers) else None,
+            "layers": self.bench.layers_of(captures),
         }
         call = Call("generate", self.bench.model, prompt, hooks=edits or None, **capturing, **options)
         plain = Call("generate", self.bench.model, prompt, **options) if edits else None
@@ -119,13 +116,7 @@ class Generating(Tab):
         self.status.text = f"Stopped after {tokens}" if was_stopped else f"{tokens}, {speed:.3g} a second"
 
     def _sources(self, acts: xr.Dataset | None, captures: list[Entry]) -> dict[str, Source]:
-        sources = {}
-        for entry in captures if acts is not None else ():
-            array, code = acts[entry.variable], f"out.activations[{entry.variable!r}]"  # type: ignore[index]
-            own = list(entry.layers or self.bench.description.layers.get(entry.variable, ()))
-            if own and own != array["layer"].values.tolist():
-                array, code = array.sel(layer=own), f"{code}.sel(layer={own})"
-            sources[entry.variable] = Source(partial(xr.DataArray.copy, array, deep=False), code)
+        sources = {} if acts is None else self.bench.sources(acts, "out.activations", captures)
         if acts is not None and "post_mlp" in sources and "logits" in self.bench.description.variables:
             code = f"wb.logit_lens({self.bench.model}, out.activations)"
             sources[LENS] = self._lens = Source(partial(self._read_lens, acts), code, "Unembedding every layer…")

@@ -1,4 +1,4 @@
-"""The Workbench panel: it loads a model if it has none, and lays out the hooks and the two tabs."""
+"""The Workbench panel: it loads a model if it has none, and lays out the hooks and the tabs."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -10,6 +10,7 @@ import workbench as wb
 
 from .background import Worker
 from .calls import Call, Given, evaluated, notebook_names
+from .from_file import FromFile
 from .generating import Generating
 from .hook_form import HookForm, ablation_of
 from .hook_list import Entry
@@ -40,6 +41,7 @@ class Workbench(Part):
     """
 
     generating: Generating
+    from_file: FromFile
     patching: Patching
     hook_form: HookForm
 
@@ -81,7 +83,7 @@ class Workbench(Part):
         """The one on show."""
         if not self._tab:
             raise ValueError("The panel has no model yet. Press Load, or pass one: Workbench(wb.load(name)).")
-        return self.generating if self._tab == "Generate" else self.patching
+        return self._named_tabs[self._tab]
 
     @property
     def viewer(self) -> Any:
@@ -110,6 +112,12 @@ class Workbench(Part):
             control.value = control.value if value is None else value
         self.generating.start()
 
+    def run_file(self, path: str | os.PathLike[str] | None = None, capture: bool = False) -> None:
+        """Press Generate, or Capture, over a file of prompts. It works in the background."""
+        self.show_tab("Prompts file")
+        self.from_file.path.value = self.from_file.path.value if path is None else os.fspath(path)
+        self.from_file.press(capture)
+
     def patch(self) -> None:
         """Press Patch. It works in the background."""
         self.show_tab("Patching")
@@ -132,8 +140,12 @@ class Workbench(Part):
         return self.tab.save(run)
 
     def show_tab(self, name: str) -> None:
+        if self._tab and name not in self._named_tabs:
+            raise ValueError(f"The tabs are {list(self._named_tabs)}, and none is {name!r}.")
         self._tab = self._tab and name
-        shown, tabs = self.tab, {"Generate": self.generating, "Patching": self.patching}
+        shown, tabs = self.tab, self._named_tabs
+        if shown is self.from_file:
+            self.from_file.list_files()
         for tab in tabs.values():
             set_visible(tab, tab is shown)
         buttons = (button(each, "tab", each, style="wb-tab", role="tab", aria_selected=each == name) for each in tabs)
@@ -144,9 +156,13 @@ class Workbench(Part):
         if hasattr(self, "_worker"):
             self._worker.close()
         super().close()
-        for name in ("generating", "patching", "hook_form", "_start"):
+        for name in ("generating", "from_file", "patching", "hook_form", "_start"):
             self.__dict__.pop(name, None)
         self.model, self._tab = None, ""
+
+    @property
+    def _named_tabs(self) -> dict[str, Tab]:
+        return {"Generate": self.generating, "Prompts file": self.from_file, "Patching": self.patching}
 
     def _offer_to_load(self) -> None:
         name = ipywidgets.Combobox(
@@ -190,7 +206,7 @@ class Workbench(Part):
         self._title.describe(f"{name}  ·  {description.parts['parameters'].sum() / 1e6:,.0f}M parameters{budget}")
         self.hook_form = HookForm(model, description, vectors, self._hooks_changed)
         bench = Bench(model, description, self.hook_form.list, self._ablate, loading, run)
-        self.generating, self.patching = Generating(bench, prompt), Patching(bench)
+        self.generating, self.from_file, self.patching = Generating(bench, prompt), FromFile(bench), Patching(bench)
         if capture is None:
             capture = [variable for variable in _CAPTURED_AT_FIRST if variable in description.variables]
         for variable in [capture] if isinstance(capture, str) else capture:
@@ -202,10 +218,10 @@ class Workbench(Part):
             bench.hooks.add(entry)
         self._tabs, self._tab = Markup(self.errors, tab=self.show_tab), "Generate"
         self.show_tab(self._tab)
-        self.children = [self._title, self.hook_form, self.errors, self._tabs, self.generating, self.patching]
+        self.children = [self._title, self.hook_form, self.errors, self._tabs, *self._named_tabs.values()]
 
     def _hooks_changed(self) -> None:
-        for tab in (self.generating, self.patching):
+        for tab in self._named_tabs.values():
             tab.hooks_changed()
 
     def _ablate(self, heads: list[list[int]]) -> None:

@@ -3,18 +3,20 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ipywidgets
+import xarray as xr
 
 import workbench as wb
 
 from .background import StoppedError, Worker
 from .calls import Given, program
-from .hook_list import HookList
+from .hook_list import Entry, HookList
 from .markup import Markup, button, code_box, node
-from .parts import ErrorBox, Part, PlainText, section
-from .viewer import Heads, Viewer
+from .parts import ErrorBox, Part, PlainText, section, set_visible
+from .viewer import Heads, Source, Viewer
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,28 @@ class Bench:
     loading: str
     run: Any
 
+    def layers_of(self, captures: list[Entry]) -> list[int] | None:
+        """One call captures all its variables in the same layers: those that any of them asks for."""
+        layers = [entry.layers for entry in captures if self.description.layers.get(entry.variable)]
+        return sorted({layer for own in layers for layer in own or ()}) if layers and all(layers) else None
+
+    def sources(self, acts: xr.Dataset, name: str, captures: list[Entry]) -> dict[str, Source]:
+        """Each captured variable in its own layers. `name` is what the code calls `acts`."""
+        sources = {}
+        for entry in captures:
+            array, code = acts[entry.variable], f"{name}[{entry.variable!r}]"
+            own = list(entry.layers or self.description.layers.get(entry.variable, ()))
+            if own and own != array["layer"].values.tolist():
+                array, code = array.sel(layer=own), f"{code}.sel(layer={own})"
+            sources[entry.variable] = Source(partial(xr.DataArray.copy, array, deep=False), code)
+        return sources
+
+    def chat_box(self) -> ipywidgets.Checkbox:
+        has_template = bool(self.model.value.tokenizer.chat_template)
+        box = ipywidgets.Checkbox(has_template, description="Chat template", indent=False)
+        set_visible(box, has_template)
+        return box
+
 
 class Tab(Part):
     result: Any = None
@@ -38,7 +62,7 @@ class Tab(Part):
         self.errors, self.status = ErrorBox(), PlainText(style="wb-status", role="status")
         self.start_button = ipywidgets.Button(description=verb, button_style="primary")
         self.stop_button = ipywidgets.Button(description="Stop", disabled=True)
-        self.start_button.on_click(lambda _: self.start())
+        self.start_button.on_click(lambda _: self.press())
         self.stop_button.on_click(lambda _: self.stop())
         self.worker = Worker(self.errors)
         self._footer_errors = ErrorBox()
@@ -57,12 +81,25 @@ class Tab(Part):
     def artifacts(self) -> dict[str, Any]:
         raise NotImplementedError
 
+    @property
+    def verb(self) -> str:
+        """The button that makes the result."""
+        return self.start_button.description
+
+    def press(self) -> None:
+        self.start()
+
     def start(self) -> None:
-        """Press the button. Work under way is stopped first."""
         with self.errors.catching():
-            work = self.job()
-            self.stop()
-            self.worker.submit(lambda: self._run(work))
+            self.submit(self.job())
+
+    def submit(self, work: Callable[[], object]) -> None:
+        """Work under way is stopped first."""
+        self.stop()
+        self.worker.submit(lambda: self._run(work))
+
+    def show_busy(self, is_busy: bool) -> None:
+        self.start_button.disabled, self.stop_button.disabled = is_busy, not is_busy
 
     def stop(self) -> None:
         self.worker.stop()
@@ -87,7 +124,7 @@ class Tab(Part):
 
     def hooks_changed(self) -> None:
         if self.result is not None and not self.worker.is_busy:
-            self.status.text = f"The hooks have changed. Press {self.start_button.description} again."
+            self.status.text = f"The hooks have changed. Press {self.verb} again."
 
     @property
     def code(self) -> str:
@@ -96,7 +133,7 @@ class Tab(Part):
     def save(self, run: Any = None) -> Any:
         """Keep the result, its code and the figure on show in a run, and return that."""
         if self.result is None:
-            raise ValueError(f"There is no result to save yet. Press {self.start_button.description} first.")
+            raise ValueError(f"There is no result to save yet. Press {self.verb} first.")
         found = self.artifacts() | {"code": self.code}
         found |= {} if (figure := self.viewer.figure) is None else {"figure": figure}
         run = self.bench.run if run is None else run
@@ -113,9 +150,9 @@ class Tab(Part):
             self.result, self._lines = None, list
         super().close()
 
-    def _run(self, work: Callable[[], None]) -> None:
+    def _run(self, work: Callable[[], object]) -> None:
         self.result, self._saved = None, ""
-        self.start_button.disabled, self.stop_button.disabled = True, False
+        self.show_busy(True)
         try:
             with wb.isolated():
                 work()
@@ -125,7 +162,7 @@ class Tab(Part):
                 self.viewer.show({})
             raise
         finally:
-            self.start_button.disabled, self.stop_button.disabled = False, True
+            self.show_busy(False)
             self._show_footer()
 
     def _switch_code(self) -> None:
