@@ -27,6 +27,7 @@ from ..hooks.hook import sites_of
 from ..hooks.scope import Hooks, for_this_call
 from .inputs import Inputs
 from .metrics import NextTokenMetric
+from .origin import approximation
 
 
 def attribute_logits(model: nn.Module, inputs: Any, metric: NextTokenMetric, *, hooks: Hooks = None) -> xr.Dataset:
@@ -81,7 +82,7 @@ def attribute_logits(model: nn.Module, inputs: Any, metric: NextTokenMetric, *, 
         "sample": np.arange(count),
         "total": ("sample", total),
     }
-    return xr.Dataset(data, coords, {"metric": scorer.name})
+    return xr.Dataset(data, coords, {"metric": scorer.name} | approximation(model))
 
 
 _PART_OF: dict[str, str] = {V.POST_POS_EMBEDDINGS: "embedding", V.ATTN_RESIDUAL: "other_mixers", V.MLP_RESIDUAL: "mlps"}

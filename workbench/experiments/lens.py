@@ -19,6 +19,7 @@ from ..hooks.scope import Hooks
 from ..progress import Progress, reporting
 from .capture import capture
 from .metrics import Answers, answer_ids, for_samples
+from .origin import approximation
 from .token_text import TokenTexts
 
 _STREAMS = (V.PRE_BLOCK, V.POST_ATTN, V.POST_MLP)
@@ -91,7 +92,8 @@ def logit_lens(
         values["top_id"].shape
     )
     data = {name: (("layer", "token", "rank")[: x.ndim], x) for name, x in sorted(values.items(), reverse=True)}
-    return streams.drop_vars(variable).assign(data).assign_coords(rank=np.arange(top_k))
+    lens = streams.drop_vars(variable).assign(data).assign_coords(rank=np.arange(top_k))
+    return lens.assign_attrs(approximation(model))
 
 
 def _summary(logits: Tensor, top_k: int, targets: Tensor | None) -> dict[str, Tensor]:
