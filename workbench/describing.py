@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import pandas as pd
+import torch.distributed as dist
 from dask.utils import format_bytes
 from torch import nn
 
 from .anatomy import anatomy_of
+from .anatomy.parallel import is_split
 from .anatomy.probing import transformer_in
 from .anatomy.sites import Anatomy
 from .anatomy.variables import DIMS, PER_HEAD, Point, V
@@ -28,6 +30,7 @@ class Description:
     parts: pd.DataFrame  # parameters and bytes
     plain_stream: bool  # whether pre_block + attn_residual + mlp_residual = post_mlp in every layer
     shortcuts: dict[str, str | None]  # why each is not taken, or None
+    ranks: int = 1  # that share the model
 
     def __repr__(self) -> str:
         tables = (frame.to_string(justify="left", formatters=_left_aligned(frame)) for frame in self._tables())
@@ -66,6 +69,8 @@ class Description:
             notes.insert(
                 0, "The stream is also normalised, scaled or added to inside blocks, so the residuals do not sum to it."
             )
+        if self.ranks > 1:
+            notes.append(f"The model is split over {self.ranks} ranks. Shapes and sizes are those of the whole.")
         return notes
 
 
@@ -83,6 +88,7 @@ def describe(model: nn.Module) -> Description:
         parts=_parts(model, anatomy),
         plain_stream=bool(anatomy.blocks) and anatomy.plain_layers == set(anatomy.layers(V.PRE_BLOCK)),
         shortcuts={name: shortcuts.fault(name) for name in Shortcuts.NAMES if anatomy.blocks},
+        ranks=dist.get_world_size() if is_split(model) else 1,
     )
 
 

@@ -11,7 +11,9 @@ from torch import nn
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils import cached_file
 
+from .anatomy.parallel import is_split, keep_in_step
 from .anatomy.probing import transformer_in
+from .describing import describe
 from .hooks.scope import accept_pctx
 from .progress import Progress
 from .weights.offload import compute_device, place_weights
@@ -50,12 +52,18 @@ def load(
 
     A model that is loaded here stays on the CPU unless `device` or `device_map` says otherwise. Its dtype is the
     checkpoint's, widened to float32 on a CPU, where 16-bit arithmetic is slow. With `memory` (a size, or "auto") it is
-    offloaded as by `offload`, without ever being in memory whole. Other keywords go to `from_pretrained`.
+    offloaded as by `offload`, without ever being in memory whole. Other keywords go to `from_pretrained`: under
+    `torchrun`, `distributed_config=DistributedConfig(tp_size=2)` splits the model, and hooks still get whole tensors.
     """
     dtype = dtype or options.pop("torch_dtype", None)
     source = {"trust_remote_code": False} | {name: options.pop(name) for name in _SOURCE_OPTIONS if name in options}
     if memory is None and neurons is not None:
         memory = "auto"
+    will_be_split = is_split(model) if isinstance(model, nn.Module) else _asks_for_ranks(options)
+    if will_be_split and (memory is not None or device is not None):
+        raise TypeError(
+            "memory= and device= do not apply to a model that is split over ranks: each has its own device."
+        )
     if memory is not None:
         if "device_map" in options:
             raise TypeError("memory= and device_map= are two ways to place weights. Pass one of them.")
@@ -86,6 +94,9 @@ def load(
         root.loaded_by = partial(root.loaded_by, **budget, **given)
     loaded.tokenizer = tokenizer
     accept_pctx(loaded)
+    if is_split(loaded):
+        keep_in_step()
+        describe(loaded)  # its checks need every rank. From here on, one may ask alone.
     return loaded
 
 
@@ -126,12 +137,16 @@ class HookedOPTForCausalLM:
     from_pretrained = staticmethod(load)
 
 
-def _loading_again(model: nn.Module, name: str, source: dict[str, Any], options: dict[str, Any]) -> partial[Any]:
+def _loading_again(model: Any, name: str, source: dict[str, Any], options: dict[str, Any]) -> partial[Any]:
     """The call with which another process gets the same model. It holds no token: that process has its own login."""
     where = {key: value for key, value in source.items() if key not in ("token", "force_download")}
     if Path(name).is_dir():
         return partial(load, str(Path(name).absolute()), progress=False, **where, **options)
     return partial(load, name, progress=False, **where | {"revision": model.revision}, **options)
+
+
+def _asks_for_ranks(options: dict[str, Any]) -> bool:
+    return any(options.get(name) is not None for name in ("distributed_config", "tp_plan", "tp_size"))
 
 
 def _from_pretrained(
@@ -147,9 +162,8 @@ def _from_pretrained(
     placement = options.get("device_map", device) or "cpu"
     places = placement.values() if isinstance(placement, dict) else [placement]
     by_accelerate = isinstance(placement, str) and placement.startswith(("auto", "balanced", "sequential"))
-    on_cpu = (
-        not torch.accelerator.is_available() if by_accelerate else {str(place) for place in places} <= {"cpu", "disk"}
-    )
+    is_placed = by_accelerate or _asks_for_ranks(options)  # on an accelerator, if there is one
+    on_cpu = not torch.accelerator.is_available() if is_placed else {str(place) for place in places} <= {"cpu", "disk"}
     if dtype is None:
         dtype = torch.float32 if on_cpu and config.dtype != torch.float64 else "auto"
     if unread:

@@ -6,6 +6,8 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from .ranks import is_follower
+
 Progress = bool | Callable[[float], object]
 
 
@@ -22,5 +24,6 @@ def reporting(progress: Progress, what: str, total: float | None, **style: Any) 
         if callable(progress) and total:
             progress(done / total)
 
-    with tqdm(desc=what, total=total, delay=1, disable=callable(progress) or not progress, **style) as bar:
+    is_quiet = callable(progress) or not progress or is_follower()
+    with tqdm(desc=what, total=total, delay=1, disable=is_quiet, **style) as bar:
         yield advance

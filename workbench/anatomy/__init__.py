@@ -3,11 +3,13 @@
 import threading
 from weakref import WeakKeyDictionary
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from .check import Check
 from .discovery import discover
 from .internals import ATTENTION_SETTING, is_compiled
+from .parallel import is_split
 from .probing import made_up_tokens, main_output, run_on, text_config, transformer_in, undisturbed
 from .sites import Anatomy
 from .tracing import Trace
@@ -45,6 +47,7 @@ def _build_of(model: nn.Module) -> int:
             *forwards,
             settings,
             kernel,
+            is_split(model),
             None if weight is None else (weight.dtype, weight.device),
         )
     )
@@ -57,13 +60,17 @@ def _examine(model: nn.Module) -> Anatomy:
         )
     # The position axis is recognised by its size, so that must be none of the model's own.
     sizes = {value for value in vars(text_config(model) or model).values() if isinstance(value, int)}
+    split = is_split(model)
+    sizes |= {size // dist.get_world_size() for size in sizes if split}
     length = next(n for n in (7, 11, 13, 17, 19, 23, 29) if sizes.isdisjoint((n, 2 * n)))
     ids = made_up_tokens(model, 2, length)
     ids[1, :-2] = ids[0, :-2]
     outputs: list[Tensor] = []
 
     def watch(use_cache: bool) -> Trace:
-        return Trace(model, ids, lambda ids: outputs.append(main_output(run_on(model, ids, use_cache=use_cache))))
+        return Trace(
+            model, ids, lambda ids: outputs.append(main_output(run_on(model, ids, use_cache=use_cache))), split
+        )
 
     try:
         try:

@@ -10,6 +10,7 @@ from .in_block import block_finders, stream_ends
 from .locating import Finder, Found, absent, returned_by, where_made
 from .probing import input_embedding
 from .sites import Anatomy, Loss, ModuleOutput, NotFoundError, hook_shape
+from .splitting import mark_slices
 from .stream import is_scan
 from .tracing import Call, Trace, Value
 from .variables import AFTER_BLOCKS, IN_BLOCKS, PER_HEAD, Point, V
@@ -20,6 +21,7 @@ def discover(model: nn.Module, trace: Trace) -> Anatomy:
     anatomy = Anatomy(token_axes=_token_axes(trace))
     finders: dict[Point, Finder] = {Point(V.POST_TOK_EMBEDDINGS): partial(_token_embeddings, trace, model)}
     finders |= _block_finders(model, trace, anatomy) | _head_finders(trace, anatomy)
+    values: dict[Point, Value] = {}
     for point, find in finders.items():
         try:
             found = find()
@@ -29,9 +31,11 @@ def discover(model: nn.Module, trace: Trace) -> Anatomy:
         except NotFoundError as reason:
             anatomy.refuse(point, str(reason))
         else:
-            anatomy.sites[point] = found.site
+            anatomy.sites[point], values[point] = found.site, found.value
             anatomy.widths[point] = (shape[1], shape[3]) if point.variable in PER_HEAD else shape[2:]
     anatomy.widths[Point(V.UNREDUCED_LOSS)] = ()
+    if trace.is_split:
+        mark_slices(anatomy, trace, values)
     return anatomy
 
 
@@ -96,7 +100,7 @@ def _token_embeddings(trace: Trace, model: nn.Module) -> Found:
     calls = [call for call in trace.calls if call.module is input_embedding(model)]
     if len(calls) != 1 or not calls[0].outputs:
         raise NotFoundError("no one call of an embedding module reads the tokens")
-    return Found(ModuleOutput(calls[0].path), calls[0].outputs[0][1].shape)
+    return Found(ModuleOutput(calls[0].path), calls[0].outputs[0][1])
 
 
 def _head_finders(trace: Trace, anatomy: Anatomy) -> dict[Point, Finder]:
@@ -115,7 +119,7 @@ def _head_finders(trace: Trace, anatomy: Anatomy) -> dict[Point, Finder]:
     return {
         Point(V.POST_FINAL_LAYER_NORM): partial(_head_input, trace, head),
         Point(V.LOGITS): partial(where_made, trace, logits),
-        Point(V.UNREDUCED_LOSS): partial(Found, Loss(), logits.shape),
+        Point(V.UNREDUCED_LOSS): partial(Found, Loss(), logits),
     }
 
 
@@ -129,7 +133,7 @@ def _head_input(trace: Trace, head: Call | None) -> Found:
         raise NotFoundError("the unembedding is not a module of its own")
     site, value = head.inputs[0]
     # Prefer the final norm's output, so that an edit shows in `hidden_states[-1]` too.
-    return returned_by(trace, value.source(ops.PLUMBING | {"getitem"})) or Found(site, value.shape)
+    return returned_by(trace, value.source(ops.PLUMBING | {"getitem"})) or Found(site, value)
 
 
 def _token_axes(trace: Trace) -> dict[str, int]:

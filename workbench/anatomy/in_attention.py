@@ -33,18 +33,18 @@ def _in_function(branch: Branch, core: Value) -> dict[V, Finder]:
     site = AttentionFunction(core.call.path) if core.op == ops.ATTENTION else operation(core)
     shapes = dict.fromkeys(SCORES, (*query.shape[:-1], key.shape[-2]))
     shapes |= {V.QUERY_STATES: query.shape, V.ATTN_WEIGHTED_VALUES: (*query.shape[:-1], value.shape[-1])}
-    finders: dict[V, Finder] = {variable: partial(Found, site, shape) for variable, shape in shapes.items()}
+    finders: dict[V, Finder] = {variable: partial(Found, site, query, shape) for variable, shape in shapes.items()}
 
     def find_states(variable: V, states: Value) -> Found:
         if states.source(_REARRANGING) not in branch.values:
             raise NotFoundError("the layer reuses the keys and values of an earlier one")
         if core.op == ops.SDPA:
-            return _cache_entry(variable, states, lambda: Found(site, states.shape))
+            return _cache_entry(variable, states, lambda: Found(site, states))
         # A cache that holds something else (a latent, keys before their rotation) cannot keep an edit.
         stored = states.source()
         is_cached = _holds(stored, variable) and stored.call is core.call and stored.shape == states.shape
         stand_in = core.call.cache_argument if max(len(states.users), len(stored.users)) > 1 else None
-        return Found(CacheEntry(core.call.path, stand_in) if is_cached else site, states.shape)
+        return Found(CacheEntry(core.call.path, stand_in) if is_cached else site, states)
 
     return finders | {
         name: partial(find_states, name, x) for name, x in zip(KEYS_AND_VALUES, (key, value), strict=True)
@@ -83,8 +83,8 @@ def _spelled_out(branch: Branch, softmax: Value) -> dict[V, Finder]:
         ),
         V.PRE_MASK_ATTN_WEIGHTS: find_unmasked,
         V.POST_MASK_ATTN_WEIGHTS: partial(operand_of, softmax, softmax.inputs[0]),
-        V.ATTN_PROBS: lambda: Found(operation(softmax), softmax.shape),
-        V.ATTN_WEIGHTED_VALUES: lambda: Found(operation(weighted), weighted.shape),
+        V.ATTN_PROBS: lambda: Found(operation(softmax), softmax),
+        V.ATTN_WEIGHTED_VALUES: lambda: Found(operation(weighted), weighted),
     }
 
 
@@ -94,7 +94,7 @@ def _cache_entry(variable: V, states: Value, uncached: Finder) -> Found:
         return uncached()
     if not _holds(stored, variable) or stored.call.cache_argument is None:
         raise NotFoundError("they are changed again after they leave the KV cache")
-    return Found(CacheEntry(stored.call.path, stored.call.cache_argument), stored.shape)
+    return Found(CacheEntry(stored.call.path, stored.call.cache_argument), stored)
 
 
 def _holds(stored: Value, variable: V) -> bool:

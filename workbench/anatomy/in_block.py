@@ -33,8 +33,8 @@ def block_finders(trace: Trace, block: Call) -> tuple[dict[V, Finder], Stream | 
         return dict.fromkeys(IN_BLOCKS, absent("the block does not carry one vector for each token")), None
     (way_in, entering), (way_out, leaving) = ends
     finders: dict[V, Finder] = {
-        V.PRE_BLOCK: partial(Found, way_in, entering.shape),
-        V.POST_MLP: partial(Found, way_out, leaving.shape),
+        V.PRE_BLOCK: partial(Found, way_in, entering),
+        V.POST_MLP: partial(Found, way_out, leaving),
     }
     try:
         stream = Stream(trace, block, entering, leaving)
@@ -130,7 +130,7 @@ def _activation_input(stream: Stream, mlp: Branch) -> Found:
         if value.op in _ACTIVATIONS | _PARTS_OF_ACTIVATIONS and value.shape[-1] == neurons.shape[-1]:
             is_function = not call.callees and all(weight.numel() == 1 for weight in call.module.parameters())
             if is_function and stream.trace.ran_once(call) and call.inputs[0][1].shape[-1] == neurons.shape[-1]:
-                return Found(call.inputs[0][0], call.inputs[0][1].shape)
+                return Found(*call.inputs[0])
             if value.op in _ACTIVATIONS:
                 return operand_of(value, value.inputs[0])
     raise NotFoundError("the MLP has no activation function with a single input")

@@ -10,8 +10,15 @@ from .tracing import Call, Trace, Value
 
 @dataclass(frozen=True)
 class Found:
+    """`value` is the variable. Inside an attention function, it has the same heads, and the variable is `reshaped`."""
+
     site: Site
-    shape: tuple[int, ...]
+    value: Value
+    reshaped: tuple[int, ...] | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.reshaped or self.value.shape
 
 
 # Each raises NotFoundError, with the reason, if its variable is not there.
@@ -34,7 +41,7 @@ def operation(value: Value, operand: int | str | None = None) -> Operation:
 
 def operand_of(user: Value, value: Value) -> Found:
     """`value`, as that one operation reads it."""
-    return Found(operation(user, next(key for key, operand in user.operands if operand is value)), value.shape)
+    return Found(operation(user, next(key for key, operand in user.operands if operand is value)), value)
 
 
 def returned_by(trace: Trace, value: Value) -> Found | None:
@@ -43,7 +50,7 @@ def returned_by(trace: Trace, value: Value) -> Found | None:
     if call is not trace.root and trace.ran_once(call) and not any(map(call.made, value.users)):
         for item, output in call.outputs:
             if output is value:
-                return Found(ModuleOutput(call.path, item), value.shape)
+                return Found(ModuleOutput(call.path, item), value)
     return None
 
 
@@ -51,7 +58,7 @@ def where_made(trace: Trace, value: Value) -> Found:
     """`value` for all who read it."""
     while (found := returned_by(trace, value)) is None:
         if value.op not in ops.PLUMBING:
-            return Found(operation(value), value.shape)
+            return Found(operation(value), value)
         value = value.inputs[0]
     return found
 
@@ -67,7 +74,7 @@ def where_read(trace: Trace, value: Value, branch: Collection[Value], others: Co
     for call in trace.calls:
         arguments = [site for site, given in call.inputs if given is value]
         if len(arguments) == 1 and reads_for_branch_alone(call):
-            return Found(arguments[0], value.shape)
+            return Found(arguments[0], value)
     if not theirs:
         return where_made(trace, value)
     if len(ours) == 1:

@@ -5,11 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from .slices import Slices
 from .variables import PER_HEAD, Point, V
 
 
 @dataclass(frozen=True)
-class ModuleInput:
+class _Site:
+    slices: Slices | None = field(default=None, kw_only=True)  # None unless the model is split over ranks
+
+
+@dataclass(frozen=True)
+class ModuleInput(_Site):
     """An argument of a module, whether it is passed by position or by name."""
 
     path: str
@@ -21,7 +27,7 @@ class ModuleInput:
 
 
 @dataclass(frozen=True)
-class ModuleOutput:
+class ModuleOutput(_Site):
     """What a module returns; of several things, the tensor at `item`, or the first tensor."""
 
     path: str
@@ -29,7 +35,7 @@ class ModuleOutput:
 
 
 @dataclass(frozen=True)
-class Operation:
+class Operation(_Site):
     """An operand, or the result, of the `ordinal`-th call of a torch function in a module's own code."""
 
     path: str
@@ -40,14 +46,14 @@ class Operation:
 
 
 @dataclass(frozen=True)
-class AttentionFunction:
+class AttentionFunction(_Site):
     """Inside the function that a module gets from transformers' `AttentionInterface`."""
 
     path: str
 
 
 @dataclass(frozen=True)
-class CacheEntry:
+class CacheEntry(_Site):
     """Keys or values on their way into the KV cache, so that an edit lasts.
 
     In a call without a cache they are met in the attention function. If the module has none, or others read them too,
@@ -59,7 +65,7 @@ class CacheEntry:
 
 
 @dataclass(frozen=True)
-class Loss:
+class Loss(_Site):
     """The next-token loss, which is computed from the logits that the model returns."""
 
     path: str = ""
@@ -89,6 +95,8 @@ class Anatomy:
     shares_state: bool = False  # blocks hand on more than the stream
     block_returns: dict[int, int | None] = field(default_factory=dict)  # how many things; None for a lone tensor
     parts: dict[str, str] = field(default_factory=dict)  # the modules that belong to attention, and to MLPs
+    # Of a model that is split over ranks: how each module's output is held, or why it cannot be had whole.
+    module_slices: dict[str, Slices | str] = field(default_factory=dict)
 
     def layers(self, variable: str) -> tuple[int, ...]:
         return tuple(sorted(p.layer for p in self.sites if p.variable == variable and p.layer is not None))

@@ -114,11 +114,14 @@ class Taps:
         shown = x if shape == x.shape else x.reshape(shape)
         token = current.set(None)  # a hook may call the model's modules itself
         try:
-            result = self._visit(point, shown)
+            slices = self.sites[point].slices
+            whole = shown if slices is None else slices.gathered(point, shown)
+            result = self._visit(point, whole)
+            if result is whole:
+                return x
+            result = result if slices is None else slices.cut(point, result)
         finally:
             current.reset(token)
-        if result is shown:
-            return x
         result = result if shown is x else result.reshape(x.shape)
         return result.contiguous() if x.is_contiguous() else result  # the model may go on to take a view
 

@@ -21,6 +21,7 @@ from . import operations as ops
 from .attention import InterfaceCall, cache_among, intercepted, uses_interface
 from .internals import view_base
 from .overrides import wrapped
+from .parallel import split_matrix
 from .sites import ModuleInput, hook_shape
 
 # These take only a shape or a type from their later arguments.
@@ -72,6 +73,7 @@ class Value:
     call: Call
     ordinal: int | None = None
     masked: bool = False
+    sliced_by: Call | None = None  # if it is one rank's slice: the layer that returned only some of its features
     users: list["Value"] = field(default_factory=list)
 
     @property
@@ -100,8 +102,9 @@ class Value:
 class Trace(TorchFunctionMode):
     """The graph of `run(ids)`."""
 
-    def __init__(self, model: nn.Module, ids: Tensor, run: Callable[[Tensor], Any]) -> None:
+    def __init__(self, model: nn.Module, ids: Tensor, run: Callable[[Tensor], Any], is_split: bool = False) -> None:
         super().__init__()
+        self.is_split = is_split
         self.batch, self.length = ids.shape
         self.values: list[Value] = []
         self.calls: list[Call] = []
@@ -168,6 +171,7 @@ class Trace(TorchFunctionMode):
             value.masked = bool((tensor < _MASKED).any())
         for operand in value.inputs:
             operand.users.append(value)
+            value.sliced_by = value.sliced_by or operand.sliced_by
         self.values.append(value)
         self._live[tensor] = value
         return value
@@ -191,8 +195,13 @@ class Trace(TorchFunctionMode):
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         call = self._stack[-1]
-        if call.inputs and isinstance(output, Tensor) and output not in self._live and _has_weights(module):
-            self._as_one(ops.OPAQUE, [value for _, value in call.inputs], [output])
+        if call.inputs and isinstance(output, Tensor):
+            # The code of a split layer changes with the gradient mode, and holds partial sums.
+            is_split = self.is_split and split_matrix(module) is not None
+            if is_split or (output not in self._live and _has_weights(module)):
+                self._as_one(ops.OPAQUE, [value for _, value in call.inputs], [output])
+            if is_split:
+                self._live[output].sliced_by = call if output.shape[-1] < getattr(module, "out_features", 0) else None
         call.outputs = self._operands(item for item in ops.items_of(output) if isinstance(item[1], Tensor))
         call.returns = len(output) if isinstance(output, tuple | list) else None
         call.end = len(self.values)

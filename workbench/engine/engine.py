@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..anatomy import anatomy_of
 from ..anatomy.internals import has_torch_hooks
+from ..anatomy.parallel import is_split
 from ..anatomy.probing import input_device
 from ..anatomy.variables import SCORES, Point, V
 from ..hooks.hook import Edit
@@ -149,6 +150,11 @@ class Engine:
             torch.cuda.empty_cache()  # only now has the error let go of the batch's tensors
 
     def _shrink(self, rows: Sequence[Row], passes: int, error: Exception) -> None:
+        if is_split(self.model):
+            raise MemoryError(
+                f"A batch of up to {self.batch_tokens} tokens ran out of memory. The other ranks may have gone on, so "
+                "it cannot be tried again smaller. Pass a lower batch_tokens=."
+            ) from error
         if len(rows) == 1:
             raise MemoryError(
                 f"Sample {rows[0].sample} ({len(rows[0].ids)} tokens) alone runs out of memory. "

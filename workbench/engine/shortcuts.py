@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..anatomy.caches import PlainCache
 from ..anatomy.operations import items_of
+from ..anatomy.parallel import from_all, is_split, split_matrix
 from ..anatomy.probing import agree, made_up_tokens, main_output, run_on, takes, text_config, tolerance, undisturbed
 from ..anatomy.sites import Anatomy, AttentionFunction, NotFoundError
 from ..anatomy.taps import Taps
@@ -54,6 +55,8 @@ class Shortcuts:
                 if is_out_of_memory(error):
                     raise
                 self._found.faults[name] = str(error) if isinstance(error, NotFoundError) else f"it raised {error!r}"
+            if is_split(self.model):  # rounding may differ from rank to rank, and the way they take must not
+                self._found.faults[name] = next(filter(None, from_all(self._found.faults[name])), None)
         return self._found.faults[name]
 
     @property
@@ -171,6 +174,7 @@ class Shortcuts:
     def _try_few_logits(self) -> bool:
         head: Any = self.model.get_submodule(self.anatomy.head or "")
         _require(type(head) is nn.Linear and not head.weight.is_meta, "the unembedding is not a plain linear layer")
+        _require(split_matrix(head) is None, "the unembedding is split over ranks")
         tokens, ids = torch.tensor([8, 17, 3]), torch.arange(min(head.out_features, 64)).flip(0)[::2]
         return self._matches(self._run_plain(logits=Logits(tokens, ids)), lambda x: x.flatten(0, 1)[tokens][:, ids])
 
@@ -193,6 +197,7 @@ class Shortcuts:
 
     def _try_speculation(self) -> bool:
         """Several tokens in one step, on a cache that was taken back from others."""
+        _require(not is_split(self.model), "the ranks of a split model would each guess for themselves")
         ids = torch.from_numpy(self._probe()[0]).to(made_up_tokens(self.model, 1, 1).device)
         output = run_on(self.model, ids[:1], use_cache=True)
         name, cache = next(((k, c) for k, item in items_of(output) if (c := PlainCache.of(item))), ("", None))

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from ..anatomy import anatomy_of
+from ..anatomy.parallel import is_split
 from ..anatomy.sites import ModuleOutput, Site
+from ..anatomy.slices import Slices
 from ..anatomy.variables import IN_BLOCKS, Point, V, named, unknown_variable
 
 if TYPE_CHECKING:
@@ -115,7 +117,7 @@ def sites_of(model: nn.Module, variable: str, layers: tuple[int, ...] | None) ->
     if layers is not None and variable not in IN_BLOCKS:
         raise ValueError(f"{variable} is not a variable of each block, so it takes no `layers`.")
     if not isinstance(variable, V):
-        return {Point(variable): ModuleOutput(variable)}
+        return {Point(variable): ModuleOutput(variable, slices=_slices_of(model, variable))}
     anatomy = anatomy_of(model)
     if not anatomy.has(variable):
         reason = anatomy.why_missing(variable)
@@ -128,6 +130,16 @@ def sites_of(model: nn.Module, variable: str, layers: tuple[int, ...] | None) ->
             having = list(anatomy.layers(variable))
             raise ValueError(f"This model has no {point}: {anatomy.reasons[point]}. Layers {having} have it.")
     return {point: anatomy.sites[point] for point in points}
+
+
+def _slices_of(model: nn.Module, path: str) -> Slices | None:
+    if not is_split(model):
+        return None
+    first_path = next(name for name, module in model.named_modules() if module is model.get_submodule(path))
+    slices = anatomy_of(model).module_slices.get(first_path, "it was not seen to run on text alone")
+    if isinstance(slices, str):
+        raise ValueError(f"The output of {path} cannot be had whole in a model that is split over ranks: {slices}.")
+    return slices
 
 
 def call_text(function: str, *args: str, **options: Any) -> str:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..anatomy.internals import CHECKPOINT_FUNCTION, write_count
+from ..anatomy.parallel import failing_together, keep_in_step, require_same
 from ..anatomy.probing import main_output
 from ..anatomy.sites import Site
 from ..anatomy.taps import Taps, current
@@ -50,6 +51,7 @@ class Pass:
     def __init__(self, model: nn.Module, wiring: Wiring, tokens: Tokens) -> None:
         self.model, self.wiring, self.tokens = model, wiring, tokens
         self.taps = Taps(model, wiring.sites, tokens.shape, self._visit)
+        self.is_split = any(site.slices is not None for site in wiring.sites.values())
         self.visited: set[Point] = set()
         self.after_visit: Callable[[Point], None] = lambda _: None
         self._replay: Iterator[Callable[[Tensor], Tensor]] | None = None
@@ -58,6 +60,9 @@ class Pass:
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        if self.is_split:
+            ids = self.tokens.shape if self.tokens.ids is None else self.tokens.ids.tolist()
+            keep_in_step(inputs=ids, hooks=sorted(map(str, self.wiring.sites)))
         with ExitStack() as stack:
             stack.enter_context(self.taps.installed())
             if torch.is_grad_enabled():
@@ -93,7 +98,8 @@ class Pass:
         if self._replay is not None:
             return next(self._replay)(x)
         self.visited.add(point)
-        x = self._run_chain(point, x) if self._script is None else self._run_for_replay(self._script, point, x)
+        chain = self._run_chain if self._script is None else partial(self._run_for_replay, self._script)
+        x = _on_all_ranks(chain, point, x) if self.is_split else chain(point, x)
         self.after_visit(point)
         return x
 
@@ -114,14 +120,14 @@ class Pass:
             return x
         tokens = self.tokens  # the graph must not keep this pass, and through it itself, alive
 
-        def on_gradient(gradient: Tensor) -> Tensor:
+        def on_gradient(point: Point, gradient: Tensor) -> Tensor:
             for hook, pctx in links:
                 ctx = HookContext(pctx, pctx.context, point.variable, point.layer, tokens, gradient)
                 gradient, _ = _call(hook, gradient, ctx)
             return gradient
 
         x = differentiable(x)
-        x.register_hook(on_gradient)
+        x.register_hook(partial(_on_all_ranks, on_gradient, point) if self.is_split else partial(on_gradient, point))
         return x
 
     def _run_for_replay(self, script: list[Callable[[Tensor], Tensor]], point: Point, x: Tensor) -> Tensor:
@@ -161,6 +167,15 @@ class Pass:
                 self._script = self._replay = None
 
         return checkpoint(bound, *args, **kwargs)
+
+
+def _on_all_ranks(chain: Callable[[Point, Tensor], Tensor], point: Point, x: Tensor) -> Tensor:
+    """Each rank of a split model runs the hooks. If they did not all do the same, they would compute nonsense."""
+    with failing_together():
+        result = chain(point, x)
+    if result is not x:
+        require_same(result, f"The hooks on {point} give different values on different ranks. Give all the same data.")
+    return result
 
 
 def in_pass_of(module: nn.Module) -> bool:

@@ -8,6 +8,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,8 @@ from ..anatomy import require_eager
 from ..anatomy.internals import REPLICATE
 from ..anatomy.operations import items_of
 from ..anatomy.overrides import Override, keep_wrapped, wrapped
-from ..anatomy.sites import ModuleOutput, Site
+from ..anatomy.parallel import is_split, keep_in_step
+from ..anatomy.sites import Site
 from ..anatomy.variables import AFTER_BLOCKS, Point, V
 from .context import PrecomputeContext
 from .hook import Edit, Hook, sites_of
@@ -59,8 +61,11 @@ class Scope:
             isinstance(hook.variable, V) and (_is_text_model(model) or contains(model, self.owner))
         ):
             return sites_of(model, hook.variable, hook.layers)
-        target = None if isinstance(hook.variable, V) else self.owner.get_submodule(hook.variable)
-        return {Point(hook.variable): ModuleOutput(path) for path, module in model.named_modules() if module is target}
+        if isinstance(hook.variable, V):
+            return {}
+        point, target = Point(hook.variable), self.owner.get_submodule(hook.variable)
+        path = next((path for path, module in model.named_modules() if module is target), None)
+        return {} if path is None else {point: replace(self.wiring(self.owner).sites[point], path=path)}
 
     @contextmanager
     def doors(self) -> Iterator[None]:
@@ -182,6 +187,11 @@ def _is_text_model(module: nn.Module) -> bool:
 
 def _generate(model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     prompts = first_input(args, kwargs)
+    if is_split(model):
+        configs = (kwargs.get("generation_config"), model.generation_config)
+        if kwargs.get("max_time") or any(getattr(config, "max_time", None) for config in configs):
+            raise ValueError("max_time would stop the ranks of a split model at different tokens. Use max_new_tokens.")
+        keep_in_step(prompts=None if prompts is None else prompts.tolist())
     if prompts is None or state.get().history is not None:
         return generate(*args, **kwargs)
     mask = kwargs.get("attention_mask")

@@ -67,13 +67,17 @@ def is_sealed(file: Path) -> bool:
 class Memmap:
     """Assign NumPy arrays or torch tensors to any part of it. Indexing gives a read-only copy."""
 
-    def __init__(self, name: str, file: Path) -> None:
+    def __init__(self, name: str, file: Path, follows: bool = False) -> None:
+        """With `follows`, another rank makes the same assignments, and these are dropped."""
         arrays = Contents.read(file).arrays
         self.name, self.path, self._placed = name, file, arrays[_VALUES]
         self.shape, self.dims, self.dtype = self._placed.shape, tuple(self._placed.dims), self._placed.dtype
-        self._maps: dict[str, Any] = {key: arrays[key].mapped("r+") for key in (_VALUES, _WRITTEN) if key in arrays}
+        self._follows, written = follows, () if follows else (_VALUES, _WRITTEN)
+        self._maps: dict[str, Any] = {key: arrays[key].mapped("r+") for key in written if key in arrays}
 
     def __setitem__(self, index: Any, values: Any) -> None:
+        if self._follows:
+            return
         maps, kind, index, given = self._maps, self._placed.place[0], _plain(index), as_numpy(values)
         if not maps:
             raise RuntimeError(f"{self.name!r} is closed, and can no longer change. Call run.memmap for a new version.")

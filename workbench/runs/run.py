@@ -7,16 +7,19 @@ import os
 import sys
 import threading
 import traceback
+import uuid
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from .. import ranks
 from . import memmap
 from .config import as_dict, name_of, recorded
 from .credentials import HIDDEN, scrubbed
+from .follower import Follower
 from .log import LogReader
 from .record import Record
 from .saved import SavedRun, attempts_in
@@ -26,6 +29,8 @@ if TYPE_CHECKING:
     from transformers import TrainerCallback
 
     from .watch import Watcher
+
+T = TypeVar("T")
 
 _writers: weakref.WeakValueDictionary[Path, Writer] = weakref.WeakValueDictionary()
 
@@ -39,7 +44,8 @@ class Run(SavedRun):
 
     `config` is a dict, a dataclass or a transformers config. The same config again starts a new attempt. `resume=True`
     reopens the latest, if there is one, and changes nothing in it until something is written. `repeat` tells apart
-    runs of one config that are meant to be several.
+    runs of one config that are meant to be several. Once a tensor-parallel model is loaded, its ranks share each run
+    that they make, and rank 0 writes it.
     """
 
     def __init__(
@@ -48,16 +54,31 @@ class Run(SavedRun):
         self._secrets: list[str] = []
         record = Record(recorded(own := as_dict(config), self._secrets), repeat)
         home = Path(root).expanduser().resolve() / name_of(record.config)
-        earlier = (path for path in reversed(attempts_in(home) if resume else ()) if Record.read(path).repeat == repeat)
-        path = next(earlier, None)
-        self.is_resumed = path is not None
-        super().__init__(path or _new_attempt(home), record)
-        self.config = own
         self.watched_steps: int | None = None
         self._session: Writer | None = None
         self._mapped: set[str] = set()
-        if not self.is_resumed:
+        path, self.is_resumed, self._topic = ranks.on_first("run", lambda: self._open(home, record, resume))
+        if ranks.is_follower():
+            if path.parent.name != home.name:
+                raise ValueError(
+                    f"This rank makes the run {home.name}, where rank 0 made {path.parent.name}. The ranks of a split "
+                    "model share their runs: make each on all ranks, with the same config."
+                )
+            super().__init__(path, record)
+            self._session = Follower(path, record)
+        self.config = own
+
+    def _open(self, home: Path, record: Record, resume: bool) -> tuple[Path, bool, str | None]:
+        """Its path, whether it is resumed, and if ranks share it, what they call it."""
+        attempts = reversed(attempts_in(home) if resume else ())
+        earlier = next((path for path in attempts if Record.read(path).repeat == record.repeat), None)
+        super().__init__(earlier or _new_attempt(home), record)
+        if earlier is None:
             self._begin(record)
+        return self.path, earlier is not None, uuid.uuid4().hex if ranks.has_joined() else None
+
+    def _on_writer(self, what: str, work: Callable[[], T]) -> T:
+        return work() if self._topic is None else ranks.on_first(f"{self._topic}/{what}", work)
 
     def _begin(self, new: Record | None) -> Writer:
         # A notebook's interrupted cell leaves its run open, and running the cell again resumes it.
@@ -96,11 +117,17 @@ class Run(SavedRun):
 
     def save(self, name: str, value: Any) -> int:
         """Keep an array, a Dataset, a generation or a figure as a new version of `name`, and return its number."""
+        return self._on_writer(f"save {name!a}", lambda: self._save(name, value))
+
+    def _save(self, name: str, value: Any) -> int:
         with self.writer.mutex:
             return self._artifacts.save(name, value).version
 
     def store(self, name: str = "capture", resume: bool = False) -> Path:
         """The path for a new version of a store, or for the latest: `capture(..., to=run.store("acts"))`."""
+        return self._on_writer(f"store {name!a}", lambda: self._store(name, resume))
+
+    def _store(self, name: str, resume: bool) -> Path:
         with self.writer.mutex:
             stores = [each for each in self._artifacts.versions(name) if each.kind == "store"]
             if not (resume and stores):
@@ -120,7 +147,12 @@ class Run(SavedRun):
 
         In a resumed run, it starts with what the last one of this name and form holds.
         """
-        form, artifacts = memmap.blank(name, shape, dims, dtype, coords), self._artifacts
+        form = memmap.blank(name, shape, dims, dtype, coords)
+        file = self._on_writer(f"memmap {name!a}", lambda: self._memmap_file(name, form))
+        return self.writer.closing.enter_context(memmap.Memmap(name, file, isinstance(self._session, Follower)))
+
+    def _memmap_file(self, name: str, form: tuple[Any, Any]) -> Path:
+        artifacts = self._artifacts
         with self.writer.mutex:
             earlier = [artifacts.path(each) for each in artifacts.versions(name)[-1:] if each.kind == "memmap"]
             file = next((file for file in earlier if name not in self._mapped and memmap.has_form(file, *form)), None)
@@ -129,7 +161,7 @@ class Run(SavedRun):
                 memmap.create(file := artifacts.path(artifact), *form, start_from)
                 artifacts.commit(artifact)
             self._mapped.add(name)
-            return self.writer.closing.enter_context(memmap.Memmap(name, file))
+            return file
 
     def watch(
         self,
@@ -163,17 +195,26 @@ class Run(SavedRun):
 
     def close(self) -> None:
         """Mark the run as finished, and seal its files. It can still be read."""
-        if self._session is not None:
-            self._session.close("finished")
+        self._close("finished")
+
+    def _close(self, status: str, error: str | None = None) -> None:
+        def close() -> None:
+            if self._session is not None:
+                self._session.close(status, error)
+
+        if isinstance(self._session, Follower):
+            close()
+            if status != "finished":  # rank 0 may not have failed, and be waiting for this one
+                return
+        self._on_writer("close", close)
 
     def __enter__(self) -> Self:
         self.writer.check()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        assert self._session is not None
         try:
-            self._session.close(*_ending(error, self._secrets))
+            self._close(*_ending(error, self._secrets))
         except OSError as failure:
             if error is None:
                 raise

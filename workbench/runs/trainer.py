@@ -10,6 +10,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from ..anatomy.parallel import is_split
 from .watch import Watcher
 
 
@@ -20,7 +21,7 @@ class RunCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._watching.close()
-        if not state.is_world_process_zero:
+        if not state.is_world_process_zero and not is_split(kwargs["model"]):
             raise RuntimeError("A run has one writer. Give this callback to the main process alone.")
         # The Trainer tells its callbacks nothing of an exception or an interrupt, and no hook may outlive one.
         thread, callers = threading.get_ident(), traceback.walk_stack(inspect.currentframe())

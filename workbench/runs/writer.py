@@ -54,9 +54,12 @@ class Writer:
         self._thread = threading.Thread(target=self._make_last, name="workbench-run", daemon=True)
         self._thread.start()
 
-    def check(self) -> None:
+    def _check_open(self) -> None:
         if self.is_closed:
             raise RuntimeError(f"The run {self.folder} is closed. Go on with wb.Run(config, resume=True).")
+
+    def check(self) -> None:
+        self._check_open()
         if os.getpid() != self._process:
             raise RuntimeError("A run is written only by the process that opened it. Give each process its own.")
         if self._failure is not None:
