@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import psutil
 import torch
@@ -18,10 +18,14 @@ from ..hooks.hook import Indices
 from ..hooks.scope import Hooks, for_this_call, hooks_of_call
 from ..progress import Progress
 from .capture_job import Choice, Job
+from .capture_on_workers import OnWorkers
 from .inputs import Inputs, Labels
 from .layout import Layout
 from .metrics import AnyMetric, scorer_for
 from .origin import as_attrs, origin, weights_digest
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 _BATCH_BYTES = 256 << 20  # of values read in one pass
 
@@ -42,6 +46,7 @@ def capture(
     to: Any = None,
     resume: bool = False,
     overwrite: bool = False,
+    client: "Client | None" = None,
     batch_tokens: int | None = None,
     progress: Progress = True,
 ) -> xr.Dataset:
@@ -54,7 +59,7 @@ def capture(
     names to one value a sample, or lists columns of the table. `tokens` keeps all tokens, the last, chosen positions
     or each sample's mean. `dtype` is the precision to store; values always read as float32 or wider. `to` is a
     folder or a `Run`. An existing store needs `resume=True` or `overwrite=True`. `batch_tokens` replaces the engine's
-    own choice of batch size.
+    own choice of batch size. With a Dask `client`, its workers compute the values and write the shards.
 
     With a `metric`, such as `logit_diff(correct, wrong)`, each variable comes with its gradient, `<variable>_grad`.
     """
@@ -83,18 +88,22 @@ def capture(
         job = Job(Reader(engine, layout.sites, scorer), layout, choice, source, progress)
         settings = origin(model, layout, tokens=choice.text, max_length=max_length, labels=source.label_names)
         settings |= {} if scorer is None else {"metric": scorer.fingerprint}
+        workers = None if client is None else OnWorkers(client, job, metric)
         if to is None:
             job.survey(4, psutil.virtual_memory().available, "memory", "Write it to disk with to=")
-            pieces = [store.narrow(piece, dtype) for piece, _ in job.pieces(at_once=source.can_be_read_twice)]
-            return store.concat(pieces).assign_attrs(as_attrs(settings))
+            pieces = workers.pieces() if workers else (x for x, _ in job.pieces(at_once=source.can_be_read_twice))
+            return store.concat([store.narrow(piece, dtype) for piece in pieces]).assign_attrs(as_attrs(settings))
         to = to.store(resume=resume) if hasattr(to, "store") else to
         settings["weights"] = weights_digest(model)
         with store.StoreWriter(to, settings, dtype=dtype, resume=resume, overwrite=overwrite) as writer:
             size, free = getattr(torch, dtype).itemsize, shutil.disk_usage(Path(to).expanduser()).free
             job.survey(size, free, f"space on the disk of {to}", "Free some, choose a narrower dtype=", writer.samples)
             stored = store.open_store(to) if writer.samples else None
-            for piece, digest in job.pieces(writer.samples, writer.digest, stored):
-                writer.append(piece, digest)
+            if workers:
+                workers.write(writer, stored)
+            else:
+                for piece, digest in job.pieces(writer.samples, writer.digest, stored):
+                    writer.append(piece, digest)
     return store.open_store(to)
 
 

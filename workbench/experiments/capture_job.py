@@ -8,6 +8,7 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,7 @@ from .layout import GRADIENT, Layout, Table
 # A window ends at either limit. A kill loses the work on one window at most.
 _WINDOW_BYTES = 64 << 20
 _WINDOW_TOKENS = 1 << 15
+_LEAST_SHARE = 512  # tokens for one task on a worker
 
 
 @dataclass(frozen=True)
@@ -87,9 +89,27 @@ class Job:
     def pieces(
         self, done: int = 0, done_digest: str = "", stored: xr.Dataset | None = None, at_once: bool = False
     ) -> Iterator[tuple[xr.Dataset, str]]:
-        """Each window's Dataset, with a digest of the inputs so far. `at_once` makes one window of all.
+        """Each of `windows` as a Dataset, with its digest."""
+        windows = self.windows(done, done_digest, stored, at_once)
+        with self.reporting() as advance:
+            for window, digest in windows:
+                yield self._compute(window, advance), digest
 
-        The first `done` samples are `stored` already, and are only compared.
+    def reporting(self) -> AbstractContextManager[Callable[[float], object]]:
+        return reporting(self.progress, "capture", self.total_tokens, unit="token", unit_scale=True)
+
+    def windows(
+        self,
+        done: int = 0,
+        done_digest: str = "",
+        stored: xr.Dataset | None = None,
+        at_once: bool = False,
+        threads: int = 0,
+    ) -> Iterator[tuple[list[Sample], str]]:
+        """The samples in windows, each with a digest of the inputs so far.
+
+        The first `done` samples are `stored` already, and are only compared. `at_once` makes one window of all, and
+        with `threads` there are enough windows to keep that many busy.
         """
         samples, seen = iter(self.source), hashlib.sha256()
         ends: list[Sample] = []
@@ -108,9 +128,7 @@ class Job:
                 )
             for sample in ends:
                 self._check_same_values(sample, stored)
-        with reporting(self.progress, "capture", self.total_tokens, unit="token", unit_scale=True) as advance:
-            for window in [list(samples)] if at_once else self._windows(samples):
-                yield self._compute(window, advance), note(window)
+        return ((window, note(window)) for window in ([list(samples)] if at_once else self._windows(samples, threads)))
 
     def _check_same_values(self, sample: Sample, stored: xr.Dataset) -> None:
         """Only its results tell whether a function does what it did: it may read any object."""
@@ -136,42 +154,55 @@ class Job:
     def _values_per_token(self, keys: int) -> int:
         return self.layout.values_per_token(keys) * (1 if self.reader.objective is None else 2)
 
-    def _windows(self, samples: Iterator[Sample]) -> Iterator[list[Sample]]:
-        engine, tokens, rows, longest = self.reader.engine, 0, 0, 0
+    def _windows(self, samples: Iterator[Sample], threads: int) -> Iterator[list[Sample]]:
+        engine, before, tokens, rows, longest = self.reader.engine, 0, 0, 0, 0
         # Streamed weights arrive once for each window, so there it is as large as memory allows.
         most_bytes = _WINDOW_BYTES if engine.streamer is None else psutil.virtual_memory().available // 8
         width = functools.cache(self._values_per_token)
 
         def is_full(window: list[Sample]) -> bool:
-            nonlocal tokens, rows, longest
+            nonlocal before, tokens, rows, longest
             if len(window) == 1:
-                tokens = rows = longest = 0
+                before, tokens, rows, longest = before + tokens, 0, 0, 0
             length = len(window[-1].ids)
             tokens, rows, longest = tokens + length, rows + self.choice.rows(window[-1]), max(longest, length)
             fills_a_batch = tokens >= engine.batch_tokens or engine.streamer is not None
-            return tokens >= _WINDOW_TOKENS or (fills_a_batch and 4 * rows * width(longest) >= most_bytes)
+            most_tokens = min(_WINDOW_TOKENS, self._share(before, threads)) if threads else _WINDOW_TOKENS
+            return tokens >= most_tokens or (fills_a_batch and 4 * rows * width(longest) >= most_bytes)
 
         return in_groups(filter(self.choice.rows, samples), is_full)  # `rows` raises where a sample lacks a position
 
-    def _compute(self, window: Sequence[Sample], advance: Callable[[int], object] = lambda _: None) -> xr.Dataset:
-        positions = [self.choice.within(sample) for sample in window]
-        table = Table(self.layout, window, None if self.choice.is_mean else positions)
-        for reading in self.reader.read([Row(sample.number, sample.ids) for sample in window]):
-            self._fill(table, reading, positions, window[0].number)
-            advance(sum(len(row.ids) for row in reading.rows))
-        return table.dataset()
+    def _share(self, before: int, threads: int) -> int:
+        """Windows shrink towards the end, so that all threads finish together. A stream may end at any time."""
+        to_share = before // 4 if self.total_tokens is None else self.total_tokens - before
+        return max(min(_LEAST_SHARE, self.reader.engine.batch_tokens), to_share // (2 * threads))
 
-    def _fill(self, table: Table, reading: Reading, positions: list[np.ndarray], first: int) -> None:
-        indices = [row.sample - first for row in reading.rows]
-        rows = np.concatenate([np.arange(*table.starts[index : index + 2]) for index in indices])
-        slots = [own[positions[index]] for own, index in zip(reading.slots, indices, strict=True)]
-        wanted = torch.from_numpy(np.concatenate(slots))
-        for suffix, tensors in (("", reading.values), (GRADIENT, reading.gradients)):
-            for point, values in tensors.items():
-                values = values.index_select(0, wanted.to(values.device))
-                if self.choice.is_mean:
-                    values = torch.stack([_mean(point.variable, part) for part in values.split(list(map(len, slots)))])
-                table.put(point, rows, values, suffix)
+    def _compute(self, window: Sequence[Sample], advance: Callable[[int], object] = lambda _: None) -> xr.Dataset:
+        return compute(self.reader, self.layout, self.choice, window, advance)
+
+
+def compute(
+    reader: Reader, layout: Layout, choice: Choice, window: Sequence[Sample], advance: Callable[[int], object]
+) -> xr.Dataset:
+    positions = [choice.within(sample) for sample in window]
+    table = Table(layout, window, None if choice.is_mean else positions)
+    for reading in reader.read([Row(sample.number, sample.ids) for sample in window]):
+        _fill(table, reading, positions, window[0].number, choice.is_mean)
+        advance(sum(len(row.ids) for row in reading.rows))
+    return table.dataset()
+
+
+def _fill(table: Table, reading: Reading, positions: list[np.ndarray], first: int, is_mean: bool) -> None:
+    indices = [row.sample - first for row in reading.rows]
+    rows = np.concatenate([np.arange(*table.starts[index : index + 2]) for index in indices])
+    slots = [own[positions[index]] for own, index in zip(reading.slots, indices, strict=True)]
+    wanted = torch.from_numpy(np.concatenate(slots))
+    for suffix, tensors in (("", reading.values), (GRADIENT, reading.gradients)):
+        for point, values in tensors.items():
+            values = values.index_select(0, wanted.to(values.device))
+            if is_mean:
+                values = torch.stack([_mean(point.variable, part) for part in values.split(list(map(len, slots)))])
+            table.put(point, rows, values, suffix)
 
 
 def _mean(variable: str, values: Tensor) -> Tensor:

@@ -1,27 +1,27 @@
 """Activation patching and path patching: copy values from a clean run into a corrupt one, and score the result."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-import torch
 import xarray as xr
 from torch import nn
 
 from ..anatomy import anatomy_of
-from ..anatomy.probing import evaluating
 from ..anatomy.variables import KEYS_AND_VALUES, Point, V
-from ..engine.engine import Engine
 from ..engine.paths import Paths
-from ..engine.reruns import Baseline, Sites, baselines
+from ..engine.reruns import Baseline
 from ..engine.sweeps import Advance, attributed, exact
 from ..hooks.hook import Indices, in_range, integers, sites_of, variable_name
-from ..hooks.scope import Hooks, for_this_call
+from ..hooks.scope import Hooks
 from ..progress import Progress
 from .metrics import AnyMetric
 from .sweep_plan import Sweep
+from .sweep_run import Method, run
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 _RECEIVERS = (V.QUERY_STATES, *KEYS_AND_VALUES)
 
@@ -41,6 +41,7 @@ def patch(
     method: Literal["exact", "attribution"] = "exact",
     steps: int | None = None,
     hooks: Hooks = None,
+    client: "Client | None" = None,
     batch_tokens: int | None = None,
     progress: Progress = True,
 ) -> xr.DataArray:
@@ -51,6 +52,7 @@ def patch(
     The result has the dims of `over`, then `sample`, and the unpatched metrics as coordinates `clean` and `corrupt`.
     `layers`, `positions`, `heads` and `neurons` narrow an axis; one that is not in `over` is patched all at once.
     `method="attribution"` estimates every cell from one backward pass, or with `steps` by integrated gradients.
+    With a Dask `client`, its workers share the sweep.
     """
     variable, over = variable_name(variable), [over] if isinstance(over, str) else list(over)
     sites = dict(sorted(sites_of(model, variable, integers(layers, "layers")).items()))
@@ -62,18 +64,19 @@ def patch(
         raise ValueError("Attribution cannot estimate a patch of several layers at once. Put 'layer' in `over`.")
     sweep = Sweep.plan(model, clean, corrupt, sites, over, metric, positions, heads, neurons)
 
-    def score_all(baseline: Baseline, advance: Advance) -> list[np.ndarray]:
+    def score_all(part: Sweep, baseline: Baseline, advance: Advance) -> list[np.ndarray]:
         if method == "attribution":
-            estimates = attributed(baseline, sweep.cells, sites, steps)
+            estimates = attributed(baseline, part.cells, part.sites, steps)
             advance(len(estimates))
             return list(estimates.values())
         return baseline.engine.together(
-            [partial(exact, baseline, sweep.cells, cell, advance) for cell in sweep.layer_cells]
+            [partial(exact, baseline, part.cells, cell, advance) for cell in part.layer_cells]
         )
 
-    with _engine(model, sites, hooks, batch_tokens) as engine:
-        groups = baselines(engine, sweep.pairs, sweep.scorer, sites, {}, may_pack=method == "exact")
-        return sweep.run(groups, score_all, progress).assign_attrs(method=method)
+    # One backward pass serves all cells, and the steps of integrated gradients all cells of a layer.
+    apart = over if method == "exact" else [] if steps is None else ["layer"]
+    how = Method(score_all, apart, may_pack=method == "exact")
+    return run(model, sweep, how, hooks, client, batch_tokens, progress).assign_attrs(method=method)
 
 
 def path_patch(
@@ -88,6 +91,7 @@ def path_patch(
     positions: Indices = None,
     through_mlps: bool = True,
     hooks: Hooks = None,
+    client: "Client | None" = None,
     batch_tokens: int | None = None,
     progress: Progress = True,
 ) -> xr.DataArray:
@@ -111,19 +115,12 @@ def path_patch(
     paths = Paths(frozen, None if listed is None else _receivers(model, to, listed))
     sweep = Sweep.plan(model, clean, corrupt, senders, ["layer", "head"], metric, positions, None, None)
 
-    def score_all(baseline: Baseline, advance: Advance) -> list[np.ndarray]:
-        works = [partial(paths.scores, baseline, sweep.cells, sender, advance) for sender in sweep.layer_cells]
+    def score_all(part: Sweep, baseline: Baseline, advance: Advance) -> list[np.ndarray]:
+        works = [partial(paths.scores, baseline, part.cells, sender, advance) for sender in part.layer_cells]
         return baseline.engine.together(works)
 
-    with _engine(model, frozen, hooks, batch_tokens) as engine:
-        groups = baselines(engine, sweep.pairs, sweep.scorer, senders, frozen)
-        return sweep.run(groups, score_all, progress).assign_attrs(method=f"path to {to}", receivers=str(listed or ""))
-
-
-@contextmanager
-def _engine(model: nn.Module, sites: Sites, hooks: Hooks, batch_tokens: int | None) -> Iterator[Engine]:
-    with for_this_call(hooks, model), evaluating(model), torch.inference_mode(False), torch.no_grad():
-        yield Engine(model, sites, batch_tokens)
+    effect = run(model, sweep, Method(score_all, sweep.over, frozen), hooks, client, batch_tokens, progress)
+    return effect.assign_attrs(method=f"path to {to}", receivers=str(listed or ""))
 
 
 def _receivers(model: nn.Module, variable: str, pairs: list[tuple[int, int]]) -> dict[Point, list[int]]:

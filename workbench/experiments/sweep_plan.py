@@ -1,8 +1,7 @@
 """From the arguments of a patching sweep to its pairs and cells, and from its scores to a labelled array."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,10 @@ from torch import nn
 
 from ..anatomy import anatomy_of
 from ..anatomy.variables import IN_BLOCKS, PER_HEAD, V
-from ..engine.reruns import Baseline, Pair, Sites
+from ..engine.reruns import Pair, Sites
 from ..engine.scoring import Scorer
-from ..engine.sweeps import Advance, Cells
+from ..engine.sweeps import Cells
 from ..hooks.hook import Indices, in_range, integers
-from ..progress import Progress, reporting
 from .inputs import Inputs
 from .metrics import AnyMetric, scorer_for
 from .token_text import TokenTexts
@@ -28,6 +26,7 @@ class Sweep:
     variable: str
     over: list[str]
     pairs: list[Pair]
+    metric: AnyMetric
     scorer: Scorer
     cells: Cells
     layer_cells: list[Sites]  # the sites that are patched together
@@ -65,30 +64,40 @@ class Sweep:
             chosen or tuple(range(longest)), "position" in over, units, "head" in over or "neuron" in over, unit_axis
         )
         layer_cells = [{point: site} for point, site in sites.items()] if "layer" in over else [sites]
-        return cls(variable, over, pairs, scorer_for(metric, model, len(pairs)), cells, layer_cells, texts)
+        return cls(variable, over, pairs, metric, scorer_for(metric, model, len(pairs)), cells, layer_cells, texts)
 
-    def run(
-        self, groups: Iterable[Baseline], score_all: Callable[[Baseline, Advance], list[np.ndarray]], progress: Progress
-    ) -> xr.DataArray:
-        """`score_all(baseline, advance)` gives each layer cell's scores, and advances by one for each."""
-        cells, count = self.cells, len(self.pairs)
-        unit = "head" if cells.unit_axis == 1 else "neuron"
-        coords: dict[str, Any] = {
+    @property
+    def sites(self) -> Sites:
+        return {point: site for sites in self.layer_cells for point, site in sites.items()}
+
+    @property
+    def coords(self) -> dict[str, list[Any]]:
+        return {
             "layer": [next(iter(sites)).layer for sites in self.layer_cells],
-            "position": list(cells.positions),
-            unit: list(cells.units or ()),
+            "position": list(self.cells.positions),
+            "head" if self.cells.unit_axis == 1 else "neuron": list(self.cells.units or ()),
         }
-        scores = np.empty(
-            (*(len(values) if dim in self.over else 1 for dim, values in coords.items()), count), np.float32
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the scores: (layer, position, unit, pair), with one cell along an axis that is not swept."""
+        return *(len(values) if dim in self.over else 1 for dim, values in self.coords.items()), len(self.pairs)
+
+    def part(self, indices: Sequence[np.ndarray]) -> "Sweep":
+        """The sweep whose scores are those at `np.ix_(*indices)`."""
+        layers, positions, units, pairs = indices
+        cells = self.cells
+        if cells.by_position:
+            cells = replace(cells, positions=tuple(cells.positions[i] for i in positions))
+        if cells.by_unit and cells.units is not None:
+            cells = replace(cells, units=tuple(cells.units[i] for i in units))
+        return replace(
+            self, pairs=[self.pairs[i] for i in pairs], cells=cells, layer_cells=[self.layer_cells[i] for i in layers]
         )
-        unpatched = np.empty((2, count), np.float32)
-        form = "{l_bar}{bar}| {elapsed}<{remaining}"
-        with reporting(progress, "patch", 1.0, bar_format=form) as advance:
-            for baseline in groups:
-                samples = [pair.sample for pair in baseline.pairs]
-                share = len(samples) / count / len(self.layer_cells)
-                scores[..., samples] = score_all(baseline, partial(_advance, advance, share))
-                unpatched[:, samples] = baseline.clean_scores, baseline.corrupt_scores
+
+    def labelled(self, scores: np.ndarray, unpatched: np.ndarray) -> xr.DataArray:
+        """`unpatched` is (clean and corrupt, pair)."""
+        coords, count = self.coords, len(self.pairs)
         array = xr.DataArray(
             scores, dims=[*coords, "sample"], name=self.scorer.name, attrs={"variable": str(self.variable)}
         )
@@ -112,10 +121,6 @@ class Sweep:
                 f"{prefix}token_text": (("position", "sample"), texts),
             }
         return found
-
-
-def _advance(advance: Callable[[float], object], share: float, done: float) -> None:
-    advance(done * share)
 
 
 def _pairs(model: nn.Module, clean: Any, corrupt: Any, texts: TokenTexts) -> list[Pair]:

@@ -2,14 +2,20 @@
 
 import itertools
 import os
+import socket
+import sys
+import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from tqdm.auto import tqdm
 
+from .. import cluster
 from .config import as_dict, flattened, name_of, recorded
 from .credentials import HIDDEN
 from .listing import list_runs
@@ -17,6 +23,35 @@ from .record import standing
 from .run import Run
 from .saved import attempts_in
 from .values import encoded
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+
+@dataclass(frozen=True)
+class _Case:
+    """One run to make."""
+
+    config: dict[str, Any]
+    repeat: int
+    home: Path  # of the config's attempts
+    resume: bool
+
+    def latest(self, *statuses: str) -> Path | None:
+        for path in reversed(attempts_in(self.home)):
+            try:
+                record = standing(path)
+            except OSError:
+                continue
+            if record.repeat == self.repeat and record.status in statuses:
+                return path
+        return None
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    path: Path
+    failure: str | None = None
 
 
 def sweep(
@@ -27,15 +62,17 @@ def sweep(
     *,
     root: str | os.PathLike[str] = "runs",
     resume: bool = False,
+    client: "Client | None" = None,
     progress: bool = True,
 ) -> pd.DataFrame:
-    """Call `fn(run)` for each combination in `grid`, and return these runs as `list_runs` shows them.
+    """Call `fn(run)` for each combination in `grid`, and return these runs in that order, as `list_runs` shows them.
 
         sweep(train, {"model": "gpt2"}, {"lr": [1e-3, 1e-4], "optimizer.beta": [0.9, 0.99]}, repeats=3)
 
     `fn` reads `run.config` and `run.repeat`. If it returns a dict, its numbers and texts join the table, and its
     arrays are saved. A failure is recorded, and the sweep goes on. Started again, it skips finished and running runs.
-    The others get a new attempt or, with `resume=True`, are reopened.
+    The others get a new attempt or, with `resume=True`, are reopened. With a Dask `client`, each of its workers makes
+    one run at a time.
     """
     if repeats < 1:
         raise ValueError(f"repeats must be at least 1, not {repeats}.")
@@ -48,13 +85,58 @@ def sweep(
                 f"Something in the grid over {list(grid)} is taken for a credential, so its runs would share a name. "
                 "If it is a setting, rename it."
             )
-    paths = []
-    for (name, config), repeat in tqdm(
-        list(itertools.product(names.items(), range(repeats))), "sweep", unit="run", delay=1, disable=not progress
-    ):
-        done = _done(Path(root).expanduser().resolve() / name, repeat)
-        paths.append(done or _attempt(fn, Run(config, root, resume, repeat=repeat)))
-    return list_runs(pd.DataFrame({"path": paths}))
+    root = Path(root).expanduser().resolve()
+    cases = [_Case(config, repeat, root / name, resume) for name, config in names.items() for repeat in range(repeats)]
+    here = ((number, _attempt(fn, case)) for number, case in enumerate(cases))
+    paths = {}
+    with closing(here if client is None else _on_workers(client, fn, cases, root)) as outcomes:
+        for number, outcome in tqdm(outcomes, "sweep", len(cases), unit="run", delay=1, disable=not progress):
+            paths[number] = outcome.path
+            if outcome.failure is not None:
+                warnings.warn(outcome.failure, stacklevel=2)
+    order = {str(paths[number]): number for number in range(len(cases))}
+    table = list_runs(pd.DataFrame({"path": list(order)}))
+    return table.sort_values("path", key=lambda column: column.map(order), ignore_index=True)
+
+
+def _on_workers(
+    client: "Client", fn: Callable[[Run], Any], cases: list[_Case], root: Path
+) -> Generator[tuple[int, _Outcome], None, None]:
+    """Each case's number and outcome, as it ends."""
+    cluster.threads_of(client)
+    parcel, waiting = cluster.Parcel.of(fn, "the sweep's function", _refuse_attached_hooks), enumerate(cases)
+    root.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=root, prefix=".sweep-") as file:
+        sign = Path(file.name)
+
+        def work(case: _Case, _: Any) -> _Outcome:
+            with cluster.alone():  # runs would share the random state
+                if not sign.exists():
+                    raise OSError(
+                        f"A worker on {socket.gethostname()} does not see the folder {root}. "
+                        "Choose a root= that has this same path on the client and on all workers."
+                    )
+                return _attempt(parcel.open(), case)
+
+        with cluster.Tasks(client, "sweep", work) as tasks:
+            for _ in cases:
+                # No run waits on a busy worker, where it would be blamed for a crash of the one before it.
+                for number, case in itertools.islice(waiting, max(0, len(cluster.threads_of(client)) - len(tasks))):
+                    tasks.submit(number, case)
+                number, outcome, error = tasks.next_done()
+                if isinstance(error, cluster.KilledWorker) and (path := cases[number].latest("killed")):
+                    outcome = _Outcome(path, f"The run {path} failed: each worker that tried it died.")
+                elif error is not None:
+                    raise error
+                yield number, outcome
+
+
+def _refuse_attached_hooks(value: Any) -> None:
+    scope = sys.modules.get("workbench.hooks.scope")  # nothing is attached if that was never imported
+    if scope is not None and any(value is each.owner for each in scope.active_scopes() if each.hooks):
+        raise ValueError(
+            "Hooks that are attached here do not hold on workers. Attach them inside the sweep's function."
+        )
 
 
 def _combinations(base_config: Any, grid: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
@@ -82,18 +164,10 @@ def _set(config: dict[str, Any], key: str, value: Any) -> None:
         raise ValueError(f"The grid sets {key!r}, but {outer!r} is {config[outer]!r} in the config, and has no keys.")
 
 
-def _done(home: Path, repeat: int) -> Path | None:
-    for path in reversed(attempts_in(home)):
-        try:
-            record = standing(path)
-        except OSError:
-            continue
-        if record.repeat == repeat and record.status in ("finished", "running"):
-            return path
-    return None
-
-
-def _attempt(fn: Callable[[Run], Any], run: Run) -> Path:
+def _attempt(fn: Callable[[Run], Any], case: _Case) -> _Outcome:
+    if done := case.latest("finished", "running"):
+        return _Outcome(done)
+    run = Run(case.config, case.home.parent, case.resume, repeat=case.repeat)
     try:
         with run:
             record, result = run.writer.record, fn(run)
@@ -102,8 +176,8 @@ def _attempt(fn: Callable[[Run], Any], run: Run) -> Path:
                     raise RuntimeError("fn closed its run, so its result cannot be kept. Leave the closing to sweep.")
                 record.result = _kept(run, result)
     except Exception as error:
-        warnings.warn(f"The run {run.label} failed: {run.info['error'] or error}", stacklevel=3)
-    return run.path
+        return _Outcome(run.path, f"The run {run.label} failed: {run.info['error'] or error}")
+    return _Outcome(run.path)
 
 
 def _kept(run: Run, result: Mapping[Any, Any]) -> dict[str, Any]:

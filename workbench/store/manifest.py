@@ -8,6 +8,7 @@ import json
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ MANIFEST = "manifest.json"
 LOCK = "writer.lock"
 
 _GENERATION_FILE = re.compile(r"[0-9a-f]{12}(\.jsonl|-\d{6,}-[0-9a-f]{8}\.h5(\.tmp)?)")
+_DROP_BOX = re.compile(r"incoming-[0-9a-f]{16}")
 
 
 @dataclass(frozen=True)
@@ -143,9 +145,14 @@ def write_atomically(file: Path, parts: Iterable[tuple[int, memoryview]]) -> Non
         temporary.replace(file)
     finally:
         temporary.unlink(missing_ok=True)
-    descriptor = os.open(file.parent, os.O_RDONLY)
+    sync_folder(file.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """A rename lasts only once this is done."""
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)  # a rename lasts only once its folder is synced
+        os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -163,6 +170,17 @@ def sweep(folder: Path, keep: set[str]) -> None:
     for file in list(folder.iterdir()):
         if file.name not in keep and _GENERATION_FILE.fullmatch(file.name):
             file.unlink(missing_ok=True)
+
+
+def new_drop_box(folder: Path) -> Path:
+    return folder / f"incoming-{secrets.token_hex(8)}"
+
+
+def discard_drop_boxes(folder: Path) -> None:
+    for box in folder.glob("incoming-*"):
+        if _DROP_BOX.fullmatch(box.name):
+            # Under another name, nothing is added to it while it is emptied. NFS keeps files that are still open.
+            shutil.rmtree(box.rename(new_drop_box(folder)), ignore_errors=True)
 
 
 def _damaged(file: Path, fault: str) -> StoreError:

@@ -10,9 +10,9 @@ import json
 import os
 import queue
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
@@ -21,17 +21,28 @@ from typing import Any
 import filelock
 import xarray as xr
 
+from .drop_box import DropBox
 from .errors import StoreError
-from .manifest import LOCK, MANIFEST, Entry, Index, Manifest, commit, is_blank, sweep
-from .precision import check_dtype, presented_dtype
+from .manifest import (
+    LOCK,
+    MANIFEST,
+    Entry,
+    Index,
+    Manifest,
+    commit,
+    discard_drop_boxes,
+    is_blank,
+    new_drop_box,
+    sweep,
+    sync_folder,
+)
+from .precision import check_dtype
 from .reader import check_shards
 from .schema import Schema, row_dim
-from .shard import write_shard
+from .shard import Written, write_shard
 
 # One piece is encoded while the other waits for the disk. `append` blocks beyond that, so memory stays constant.
 _PIECES_HELD = 2
-
-_Written = tuple[Entry, Schema]
 
 
 class StoreWriter:
@@ -70,7 +81,7 @@ class StoreWriter:
         self._failure: BaseException | None = None
         self._is_new = self._is_replacing = self._made_folder = self._succeeded = False
         self._pool = ThreadPoolExecutor(_PIECES_HELD, "workbench-store-shard")
-        self._pending: queue.SimpleQueue[Future[_Written] | None] = queue.SimpleQueue()
+        self._pending: queue.SimpleQueue[Future[Written] | None] = queue.SimpleQueue()
         self._room = threading.Semaphore(_PIECES_HELD)  # not the queue's own bound: the closing None must never wait
         self._thread = threading.Thread(target=self._commit_in_order, name="workbench-store-commit", daemon=True)
         self._lock = filelock.FileLock(self.path / LOCK, blocking=False, thread_local=False)
@@ -96,14 +107,41 @@ class StoreWriter:
 
     def append(self, piece: xr.Dataset, digest: str) -> None:
         """Hand over the next samples, which the caller must not change afterwards. Waits while the disk is behind."""
+        self._check_open()
+        if piece.sizes[row_dim(piece)]:
+            self._add(lambda file: write_shard(file, piece, self._manifest, digest))
+
+    @contextmanager
+    def drop_box(self) -> Iterator[DropBox]:
+        """For other processes to write shards into. Those that were not adopted are deleted when the writer ends."""
+        self._check_open()
+        (folder := new_drop_box(self.path)).mkdir()
+        try:
+            yield DropBox(folder, self._manifest)
+        except OSError as error:
+            raise self._explained(error)  # noqa: B904
+
+    def adopt(self, box: DropBox, written: Written, digest: str) -> None:
+        """Take a shard from the box as the next samples."""
+
+        def move(file: Path) -> Written:
+            entry, schema = written
+            (box.folder / entry.file).rename(file)
+            sync_folder(self.path)
+            return replace(entry, file=file.name, digest=digest), schema
+
+        self._check_open()
+        self._add(move)
+
+    def _check_open(self) -> None:
         if self._failure is not None:
             raise self._failure
         if not self._thread.is_alive():
             raise RuntimeError("A StoreWriter takes pieces only inside its `with` block.")
-        if piece.sizes[row_dim(piece)]:
-            self._room.acquire()
-            name = self._manifest.shard_name(next(self._numbers))
-            self._pending.put(self._pool.submit(self._write, piece, name, digest))
+
+    def _add(self, make: Callable[[Path], Written]) -> None:
+        self._room.acquire()
+        self._pending.put(self._pool.submit(make, self.path / self._manifest.shard_name(next(self._numbers))))
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         self._succeeded = error is None
@@ -139,6 +177,7 @@ class StoreWriter:
 
     def _begin(self) -> None:
         existing = self._existing()  # again, now that nobody else can change it
+        discard_drop_boxes(self.path)
         self._is_new = existing is None
         self._is_replacing = existing is not None and self._overwrite
         if existing is not None and self._resume:
@@ -155,13 +194,6 @@ class StoreWriter:
         (self.path / self._manifest.index_name).touch()
         if existing is None:
             self._manifest.write(self.path)
-
-    def _write(self, piece: xr.Dataset, name: str, digest: str) -> _Written:
-        schema, dtype = Schema.of(piece), self._manifest.dtype
-        for variable, field in schema.fields.items():
-            if field.dtype.startswith("float") and not field.is_coord:
-                schema.fields[variable] = replace(field, dtype=presented_dtype(dtype))
-        return write_shard(self.path / name, piece, schema, dtype, self._manifest.attrs, digest), schema
 
     def _commit_in_order(self) -> None:
         while (pending := self._pending.get()) is not None:
@@ -191,6 +223,7 @@ class StoreWriter:
 
     def _end(self) -> None:
         try:
+            discard_drop_boxes(self.path)
             if self._succeeded and self._failure is None:
                 replace(self._manifest, shards=self._shards).write(self.path)
             elif self._is_new and not self._shards:
@@ -218,6 +251,8 @@ class StoreWriter:
 
     def _explained(self, error: BaseException) -> BaseException:
         if not isinstance(error, OSError) or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return error
+        if error is self._failure:  # explained already
             return error
         if self._is_replacing:
             remedy = "The old store is unchanged. Free some space (an overwrite needs room for both) and run again"

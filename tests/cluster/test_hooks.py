@@ -1,0 +1,90 @@
+import sys
+
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+
+import workbench as wb
+from tests.tiny import random_ids
+
+IDS = random_ids(12, 10)
+SCALE, SEEN = 1.0, []
+
+
+def logits(model, **options):
+    return wb.capture(model, IDS, "logits", batch_tokens=20, **options)
+
+
+def scale(x, ctx):
+    return x * SCALE
+
+
+def test_attached_and_passed_hooks_hold_on_workers_in_their_order(client, model, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.modules[__name__], "SCALE", 3.0)
+    reference = wb.capture(model, IDS, "mlp_residual", to=tmp_path)
+    attached = wb.PrecomputeContext(hooks=wb.Hook("post_attn", scale))
+    passed = [
+        wb.steer("post_attn", torch.ones(64), strength=np.arange(12)),
+        wb.ablate("mlp_residual", layers=0, method="mean", reference=reference),
+        wb.Hook("model.norm", lambda x, ctx: x + model.lm_head.weight[5]),
+    ]
+    with attached.attach(model):
+        for hooks in (passed, attached):
+            xr.testing.assert_allclose(logits(model, hooks=hooks, client=client), logits(model, hooks=hooks), atol=1e-4)
+
+
+def test_logs_and_assigned_entries_come_back(client, model):
+    def early(x, ctx):
+        ctx.context["early"] = x * ctx.context["share"]
+        ctx.log(samples=ctx.samples)
+        for sample, row in zip(ctx.samples.tolist(), x, strict=True):
+            ctx.context[f"sum {sample}"] = round(float(row.sum()), 2)
+
+    def run(where):
+        late = wb.Hook("post_mlp", lambda x, ctx: x + ctx.context["early"], layers=1)
+        pctx = wb.PrecomputeContext(hooks=[wb.Hook("post_mlp", early, layers=0), late])
+        pctx.context["share"] = 0.5
+        return pctx, logits(model, hooks=pctx, client=where)
+
+    (there, their_logits), (here, own_logits) = run(client), run(None)
+    xr.testing.assert_allclose(their_logits, own_logits, atol=2e-5)
+    assert torch.cat(there.logs["samples"][0]).tolist() == list(range(12))
+    assert there.context | {"early": 0} == pytest.approx(here.context | {"early": 0}, abs=0.02)
+
+
+def test_state_that_would_stay_on_a_worker_is_an_error(client, model, tmp_path):
+    seen, total = [], torch.zeros(())
+
+    def count(x, ctx):
+        ctx.context["calls"] = ctx.context.get("calls", 0) + 1
+
+    def add_up(x, ctx):
+        total.add_(x.sum())
+
+    for fn in (lambda x, _: seen.append(x), lambda x, _: SEEN.append(1), count, add_up):
+        with pytest.raises(ValueError, match=r"would be lost.*ctx\.log"):
+            logits(model, hooks=wb.Hook("post_mlp", fn), client=client, to=tmp_path / "acts")
+        assert not (tmp_path / "acts").exists()
+    with pytest.raises(ValueError, match="would be lost"):
+        logits(model, metric=lambda x: seen.append(1) or x[:, -1, 0], client=client)
+    with (
+        model.lm_head.register_forward_hook(lambda module, args, output: seen.append(output)),
+        pytest.raises(ValueError, match="would be lost"),
+    ):
+        logits(model, client=client)
+
+
+def test_random_hooks_follow_the_clients_seed_and_differ_between_tasks(client, model):
+    def noise(seed):
+        torch.manual_seed(seed)
+        return logits(model, hooks=wb.Hook("logits", lambda x, _: torch.rand_like(x)), client=client)["logits"].values
+
+    first = noise(1)
+    assert np.array_equal(first, noise(1))
+    assert len(np.unique(np.concatenate([first, noise(2)]), axis=0)) == 2 * IDS.numel()
+
+
+def test_an_edit_that_reached_no_token_is_told_on_the_client(client, model):
+    with pytest.warns(UserWarning, match="no row had more than 10 tokens"):
+        logits(model, hooks=wb.steer("post_mlp", torch.ones(64), positions=50), client=client)

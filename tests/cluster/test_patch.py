@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
+
+import workbench as wb
+from tests.tiny import random_ids
+from workbench.experiments.sweep_run import _dealt_cells
+
+CLEAN, CORRUPT = ([random_ids(1, n, seed + i)[0].tolist() for i, n in enumerate((5, 3, 6, 3, 5))] for seed in (0, 9))
+METRIC = wb.logit_diff([4, 5, 6, 7, 8], 9)
+
+
+def assert_same(actual, expected):
+    xr.testing.assert_allclose(actual, expected, atol=5e-5)
+    assert (actual.name, actual.attrs, actual.dims) == (expected.name, expected.attrs, expected.dims)
+
+
+@pytest.mark.parametrize(
+    ("variable", "over", "options"),
+    [
+        ("pre_block", ["position", "layer"], {}),
+        ("pre_block", ["layer", "position"], {"batch_tokens": 8, "positions": [-1, 2, 0]}),
+        ("attn_weighted_values", ["head"], {"layers": 0, "heads": [3, 0, 1], "metric": wb.kl_divergence()}),
+        ("post_act", ["layer", "neuron"], {"method": "attribution", "batch_tokens": 8}),
+        ("post_mlp", ["layer", "position"], {"method": "attribution", "steps": 2}),
+        ("post_mlp", [], {"hooks": wb.steer("pre_mlp", torch.ones(64), strength=range(5))}),
+    ],
+)
+def test_a_sweep_on_workers_equals_one_process(client, model, variable, over, options):
+    arguments, options = (model, CLEAN, CORRUPT, variable, over), {"metric": METRIC} | options
+    assert_same(wb.patch(*arguments, **options, client=client), wb.patch(*arguments, **options))
+
+
+def test_a_users_metric_gets_all_its_rows_together(client, model):
+    answers, arguments = torch.arange(4, 10), (model, random_ids(6, 5), random_ids(6, 5, 1), "pre_block")
+    options = {"metric": lambda logits: logits[range(6), -1, answers], "batch_tokens": 10}
+    assert_same(wb.patch(*arguments, **options, client=client), wb.patch(*arguments, **options))
+
+
+def test_path_patching_on_workers_equals_one_process(client, model):
+    arguments, fractions = (model, CLEAN, CORRUPT, "query_states", [(1, 2)]), []
+    there = wb.path_patch(*arguments, metric=METRIC, client=client, progress=fractions.append)
+    assert_same(there, wb.path_patch(*arguments, metric=METRIC))
+    assert fractions[-1] == pytest.approx(1)
+
+
+@given(st.tuples(*[st.integers(1, 9)] * 3), st.sets(st.sampled_from(["layer", "position", "head"])), st.integers(1, 40))
+def test_every_cell_is_dealt_once(shape, apart, count):
+    sweep = type("Sweep", (), {"coords": ["layer", "position", "head"], "shape": shape})
+    dealt = np.zeros(shape, int)
+    for part in _dealt_cells(sweep, apart, count):
+        assert all(map(len, part))
+        dealt[np.ix_(*part)] += 1
+    assert (dealt == 1).all()

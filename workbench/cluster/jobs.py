@@ -1,0 +1,134 @@
+"""Run a function of the client's model over many items on workers, under the hooks that hold on the client."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from distributed import Client
+from torch import Tensor, nn
+
+from ..anatomy.internals import _users_hooks, has_torch_hooks, write_count
+from ..anatomy.probing import forked_random_state, input_device
+from ..hooks.scope import active_scopes
+from ..weights.offload import streamer_of
+from .carried_hooks import KEPT_STATE, CarriedHooks, Effects, KeptStateError
+from .models import Holder, Shipment, Shipper, hash_of, is_plain
+from .pickling import Parcel, dumps
+from .tasks import Call, Tasks, alone
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_holder = Holder()
+
+
+@contextmanager
+def on_workers(
+    client: Client,
+    name: str,
+    model: nn.Module,
+    work: Callable[[Item, Callable[..., None]], Result],
+    items: Iterable[Item],
+    metric: Any = None,
+) -> Iterator[Iterator[Result]]:
+    """Gives `work(item, check)` for each item, in order. Leaving the block ends the tasks that are under way.
+
+    Where `work` refers to the model or a part of it, that is the worker's copy. It should call `check` now and then.
+    `metric` is the user's, which like a hook must keep no state.
+    """
+    scopes = [scope for scope in active_scopes() if scope.wiring(model).sites]
+    hooks, device = CarriedHooks.of(scopes), input_device(model).type
+    is_watched = bool(hooks.users_functions) or has_torch_hooks(model)
+    shipper = Shipper(model)
+    job = _Job(
+        work,
+        hooks,
+        metric,
+        torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
+        int(torch.randint(1 << 62, ())) if is_watched else None,
+    )
+    remote = _Remote(shipper.shipment, Parcel.of(job, "the hooks and the metric", _names_in(model)))
+
+    def results(tasks: Tasks) -> Iterator[Result]:
+        for result, effects in tasks.in_order(enumerate(items)):
+            effects.apply_to(scopes)
+            yield result
+
+    with Tasks(client, name, remote, shipper.values) as tasks:
+        yield results(tasks)
+
+
+@dataclass(frozen=True)
+class _Job:
+    work: Callable[..., Any]
+    hooks: CarriedHooks
+    metric: Any
+    autocast: torch.dtype | None
+    seed: int | None  # only where a user's function runs in the pass, and may draw random numbers
+
+    def run(self, model: nn.Module, number: int, item: Any, call: Call) -> tuple[Any, Effects]:
+        with ExitStack() as stack:
+            if self.seed is not None:
+                stack.enter_context(forked_random_state(model))
+                torch.manual_seed(self.seed + number)
+            if self.autocast is not None:
+                stack.enter_context(torch.autocast(input_device(model).type, self.autocast))
+            effects = stack.enter_context(self.hooks.holding())
+            return self.work(item, call.check), effects
+
+    def state(self, model: nn.Module) -> bytes:
+        """A hash of all that the user's functions can reach."""
+        torch_hooks, names = [table[key] for table, key in _users_hooks(model)], _names_in(model)
+        reached = [self.hooks.users_functions, [pctx.context for pctx in self.hooks.contexts], self.metric, torch_hooks]
+        if self.seed is not None:
+            reached.append([write_count(weight) for weight in model.parameters()])
+        if torch_hooks:  # these are handed their module
+            reached.append(
+                [[x for x in vars(part).values() if isinstance(x, Tensor | list)] for part in model.modules()]
+            )
+        return hashlib.sha256(dumps(reached, lambda x: names(x) or (hash_of(x) if is_plain(x) else None))).digest()
+
+
+class _Remote:
+    """A worker has one of these for each call, and its threads share it."""
+
+    def __init__(self, shipment: Shipment, job: Parcel) -> None:
+        self._shipment, self._parcel = shipment, job
+        self._ready: tuple[nn.Module, _Job, bytes] | None = None
+
+    def __call__(self, numbered: tuple[int, Any], call: Call) -> tuple[Any, Effects]:
+        with ExitStack() as turn:
+            turn.enter_context(alone())
+            call.check()
+            model, job, state = self._ready = self._ready or self._unpack(call)
+            # A user's function may hand values from one layer to the next, and an offloaded model has one budget.
+            if job.seed is None and streamer_of(model) is None:
+                turn.close()
+            try:
+                result = job.run(model, *numbered, call)
+            finally:
+                if has_changed := job.state(model) != state:
+                    with alone():
+                        _holder.drop()  # it may be the model that was changed
+        if has_changed:
+            raise KeptStateError(f"A hook or the metric changes an object outside itself, such as a list. {KEPT_STATE}")
+        return result
+
+    def _unpack(self, call: Call) -> tuple[nn.Module, _Job, bytes]:
+        model = _holder.model_for(self._shipment, call)
+        job = self._parcel.open(_parts_of(model).__getitem__)
+        return model, job, job.state(model)
+
+
+def _parts_of(model: nn.Module) -> dict[str, Any]:
+    own = {name: getattr(model, name, None) for name in ("config", "tokenizer")}
+    parts = [*model.named_modules(), *model.named_parameters(), *model.named_buffers()]
+    return {name: x for name, x in own.items() if x is not None} | {f".{name}": part for name, part in parts}
+
+
+def _names_in(model: nn.Module) -> Callable[[Any], str | None]:
+    names = {id(part): name for name, part in _parts_of(model).items()}
+    return lambda value: names.get(id(value))

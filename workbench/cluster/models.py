@@ -1,0 +1,247 @@
+"""Get the client's model onto a worker, exactly as it is, without sending weights that the worker can load itself.
+
+The model is always pickled: modules, config, tokenizer, torch hooks. Only its weights and buffers are left out, each
+for a hash of its bytes. A worker takes a tensor from the model that it held before, or from the checkpoint, only where
+the hash is the same, and asks the client for the others. So no list of possible edits has to be complete.
+"""
+
+import gc
+import hashlib
+import logging
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from ..anatomy import anatomy_of
+from ..anatomy.internals import has_torch_hooks
+from ..anatomy.probing import (
+    agree,
+    is_probing,
+    made_up_tokens,
+    main_output,
+    run_on,
+    tolerance,
+    transformer_in,
+    undisturbed,
+)
+from ..loading import offload
+from ..weights.offload import streamer_of
+from ..weights.report import Offloading
+from ..weights.streamed import Streamed
+from ..weights.streamer import Weight
+from .pickling import Parcel
+from .tasks import Call, LackingError
+
+_LEFT_BEHIND = -1
+_VERSIONS = {name: version(name).partition("+")[0] for name in ("precompute-workbench", "torch", "transformers")}
+
+_streamed_hashes: WeakKeyDictionary[Weight, str] = WeakKeyDictionary()  # those cannot change, and are slow to read
+
+
+@dataclass(frozen=True)
+class _Place:
+    """A weight or a buffer, but for its values."""
+
+    hash: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    device: torch.device
+    is_parameter: bool
+    requires_grad: bool
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """What a worker is told of a model."""
+
+    structure: Parcel
+    places: list[_Place]
+    loader: Parcel | None  # loads the checkpoint that the model began as
+    offloading: dict[str, Any]  # the keywords for it, if any
+    output: Tensor | None
+    versions: dict[str, str]
+
+
+class Shipper:
+    """The client's side: a model's `shipment`, and the `values` that workers ask for."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if has_torch_hooks(nn.Identity()):
+            raise ValueError(
+                "A global torch hook (register_module_forward_hook) belongs to this process, and cannot go to workers. "
+                "Register it on the model's modules, or leave out client=."
+            )
+        transformer, streamer = transformer_in(model), streamer_of(model)
+        offloading: Any = vars(transformer).get("offloading")
+        if offloading is not None and offloading.approximate:
+            raise ValueError(
+                "A model that reads only its active neurons cannot go to workers. Load it without neurons=."
+            )
+        tensors = _tensors_of(model)
+        numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
+        structure = Parcel.of(
+            model, "the model", lambda x: _LEFT_BEHIND if type(x) is Offloading else numbers.get(id(x))
+        )
+        self._tensors = dict(zip(hashes := _hashes(tensors), tensors, strict=True))
+        places = [
+            _Place(name, x.dtype, tuple(x.shape), x.device, isinstance(x, nn.Parameter), x.requires_grad)
+            for name, x in zip(hashes, tensors, strict=True)
+        ]
+        loader = getattr(transformer, "loaded_by", None)
+        self.shipment = Shipment(
+            structure,
+            places,
+            None if loader is None else Parcel.of(loader, "the options that the model was loaded with"),
+            {} if streamer is None else {"memory": offloading.budget, "device": streamer.device, "draft": False},
+            _output(model) if anatomy_of(model).blocks else None,
+            _VERSIONS,
+        )
+
+    def values(self, name: str) -> memoryview:
+        return _bytes_of(self._tensors[name])
+
+
+class Holder:
+    """A worker's side: its one model. Used by one thread at a time."""
+
+    def __init__(self) -> None:
+        self._model: nn.Module | None = None
+        self._built_from: tuple[Any, ...] = ()
+        self._stock: dict[str, Tensor] = {}  # by hash
+        self._in_checkpoint: dict[bytes, set[str]] = {}  # by loader
+        self._checked: Tensor | None = None
+
+    def model_for(self, shipment: Shipment, call: Call) -> nn.Module:
+        if shipment.versions != _VERSIONS:
+            raise RuntimeError(
+                f"The client has {shipment.versions}, and a worker {_VERSIONS}. Install the same on both."
+            )
+        wanted = shipment.structure.data, shipment.places, shipment.offloading
+        if self._model is None or self._built_from != wanted:
+            self._gather(shipment, call)
+            self._model, self._built_from, self._checked = self._build(shipment), wanted, None
+        self._check(self._model, shipment.output)
+        return self._model
+
+    def drop(self) -> None:
+        self._model, self._stock = None, {}
+
+    def _gather(self, shipment: Shipment, call: Call) -> None:
+        """Make the stock hold all of the shipment's tensors, and nothing else."""
+        places = {place.hash: place for place in shipment.places}
+        self._model, self._stock = None, {name: x for name, x in self._stock.items() if name in places}
+        gc.collect()  # a model is full of cycles, and its memory is needed now
+        lacking = places.keys() - self._stock.keys() - call.supplies.keys()
+        if shipment.loader is not None and lacking & self._in_checkpoint.get(shipment.loader.data, lacking):
+            found = _load(shipment.loader, shipment.offloading)
+            self._in_checkpoint[shipment.loader.data] = set(found)
+            self._stock |= {name: found[name] for name in lacking & found.keys()}
+            del found
+            gc.collect()
+        if lacking := lacking - self._stock.keys():
+            raise LackingError(sorted(lacking))
+        for name in places.keys() - self._stock.keys():
+            values = torch.frombuffer(call.supplies.pop(name), dtype=torch.uint8)
+            self._stock[name] = values.view(places[name].dtype).view(places[name].shape)
+
+    def _build(self, shipment: Shipment) -> nn.Module:
+        def made(place: _Place) -> Tensor:
+            values = stock[place.hash]
+            if not place.is_parameter or (isinstance(values, Streamed) and not shipment.offloading):
+                values = values.clone()  # a model may write to its buffers
+            values = values if shipment.offloading else values.to(place.device)
+            return nn.Parameter(values, place.requires_grad) if place.is_parameter else values
+
+        stock, self._stock = self._stock, {}
+        tensors = list(map(made, shipment.places))
+        model: nn.Module = shipment.structure.open(lambda number: None if number == _LEFT_BEHIND else tensors[number])
+        hashes = {id(tensor): place.hash for tensor, place in zip(tensors, shipment.places, strict=True)}
+        named = {name: hashes[id(x)] for name, x in _named_tensors(model).items() if id(x) in hashes}
+        stock.clear()
+        tensors.clear()
+        if shipment.offloading:
+            offload(model, **shipment.offloading, progress=False)
+        for name, x in _named_tensors(model).items():
+            if name in named:
+                self._stock[named[name]] = x.detach() if isinstance(x, nn.Parameter) else x.clone()
+        return model
+
+    def _check(self, model: nn.Module, expected: Tensor | None) -> None:
+        """A pickle names a library's classes, so it cannot show that one of them was patched."""
+        if expected is None or (self._checked is not None and torch.equal(self._checked, expected)):
+            return
+        output, limit = _output(model), 5 * tolerance(model)
+        if not agree(output, expected, limit) and agree(output, _output(model), limit):  # else it is random
+            raise RuntimeError(
+                "The model gives another output on a worker than here, with the same modules and weights. Code of "
+                "torch or transformers must have been replaced in one process. Make that change on the workers too "
+                "(client.run), make it on the model's own modules, or leave out client=."
+            )
+        self._checked = expected
+
+
+def _load(loader: Parcel, offloading: dict[str, Any]) -> dict[str, Tensor]:
+    try:
+        tensors = _tensors_of(loader.open()(**offloading, neurons=None, progress=False))
+    except (
+        OSError,
+        ValueError,
+    ) as error:  # such as a deleted folder, or a gated model
+        logging.getLogger(__name__).warning("The client must send all weights, since loading failed: %s", error)
+        return {}
+    return {name: tensor.detach() for name, tensor in zip(_hashes(tensors), tensors, strict=True)}
+
+
+def _output(model: nn.Module) -> Tensor:
+    def run() -> Tensor:
+        is_probing.set(False)  # with the true weights
+        return main_output(run_on(model, made_up_tokens(model, 1, 7)))[:, -1].to("cpu", copy=True)
+
+    return undisturbed(model, run)
+
+
+def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def _tensors_of(model: nn.Module) -> list[Tensor]:
+    return list(filter(is_plain, _named_tensors(model).values()))
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a tensor that its bytes describe. Quantised and sparse ones pickle themselves."""
+    if type(value) not in (nn.Parameter, Tensor, Streamed):
+        return False
+    return value.layout == torch.strided and value.numel() > 0 and not (value.is_meta or value.is_quantized)
+
+
+def _hashes(tensors: Iterable[Tensor]) -> list[str]:
+    with ThreadPoolExecutor(8) as pool:
+        # Streamed weights go one at a time, to stay near the budget.
+        found = [_streamed_hash(x) if isinstance(x, Streamed) else pool.submit(hash_of, x) for x in tensors]
+    return [each if isinstance(each, str) else each.result() for each in found]
+
+
+def _streamed_hash(tensor: Streamed) -> str:
+    if tensor.recipe.cast_source() is None:  # a slice or transpose
+        return hash_of(tensor)
+    if tensor.weight not in _streamed_hashes:
+        _streamed_hashes[tensor.weight] = hash_of(tensor)
+    return _streamed_hashes[tensor.weight]
+
+
+def hash_of(tensor: Tensor) -> str:
+    found = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+    found.update(_bytes_of(tensor))
+    return found.hexdigest()
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    values = tensor.copy_of_values() if isinstance(tensor, Streamed) else tensor
+    return values.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data

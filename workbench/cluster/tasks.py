@@ -1,0 +1,207 @@
+"""Run one function over many items on a cluster, with few tasks under way and nothing kept on the scheduler.
+
+A task carries only its item. A worker that lacks the function, or something large that the function needs, says so in
+place of a result; the client hands that over and submits the task again. So a worker that joins late, or restarts, is
+served like the first, and gets nothing that it has already.
+"""
+
+import itertools
+import pickle
+import secrets
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import dask
+from distributed import Client, Future, as_completed, get_worker
+from distributed import KilledWorker as KilledWorker
+
+from .pickling import Parcel
+
+_WORK = "work"
+_MESSAGE_BYTES = 64 << 20
+_CALLS_KEPT = 8  # a client that was killed never says that its call is over
+_DELIVERIES_LOST = 3
+
+_calls: dict[str, "Call"] = {}
+_lock = threading.RLock()
+
+
+class LackingError(Exception):
+    """Raised on a worker, to ask the client for the supplies with these names."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__(names)
+        self.names = names
+
+
+@dataclass
+class Call:
+    """What a worker holds for one call on the client."""
+
+    supplies: dict[str, bytearray] = field(default_factory=dict)
+    arriving: dict[str, bytearray] = field(default_factory=dict)
+    work: Callable[[Any, "Call"], Any] | None = None
+    is_over: bool = False
+
+    def check(self, *_: Any) -> None:
+        """Ends a task that nobody waits for any more."""
+        if self.is_over:
+            raise InterruptedError("The call that this task belongs to has ended.")
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """No other thread of this worker is inside meanwhile, for code that may use what a process has only once."""
+    # Tasks that such code submitted would wait for a thread that is waiting here.
+    with _lock, dask.config.set(scheduler="synchronous"):
+        yield
+
+
+def threads_of(client: Any) -> list[int]:
+    """Of each worker there is now. A cluster that has none yet counts as one thread."""
+    if not isinstance(client, Client) or client.asynchronous:
+        raise TypeError(f"`client` is a dask.distributed Client that is not asynchronous, not {client!r}.")
+    return list(client.nthreads().values()) or [1]
+
+
+class Tasks:
+    """`work(item, call)` on workers. `supply(name)` gives the bytes that it asks for with a `LackingError`."""
+
+    def __init__(
+        self,
+        client: Client,
+        name: str,
+        work: Callable[[Any, Call], Any],
+        supply: Callable[[str], memoryview] | None = None,
+    ) -> None:
+        self._client, self._name, self._id = client, name, secrets.token_hex(8)
+        self._work, self._supply = pickle.dumps(Parcel.of(work, f"the {name}")), supply
+        self._done = as_completed(loop=client.loop)
+        self._running: dict[Future, _Task] = {}
+        self._clock = itertools.count()
+        self._supplied: dict[str, int] = {}  # by worker: when last
+        self._lost = 0
+
+    def __enter__(self) -> "Tasks":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(Exception):  # the cluster may be gone, and that error is on its way already
+            self._client.cancel(list(self._running))
+            alive = [worker for worker in self._client.nthreads() if worker in self._supplied]
+            self._client.run(_forget, self._id, workers=alive, on_error="ignore")
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def submit(self, number: int, item: Any) -> None:
+        """Lower numbers run first."""
+        self._submit(_Task(self._id, number, Parcel.of(item, f"a part of the {self._name}")))
+
+    def next_done(self) -> tuple[int, Any, BaseException | None]:
+        """Wait for any task to end: its number, and its result or its error."""
+        while True:
+            task = self._running.pop(future := next(self._done))
+            try:
+                result = future.result()
+            except Exception as error:
+                return task.number, None, error
+            if not isinstance(result, _Request):
+                return task.number, result, None
+            if task.submitted > self._supplied.get(result.worker, -1):  # else it may have been answered already
+                self._deliver(result)
+            self._submit(task)
+
+    def in_order(self, items: Iterable[Any]) -> Generator[Any, None, None]:
+        """The results. An error, of a task or of `items`, comes after all the results before it."""
+        ended: dict[int, tuple[Any, BaseException | None]] = {}
+        pending, submitted, is_open = iter(items), 0, True
+        for number in itertools.count():
+            while number not in ended:
+                threads = sum(threads_of(self._client))
+                # A second task a thread hides the way there and back. Finished ones may pile up behind a slow one.
+                while is_open and len(self) < 2 * threads and submitted - number < 16 * threads:
+                    try:
+                        self.submit(submitted, next(pending))
+                    except Exception as fault:
+                        ended[submitted], is_open = (None, fault), False
+                    submitted += 1
+                if number not in ended:
+                    done, result, error = self.next_done()
+                    ended[done], is_open = (result, error), is_open and error is None
+            result, error = ended.pop(number)
+            if isinstance(error, StopIteration):
+                return
+            if error is not None:
+                raise error
+            yield result
+
+    def _submit(self, task: "_Task") -> None:
+        task.submitted = next(self._clock)
+        key = f"{self._name}-{secrets.token_hex(16)}"
+        future = self._client.submit(_run, task, key=key, priority=-task.number)
+        self._running[future] = task
+        self._done.add(future)
+
+    def _deliver(self, request: "_Request") -> None:
+        try:
+            for name in request.names:
+                data = memoryview(self._work) if name == _WORK or self._supply is None else self._supply(name)
+                for start in range(0, len(data), _MESSAGE_BYTES):
+                    part = bytes(data[start : start + _MESSAGE_BYTES])
+                    self._client.run(_receive, self._id, name, len(data), start, part, workers=[request.worker])
+        except OSError as error:  # the worker has died, and another will ask
+            self._lost += 1
+            if self._lost > _DELIVERIES_LOST:
+                error.add_note(
+                    f"Workers keep dying while they receive the {self._name}. Is their memory limit too low?"
+                )
+                raise
+        self._supplied[request.worker] = next(self._clock)
+
+
+class _Task:
+    """No dataclass, which Dask would take apart, and show in its logs."""
+
+    def __init__(self, call: str, number: int, item: Parcel) -> None:
+        self.call, self.number, self.item, self.submitted = call, number, item, 0
+
+
+@dataclass(frozen=True)
+class _Request:
+    worker: str
+    names: Sequence[str]
+
+
+def _run(task: _Task) -> Any:
+    call = _calls.get(task.call, Call())
+    try:
+        if call.work is None:
+            with _lock:
+                if call.work is None and _WORK not in call.supplies:
+                    raise LackingError([_WORK])
+                call.work = call.work or pickle.loads(call.supplies.pop(_WORK)).open()
+        return call.work(task.item.open(), call)
+    except LackingError as lack:
+        return _Request(get_worker().address, lack.names)
+    except StopIteration as error:  # the client would take it for the end of its items
+        raise RuntimeError("A function raised StopIteration on a worker.") from error
+
+
+def _receive(call_id: str, name: str, size: int, start: int, part: bytes) -> None:
+    call = _calls.setdefault(call_id, Call())
+    for old in list(_calls)[:-_CALLS_KEPT]:
+        del _calls[old]
+    if not start:
+        call.arriving[name] = bytearray(size)
+    if name in call.arriving:
+        call.arriving[name][start : start + len(part)] = part
+        if start + len(part) == size:
+            call.supplies[name] = call.arriving.pop(name)
+
+
+def _forget(call_id: str) -> None:
+    _calls.pop(call_id, Call()).is_over = True
