@@ -356,7 +356,7 @@ def test_only_routed_experts_move_and_hot_ones_stay(kind, implementation, tmp_pa
         for expected in (stacks * 2 // 32, 0):
             before = report.bytes_moved
             assert torch.equal(model(IDS[:1, :1]).logits, resident(IDS[:1, :1]).logits)
-            assert report.bytes_moved - before == expected
+            assert report.bytes_moved - before == expected + 64 * 4  # and a row of the embedding
         for seed in range(8):  # other experts push those out
             assert torch.equal(*(each(random_ids(2, 3, seed // 3)).logits for each in (model, resident)))
     before = report.bytes_moved

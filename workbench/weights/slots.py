@@ -81,16 +81,16 @@ class HostSlot:
         self._bytes, self._cache = np.frombuffer(self._memory, np.uint8), cache
         self._is_touched = False
 
-    def load(self, sources: Sequence[Source]) -> list[Tensor]:
-        """Called on a worker thread."""
+    def load(self, sources: Sequence[Source], is_alone: bool = False) -> list[Tensor]:
+        """Called on a worker thread. What `is_alone` is not mapped, since that would read its neighbours too."""
         stored = [source for source in sources if isinstance(source, Stored)]
-        if len(stored) == len(sources) and all(map(self._cache.serves, stored)):
+        if not is_alone and len(stored) == len(sources) and all(map(self._cache.serves, stored)):
             if self._is_touched:  # the mapping takes this slot's share of the budget
                 self._memory.madvise(mmap.MADV_DONTNEED)
                 self._is_touched = False
             return list(map(_mapped, stored))
         self._is_touched = True
-        places = read_all(sources, self._bytes, lambda _: False)
+        places = read_all(sources, self._bytes, lambda stored: is_alone and self._cache.serves(stored))
         return [as_tensor(self._bytes[place], _meta(source)) for source, place in zip(sources, places, strict=True)]
 
     def scratch(self) -> Tensor:
@@ -117,7 +117,7 @@ class CudaSlot:
         self.release()
         self._buffer.record_stream(stream)
 
-    def load(self, sources: Sequence[Source]) -> list[Tensor]:
+    def load(self, sources: Sequence[Source], is_alone: bool = False) -> list[Tensor]:
         self._copied.synchronize()  # the staging buffer's last copy
         places, tensors, start = read_all(sources, self._staging.numpy(), self._cache.serves), [], 0
         with torch.cuda.stream(self._stream):
@@ -172,6 +172,8 @@ def read_all(sources: Sequence[Source], buffer: np.ndarray, through_cache: Calla
 def _read_pages(stored: Stored, pages: np.ndarray, lead: int, through_cache: bool) -> None:
     def read(flags: int) -> None:
         with stored.file.opened(flags) as descriptor:
+            if hasattr(os, "posix_fadvise"):  # these bytes, and none after them
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
             read_into(descriptor, pages, stored.offset - lead, lead + stored.meta.nbytes)
 
     try:

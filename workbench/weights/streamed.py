@@ -5,7 +5,8 @@ pass, and brings the weight again. Any other operation gets the true values for 
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
@@ -22,7 +23,7 @@ _PRODUCTS = (aten.mm.default, aten.addmm.default)
 class Streamed(Deferred):
     """Its recipe is a chain of views of one `Weight`."""
 
-    @property
+    @cached_property
     def weight(self) -> Weight:
         return self.recipe.sources()[0]
 
@@ -44,17 +45,32 @@ class Streamed(Deferred):
         raise RuntimeError(f"{self.weight.name} is offloaded, so it has no memory to save or share. Use its clone().")
 
     @contextmanager
-    def values_held(self, routed: Sequence[int] = ()) -> Iterator[Tensor]:
-        """Of a view that lies within one expert, only that is brought. `routed` are those to read ahead."""
-        weight, meta = self.weight, self.weight.recipe.meta
-        if weight.is_routed and self.dtype == meta.dtype and self.numel():
-            index, start = divmod(int(self.storage_offset()), meta.stride(0))
-            if start + sum((n - 1) * step for n, step in zip(self.shape, self.stride(), strict=True)) < meta.stride(0):
-                with weight.streamer.holding_expert(weight, index, routed) as values:
-                    yield values.as_strided(self.shape, self.stride(), values.storage_offset() + start)
-                return
+    def values_held(self) -> Iterator[Tensor]:
+        """Of a view that lies within one expert, only that is brought."""
+        weight = self.weight
+        if (place := self.within_expert(0)) is not None:
+            with weight.streamer.holding_expert(weight, place[0]) as values:
+                yield values.as_strided(self.shape, self.stride(), values.storage_offset() + place[1])
+            return
         with weight.streamer.holding(weight) as values:
             yield self.recipe.evaluate(lambda _: values)
+
+    def within_expert(self, first_axis: int) -> tuple[int, int] | None:
+        """The expert in which this view starts, and how far into it, if its axes from that one on stay inside."""
+        meta = self.weight.recipe.meta
+        if not (self.weight.is_routed and self.dtype == meta.dtype and self.numel()):
+            return None
+        index, start = divmod(int(self.storage_offset()), meta.stride(0))
+        extent = sum((self.shape[axis] - 1) * self.stride(axis) for axis in range(first_axis, self.ndim))
+        return (index, start) if start + extent < meta.stride(0) else None
+
+    def experts(self, routed: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
+        """These entries of a stack, each good until the next, in the order in which they are quickest to have."""
+        weight, shape, strides, start = self.weight, self.shape[1:], self.stride()[1:], self.storage_offset()
+        order = weight.streamer.soonest_first(weight, routed)
+        for index in order:
+            with weight.streamer.holding_expert(weight, index, order) as values:
+                yield index, values.as_strided(shape, strides, values.storage_offset() + start)
 
     @property
     def is_drafted(self) -> bool:
@@ -124,31 +140,25 @@ def _by_expert(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor
     is_grouped = op is GROUPED_PRODUCT and args[0].ndim == 2 and len(args) > 2 and not list(among(args[3:], Tensor))
     is_gathered = op is aten.index.Tensor and len(args[1]) == 1 and args[1][0].dtype in (torch.int64, torch.int32)
     stack = args[is_grouped] if is_grouped or is_gathered else None
-    if not (isinstance(stack, Streamed) and stack.weight.is_routed and stack.ndim == 3):
+    if not isinstance(stack, Streamed) or stack.ndim != 3 or (stack.within_expert(1) or (1,))[0]:
+        return None
+    if (len(stack), stack.stride(0)) != (len(stack.weight.recipe.meta), stack.weight.recipe.meta.stride(0)):
         return None
     if is_gathered:
-        chosen = args[1][0]
-        result, routed = (
-            torch.empty(*chosen.shape, *stack.shape[1:], dtype=stack.dtype, device=stack.device),
-            chosen.unique().tolist(),
-        )
-        for index in routed:
-            with _expert(stack, index).values_held([i % len(stack) for i in routed]) as values:
+        chosen = args[1][0].where(args[1][0] >= 0, args[1][0] + len(stack))
+        result = torch.empty(*chosen.shape, *stack.shape[1:], dtype=stack.dtype, device=stack.device)
+        with closing(stack.experts(chosen.unique().tolist())) as experts:
+            for index, values in experts:
                 result[chosen == index] = values
         return result
     x, _, offsets, *rest = args
-    ends = [0, *offsets.tolist()]
+    ends, products = [0, *offsets.tolist()], {}
     routed = [index for index in range(len(stack)) if ends[index] < ends[index + 1]]
-    products = []
-    for index in routed:
-        rows = x[ends[index] : ends[index + 1]]
-        with _expert(stack, index).values_held(routed) as values:
-            products.append(op(rows, values[None], offsets.new_tensor([len(rows)]), *rest, **kwargs))
-    return torch.cat([*products, x.new_zeros(len(x) - ends[-1], stack.shape[2])])
-
-
-def _expert(stack: Streamed, index: int) -> Streamed:
-    return Streamed.deferring(aten.select.int, (stack, 0, index), {})
+    with closing(stack.experts(routed)) as experts:
+        for index, values in experts:
+            rows = x[ends[index] : ends[index + 1]]
+            products[index] = op(rows, values[None], offsets.new_tensor([len(rows)]), *rest, **kwargs)
+    return torch.cat([*map(products.__getitem__, routed), x.new_zeros(len(x) - ends[-1], stack.shape[2])])
 
 
 def _looked_up(op: Any, args: tuple[Any, ...]) -> Tensor | None:

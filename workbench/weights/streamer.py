@@ -48,6 +48,7 @@ class Weight:
     checksum: bytes = b""  # of one that is in no checkpoint, where an edit may have changed any row
     draft: tuple[tuple[int, ...], LowBit] | None = None  # with the strides of the view that it stands for
     is_routed: bool = False  # a stack of experts, which are brought one by one
+    is_expert: bool = False  # one of those
     by_neuron: "Weight | None" = None  # its copy with a row for each neuron, if only the active ones are brought
     project: Callable[..., Tensor] | None = None  # and what then stands in for its layer
     sources: list[Source] = field(init=False)
@@ -67,7 +68,9 @@ class Weight:
         recipes = [self.recipe.select(index) for index in range(len(meta))]
         if not meta.is_contiguous() or meta[0].nbytes % ALIGNMENT or None in recipes:
             return None
-        return [Weight(self.name, recipe, self.alignment, False) for recipe in recipes if recipe is not None]
+        return [
+            Weight(self.name, recipe, self.alignment, False, is_expert=True) for recipe in recipes if recipe is not None
+        ]
 
     def is_used_as_stored(self, device: torch.device) -> bool:
         source = self.recipe.cast_source()
@@ -165,6 +168,20 @@ class Streamer:
             else:
                 with self._in_a_slot(weight, partial(self._after, weight)) as values:
                     yield values
+
+    def soonest_first(self, stack: Weight, routed: Sequence[int]) -> list[int]:
+        """Cached experts go first, and the reading of the others starts now."""
+        if is_in_lockstep() or is_probing.get():
+            return list(routed)
+        with self._lock, self.running():
+            order = sorted(routed, key=lambda index: index not in self._caches[stack])
+            missing = self._missing(stack, order, order)[: self._plan.slots]
+            while self._transfers and self._transfers[0].weight not in missing[:1]:
+                self._drop_first()
+            self._noise.clear()
+            for expert in missing[len(self._transfers) :]:
+                self._start(expert)
+        return order
 
     @contextmanager
     def holding_expert(self, stack: Weight, index: int, routed: Sequence[int] = ()) -> Iterator[Tensor]:
@@ -276,21 +293,25 @@ class Streamer:
         return [other for other in foreseen if other.name.startswith(only_needed.get())]
 
     def _experts_after(self, stack: Weight, index: int, routed: Sequence[int]) -> list[Weight]:
-        """The rest of this stack's routed experts, then the same ones of its module's next stack."""
+        if is_in_lockstep():  # another pass may want any expert that this one skips, and it would come first
+            rest, routed = list(itertools.takewhile(routed.__contains__, itertools.count(index + 1))), ()
+        else:
+            rest = list(routed[routed.index(index) + 1 :]) if routed else []
+        return self._missing(stack, rest, routed)[: self._plan.slots - 1]
+
+    def _missing(self, stack: Weight, rest: Sequence[int], routed: Sequence[int]) -> list[Weight]:
+        """Those that no cache has, of the `rest` of this stack and then of the `routed` of its module's next stack."""
         following = self._order[self._position.get(stack, len(self._order)) + 1 :][:1]
         module = stack.name.rpartition(".")[0]
         siblings = [other for other in following if other.is_routed and other.name.rpartition(".")[0] == module]
-        wanted = [(stack, i) for i in routed if i > index] + [(other, i) for other in siblings for i in routed]
-        if is_in_lockstep():  # another pass may want any expert that this one skips, and it would come first
-            wanted = [(stack, i) for i in itertools.takewhile(routed.__contains__, itertools.count(index + 1))]
-        missing = (self._experts[each][i] for each, i in wanted if i not in self._caches[each])
-        return list(itertools.islice(missing, self._plan.slots - 1))
+        wanted = [(stack, i) for i in rest] + [(other, i) for other in siblings for i in sorted(routed)]
+        return [self._experts[each][i] for each, i in wanted if i not in self._caches[each]]
 
     def _start(self, weight: Weight) -> None:
         self._pool = self._pool or ThreadPoolExecutor(self._plan.slots, "workbench-weights")
         # Worked out each time: an interrupt could leave a list of free slots with one too few, or with one twice.
         slot = next(slot for slot in self._slots if all(slot is not other.slot for other in self._transfers))
-        self._transfers.append(_Transfer(weight, slot, self._pool.submit(slot.load, weight.sources)))
+        self._transfers.append(_Transfer(weight, slot, self._pool.submit(slot.load, weight.sources, weight.is_expert)))
         self.bytes_moved += weight.stored_bytes
 
     def _drop_first(self) -> None:
@@ -345,7 +366,7 @@ def placed(buffer: Tensor, weight: Weight) -> Tensor:
     start = (weight.alignment - buffer.data_ptr()) % ALIGNMENT if buffer.is_cpu else 0
     raw = buffer[start : start + meta.nbytes]
     flat = (torch.from_numpy(raw.numpy()) if buffer.is_cpu else raw).view(meta.dtype)
-    return flat.as_strided(meta.shape, torch.empty_like(meta).stride())
+    return flat.as_strided(meta.shape, (meta if meta.is_contiguous() else torch.empty_like(meta)).stride())
 
 
 def whole(weight: Weight, device: torch.device) -> Tensor:
