@@ -23,7 +23,7 @@ HERE = Path(__file__).resolve().parent
 MODELS = {"GPT-2": "openai-community/gpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 PEERS = {"TransformerLens": "with_transformer_lens", "nnsight": "with_nnsight"}
 OTHERS = {"accelerate": "with_accelerate", "fpwap": "with_fpwap", "TensorBoard": "with_tensorboard"}
-OURS = {"workbench": "with_workbench", "offloaded": "with_offloading", "run": "with_run"}
+OURS = {"workbench": "with_workbench", "offloaded": "with_offloading", "neurons": "with_neurons", "run": "with_run"}
 
 
 def peers_python() -> str:

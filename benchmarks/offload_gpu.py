@@ -15,7 +15,8 @@ import accelerate
 import disk
 import torch
 from harness import Result, print_table, race
-from transformers import AutoModelForCausalLM, OPTConfig
+from prose import passages
+from transformers import AutoModelForCausalLM, OlmoeConfig, OPTConfig
 
 import workbench as wb
 
@@ -33,9 +34,9 @@ def opt(width: int, layers: int) -> OPTConfig:
     return OPTConfig(hidden_size=width, ffn_dim=4 * width, num_hidden_layers=layers, num_attention_heads=width // 128)
 
 
-def decode(model: Any, new_tokens: int = NEW_TOKENS) -> list[int]:
+def decode(model: Any, new_tokens: int = NEW_TOKENS, **options: Any) -> list[int]:
     ids = torch.arange(8, device="cuda")[None] + 100
-    return model.generate(ids, max_new_tokens=new_tokens, eos_token_id=None)[0].tolist()
+    return model.generate(ids, max_new_tokens=new_tokens, eos_token_id=None, **options)[0].tolist()
 
 
 def against_accelerate(folder: Path) -> None:
@@ -59,6 +60,29 @@ def against_accelerate(folder: Path) -> None:
     )
 
 
+def fewer_bytes(folder: Path) -> None:
+    """A small draft, routed experts and active neurons, each against `cpu_offload`."""
+    load, medium = AutoModelForCausalLM.from_pretrained, "openai-community/gpt2-medium"
+    size = disk.write_random(OlmoeConfig(num_hidden_layers=4), torch.float16, folder)
+    small, dense = wb.load("distilbert/distilgpt2", device="cuda"), wb.load(medium, device="cuda")
+    predictor = wb.fit_predictor(dense, wb.capture(dense, passages(300), "pre_mlp"), 512)
+    neurons = wb.ActiveNeurons(predictor, threshold=0.0008)
+    cases = {
+        "a small draft": (wb.offload(load(medium), "567MB"), medium, small),
+        "64 experts": (wb.offload(load(folder), size // 4), folder, None),
+        "neurons, approximate": (wb.offload(load(medium), "900MB", neurons=neurons), medium, None),
+    }
+    rows, prompt = [], list(range(100, 108))
+    for title, (ours, name, draft) in cases.items():
+        peer = accelerate.cpu_offload(load(name), torch.device("cuda"))
+        own = partial(wb.generate, ours, prompt, draft=draft, max_new_tokens=64, eos_token_id=None)
+        calls = [own, partial(decode, peer, 64), partial(decode, peer, 64, assistant_model=draft)]
+        first, *others = race(dict(enumerate(partial(timed, call) for call in calls)), 3).values()
+        assert first.value.approximate or prompt + first.value.token_ids[0] == others[0].value
+        rows.append([title, f"{first.seconds / 64:.3f}", *(f"{r.seconds / first.seconds:.1f}x" for r in others)])
+    print_table("Fewer bytes", ["", "s/token", "over cpu_offload", "over it with the same draft"], rows)
+
+
 def largest(folder: Path) -> None:
     disk.write_random(opt(7168, 48), torch.float16, folder)
     model = wb.load(folder, memory="1.9GiB", device="cuda")
@@ -68,5 +92,6 @@ def largest(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        (largest if "--opt-30b" in sys.argv else against_accelerate)(Path(temporary))
+    for benchmark in [largest] if "--opt-30b" in sys.argv else [against_accelerate, fewer_bytes]:
+        with tempfile.TemporaryDirectory() as temporary:
+            benchmark(Path(temporary))

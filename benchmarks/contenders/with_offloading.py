@@ -21,8 +21,8 @@ class Contender(OnDisk):
         """Tokens, and layers."""
         return sum(map(len, self.tokenizer(texts)["input_ids"])), self.model.config.num_hidden_layers
 
-    def decode(self, prompt: str, new_tokens: int, cold: bool) -> list[int]:
-        return wb.generate(self.model, prompt, **self.decoding_options(new_tokens, cold)).token_ids[0]
+    def decode(self, prompt: str, new_tokens: int, cold: bool, draft: bool | None = None) -> list[int]:
+        return wb.generate(self.model, prompt, draft=draft, **self.decoding_options(new_tokens, cold)).token_ids[0]
 
     def capture(self, texts: list[str], layer: int, cold: bool) -> Callable[[], np.ndarray]:
         self.prepare(cold)

@@ -25,7 +25,7 @@ from .inputs import Prompts
 from .origin import as_attrs, origin_of_model
 
 _MOST_TOKENS = 32_768  # for the covariance; more would hardly move it
-_FEW_TOKENS = 2_048  # for what is measured on every neuron
+_FEW_TOKENS = 1_024  # for what is measured on every neuron
 _RIDGE = 0.02  # of a usual variance, for the directions that the capture happens to lack
 _LEAST_SPREAD = 0.01  # of a part's own, which covers the rounding of the predictor to 16 bits
 _STEPS = 8  # of decoding, over which bytes are counted
@@ -71,7 +71,7 @@ def _stream_lengths(model: nn.Module, acts: xr.Dataset) -> dict[int, float]:
     """After each block, on the capture's first tokens. They put the effects of all layers on one scale."""
     first = acts["token_id"][:256].to_series().groupby(acts["sample"].values[:256])
     streams = capture(model, [ids.tolist() for _, ids in first], V.POST_MLP, progress=False)[V.POST_MLP]
-    return np.sqrt((streams**2).sum("hidden")).median("token").to_series().to_dict()
+    return ((streams**2).sum("hidden") ** 0.5).median("token").to_series().to_dict()
 
 
 def _fit(root: nn.Module, mlp: Mlp, x: Tensor, rank: int, stream_length: float) -> Predictor:
