@@ -3,6 +3,7 @@
 Rank 0 posts what came of its work in the process group's key-value store, and so never waits for the others.
 """
 
+import os
 import pickle
 from collections import Counter
 from collections.abc import Callable
@@ -10,42 +11,44 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_group: Any = None
+_store: Any = None
+_rank = 0
 _posts: Counter[str] = Counter()
 
 
 def join(group: Any) -> None:
     """Note that this process shares a model with the other ranks of `group`."""
-    global _group
-    _group = group
+    global _store, _rank
+    _store, _rank = group.get_group_store(), group.rank()
 
 
 def has_joined() -> bool:
-    return _group is not None
+    return _store is not None
 
 
 def is_follower() -> bool:
     """Whether this process shares a model, and leaves the writing to rank 0."""
-    return _group is not None and _group.rank() > 0
+    return _rank > 0
 
 
 def on_first(topic: str, work: Callable[[], T]) -> T:
     """Rank 0 does the work. The n-th call on a topic has the same result, or error, on every rank."""
-    if _group is None:
+    if _store is None:
         return work()
     _posts[topic] += 1
-    store, key = _group.get_group_store(), f"workbench/{topic}/{_posts[topic]}"
+    # The store may outlive the ranks that torchrun restarts.
+    key = f"workbench/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{topic}/{_posts[topic]}"
     if is_follower():
-        outcome = pickle.loads(store.get(key))
+        outcome = pickle.loads(_store.get(key))
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
     try:
         result = work()
     except Exception as error:
-        store.set(key, pickle.dumps(for_others(error, 0)))
+        _store.set(key, pickle.dumps(for_others(error, 0)))
         raise
-    store.set(key, pickle.dumps(result))
+    _store.set(key, pickle.dumps(result))
     return result
 
 

@@ -86,4 +86,6 @@ def _fault(layer: Call, value: Value) -> str | None:
         return f"several ranks hold copies of the same heads of {layer.path}"
     if type(matrix.placements[0]) is not Shard and value.shape[-1] == layer.outputs[0][1].shape[-1]:
         return f"{layer.path} packs several projections into each rank's slice"
-    return None
+    # As in an adapter that is not split itself: it makes a partial sum of the features that this rank has.
+    steps = value.ancestors(stop=lambda step: step.sliced_by is None)
+    return _NO_AXIS if any(step.op in ("linear", "addmm") and len(step.shape) < 4 for step in steps) else None

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterable
-from pathlib import Path
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Literal
 
 import psutil
@@ -11,6 +11,7 @@ import xarray as xr
 from torch import nn
 
 from .. import store
+from ..anatomy.parallel import failing_together, is_split
 from ..anatomy.probing import evaluating
 from ..engine.engine import Engine
 from ..engine.reading import Reader
@@ -18,6 +19,7 @@ from ..hooks.hook import Indices
 from ..hooks.scope import Hooks, for_this_call, hooks_of_call
 from ..progress import Progress
 from .capture_job import Choice, Job
+from .capture_on_ranks import Gathered, check_request, shared_writer
 from .capture_on_workers import OnWorkers
 from .inputs import Inputs, Labels
 from .layout import Layout
@@ -66,6 +68,9 @@ def capture(
     if to is None and (resume or overwrite):
         raise ValueError("resume= and overwrite= are about a store. Name one with to=.")
     layout, choice = Layout(model, variables, layers), Choice.of(tokens)
+    if split := is_split(model):
+        check_request(client, to is None, resume, overwrite)
+    on_all_ranks = failing_together if split else nullcontext
     source = Inputs(model, inputs, column=column, labels=labels, max_length=max_length)
     layout.check_labels(source.label_names)
     if choice.is_mean and layout.has_keys:
@@ -90,21 +95,25 @@ def capture(
         settings |= {} if scorer is None else {"metric": scorer.fingerprint}
         workers = None if client is None else OnWorkers(client, job, metric)
         if to is None:
-            job.survey(4, psutil.virtual_memory().available, "memory", "Write it to disk with to=")
+            with on_all_ranks():
+                job.survey(4, psutil.virtual_memory().available, "memory", "Write it to disk with to=")
             pieces = workers.pieces() if workers else (x for x, _ in job.pieces(at_once=source.can_be_read_twice))
             return store.concat([store.narrow(piece, dtype) for piece in pieces]).assign_attrs(as_attrs(settings))
         to = to.store(resume=resume) if hasattr(to, "store") else to
-        settings["weights"] = weights_digest(model)
-        with store.StoreWriter(to, settings, dtype=dtype, resume=resume, overwrite=overwrite) as writer:
-            size, free = getattr(torch, dtype).itemsize, shutil.disk_usage(Path(to).expanduser()).free
-            job.survey(size, free, f"space on the disk of {to}", "Free some, choose a narrower dtype=", writer.samples)
-            stored = store.open_store(to) if writer.samples else None
+        settings["weights"] = weights_digest(Gathered(model) if split else model)
+        writing: Any = shared_writer if split else store.StoreWriter
+        with writing(to, settings, dtype=dtype, resume=resume, overwrite=overwrite) as writer:
+            with on_all_ranks():
+                size, free = getattr(torch, dtype).itemsize, shutil.disk_usage(writer.path).free
+                remedy = "Free some, choose a narrower dtype="
+                job.survey(size, free, f"space on the disk of {to}", remedy, writer.samples)
+                stored = store.open_store(writer.path) if writer.samples else None
             if workers:
                 workers.write(writer, stored)
             else:
                 for piece, digest in job.pieces(writer.samples, writer.digest, stored):
                     writer.append(piece, digest)
-    return store.open_store(to)
+    return store.open_store(writer.path)
 
 
 def _storage_dtype(model: nn.Module, dtype: Any) -> str:
