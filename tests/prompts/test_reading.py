@@ -143,6 +143,7 @@ def test_json_lines_and_parquet_keep_chats_and_types(read):
         ("p.csv", "Yes, we can\nNo\n", "no header.*format='txt'", {"format": "txt"}, ["Yes, we can", "No"]),
         ("p.csv", "text,prompt\nx,y\n", "any of.*line 1.*column=", {"column": "prompt"}, ["y"]),
         ("p.csv", "q,kind\nx,text\ny,code\n", "Line 2 looks like the header.*column=", {"column": "q"}, ["x", "y"]),
+        ("p.csv", "q,kind\n\nx,text\n\ny,code\n", "Line 3 looks like the header", {"column": "q"}, ["x", "y"]),
         ("p.csv", "By,Ann\ntext,n\nx,1\n", "header_line=2", {"header_line": 2}, ["x"]),
         ("p.csv", "prompt\ntext, please\nhi, you\n", "1 or line 2", {"header_line": 1}, ["text, please", "hi, you"]),
         ("p.csv", "text,a;text\nx,y;z\n", "line 1 could be split.*separator=", {"separator": ","}, ["x"]),

@@ -95,7 +95,8 @@ def _readings(lines: list[str], number: int, separators: str) -> list[Header]:
 
 def _is_title(lines: list[str], above: list[int], header: Header) -> bool:
     """Lines as full as the header may be rows, of which one only happens to say "text". A gap sets a title off."""
-    if not above or (above[-1] < header.line - 1 and len(above) <= _MOST_TITLE_LINES):
+    is_double_spaced = not "".join(lines[header.line : header.line + 1]).strip()
+    if not above or (above[-1] < header.line - 1 and len(above) <= _MOST_TITLE_LINES and not is_double_spaced):
         return True
     if len(header.names) == 1:
         return len(above) == 1
