@@ -194,7 +194,7 @@ def test_an_uploaded_file_is_generated_and_captured_with_its_labels(panel, lab):
     expect(panel.locator(".wb-prompts td")).to_have_text(["0", NASTY, "one two three four", " five"])
     press(panel, "Capture")
     finish(panel, "Captured 1 prompt")
-    expect(panel.get_by_text("Induction heads").locator("visible=true")).to_be_visible()
+    expect(panel.get_by_text("Induction heads", exact=True).locator("visible=true")).to_be_visible()
 
 
 def test_a_dashboard_updates_in_its_own_output_while_the_cell_runs(shared_panel, page, lab):
