@@ -1,5 +1,6 @@
 """A model computes on workers what it computes here, whatever was done to it."""
 
+import copy
 import gc
 import os
 import shutil
@@ -117,6 +118,15 @@ def test_a_checkpoint_that_was_replaced_or_deleted_does_not_matter(client, check
     deleted = wb.load(checkpoint)
     shutil.rmtree(checkpoint)
     same_on_workers(client, deleted)
+
+
+def test_a_folder_may_be_saved_over_between_two_offloaded_loads(client, checkpoint, sent):
+    on_each_worker(client, wb.load(checkpoint, memory="250kB"), id)
+    tuned = copy.deepcopy(wb.load(checkpoint))
+    tuned.lm_head.weight.data *= 2
+    tuned.save_pretrained(checkpoint)
+    same_on_workers(client, wb.load(checkpoint, memory="250kB"))
+    assert sent == []
 
 
 def test_a_worker_lets_go_of_the_model_before(client, model):

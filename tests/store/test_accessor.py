@@ -133,3 +133,15 @@ def test_an_empty_selection_pads_and_pools(acts):
 def test_pool_points_to_select_for_the_last_token(in_memory):
     with pytest.raises(ValueError, match=r"select\(position=-1\)"):
         in_memory.wb.pool("last")
+
+
+@pytest.mark.parametrize("sample", [4, [5, 0, 5], [-1, 2], []])
+def test_samples_of_a_long_store_are_found_block_by_block(acts, sample, monkeypatch):
+    shuffled = acts.isel(token=np.random.default_rng(0).permutation(acts.sizes["token"]))
+    cases = [(source, position) for source in (acts, shuffled) for position in (None, -1)]
+    expected = [source.copy().wb.select(sample, position) for source, position in cases]
+    monkeypatch.setattr("workbench.store.selection._ROWS_AT_ONCE", 5)
+    for (source, position), whole in zip(cases, expected, strict=True):
+        assert_same(source.wb.select(sample, position), whole)
+    with pytest.raises(KeyError, match="no sample 9"):
+        acts.wb.select([1, 9])

@@ -8,6 +8,7 @@ the hash is the same, and asks the client for the others. So no list of possible
 import gc
 import hashlib
 import logging
+import secrets
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -42,6 +43,7 @@ _LEFT_BEHIND = -1
 _VERSIONS = {name: version(name).partition("+")[0] for name in ("precompute-workbench", "torch", "transformers")}
 
 _streamed_hashes: WeakKeyDictionary[Weight, str] = WeakKeyDictionary()  # those cannot change, and are slow to read
+_loads: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Shipment:
     structure: Parcel
     places: list[_Place]
     loader: Parcel | None  # loads the checkpoint that the model began as
+    load: str  # tells each load from all others, since a folder may hold other weights the next time
     offloading: dict[str, Any]  # the keywords for it, if any
     output: Tensor | None
     versions: dict[str, str]
@@ -98,6 +101,7 @@ class Shipper:
             structure,
             places,
             None if loader is None else Parcel.of(loader, "the options that the model was loaded with"),
+            _loads.setdefault(transformer, secrets.token_hex(8)),
             {} if streamer is None else {"memory": offloading.budget, "device": streamer.device, "draft": False},
             _output(model) if anatomy_of(model).blocks else None,
             _VERSIONS,
@@ -114,7 +118,7 @@ class Holder:
         self._model: nn.Module | None = None
         self._built_from: tuple[Any, ...] = ()
         self._stock: dict[str, Tensor] = {}  # by hash
-        self._in_checkpoint: dict[bytes, set[str]] = {}  # by loader
+        self._in_checkpoint: dict[str, set[str]] = {}  # of the last load
         self._checked: Tensor | None = None
 
     def model_for(self, shipment: Shipment, call: Call) -> nn.Module:
@@ -122,6 +126,8 @@ class Holder:
             raise RuntimeError(
                 f"The client has {shipment.versions}, and a worker {_VERSIONS}. Install the same on both."
             )
+        if not all(map(_can_be_read, self._stock.values())):
+            self.drop()
         wanted = shipment.structure.data, shipment.places, shipment.offloading
         if self._model is None or self._built_from != wanted:
             self._gather(shipment, call)
@@ -138,10 +144,10 @@ class Holder:
         self._model, self._stock = None, {name: x for name, x in self._stock.items() if name in places}
         gc.collect()  # a model is full of cycles, and its memory is needed now
         lacking = places.keys() - self._stock.keys() - call.supplies.keys()
-        if shipment.loader is not None and lacking & self._in_checkpoint.get(shipment.loader.data, lacking):
+        if shipment.loader is not None and lacking & self._in_checkpoint.get(shipment.load, lacking):
             found = _load(shipment.loader, shipment.offloading)
-            self._in_checkpoint[shipment.loader.data] = set(found)
-            self._stock |= {name: found[name] for name in lacking & found.keys()}
+            self._in_checkpoint = {shipment.load: set(found)}
+            self._stock |= {name: _apart_from_file(found.pop(name)) for name in lacking & found.keys()}
             del found
             gc.collect()
         if lacking := lacking - self._stock.keys():
@@ -196,6 +202,20 @@ def _load(loader: Parcel, offloading: dict[str, Any]) -> dict[str, Tensor]:
         logging.getLogger(__name__).warning("The client must send all weights, since loading failed: %s", error)
         return {}
     return {name: tensor.detach() for name, tensor in zip(_hashes(tensors), tensors, strict=True)}
+
+
+def _apart_from_file(tensor: Tensor) -> Tensor:
+    """transformers maps the checkpoint, which the user may write over while a worker still has its weights."""
+    return tensor.clone() if tensor.is_cpu and not isinstance(tensor, Streamed) else tensor
+
+
+def _can_be_read(tensor: Tensor) -> bool:
+    try:
+        if isinstance(tensor, Streamed):
+            tensor.weight.fingerprint()
+    except OSError:  # its file was replaced
+        return False
+    return True
 
 
 def _output(model: nn.Module) -> Tensor:

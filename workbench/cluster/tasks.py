@@ -7,6 +7,7 @@ served like the first, and gets nothing that it has already.
 
 import itertools
 import pickle
+import queue
 import secrets
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -15,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import dask
-from distributed import Client, Future, as_completed, get_worker
+from distributed import Client, Future, get_worker
 from distributed import KilledWorker as KilledWorker
 
 from .pickling import Parcel
@@ -24,6 +25,7 @@ _WORK = "work"
 _MESSAGE_BYTES = 64 << 20
 _CALLS_KEPT = 8  # a client that was killed never says that its call is over
 _DELIVERIES_LOST = 3
+_LOOK_SECONDS = 1.0  # between looks for new workers
 
 _calls: dict[str, "Call"] = {}
 _lock = threading.RLock()
@@ -79,7 +81,7 @@ class Tasks:
     ) -> None:
         self._client, self._name, self._id = client, name, secrets.token_hex(8)
         self._work, self._supply = pickle.dumps(Parcel.of(work, f"the {name}")), supply
-        self._done = as_completed(loop=client.loop)
+        self._done: queue.SimpleQueue[Future] = queue.SimpleQueue()
         self._running: dict[Future, _Task] = {}
         self._clock = itertools.count()
         self._supplied: dict[str, int] = {}  # by worker: when last
@@ -101,10 +103,14 @@ class Tasks:
         """Lower numbers run first."""
         self._submit(_Task(self._id, number, Parcel.of(item, f"a part of the {self._name}")))
 
-    def next_done(self) -> tuple[int, Any, BaseException | None]:
-        """Wait for any task to end: its number, and its result or its error."""
+    def next_done(self) -> tuple[int, Any, BaseException | None] | None:
+        """A task that has ended: its number, and its result or its error. None if there was none for a moment."""
         while True:
-            task = self._running.pop(future := next(self._done))
+            try:
+                future = self._done.get(timeout=_LOOK_SECONDS)
+            except queue.Empty:
+                return None
+            task = self._running.pop(future)
             try:
                 result = future.result()
             except Exception as error:
@@ -129,8 +135,8 @@ class Tasks:
                     except Exception as fault:
                         ended[submitted], is_open = (None, fault), False
                     submitted += 1
-                if number not in ended:
-                    done, result, error = self.next_done()
+                if number not in ended and (found := self.next_done()):
+                    done, result, error = found
                     ended[done], is_open = (result, error), is_open and error is None
             result, error = ended.pop(number)
             if isinstance(error, StopIteration):
@@ -144,7 +150,7 @@ class Tasks:
         key = f"{self._name}-{secrets.token_hex(16)}"
         future = self._client.submit(_run, task, key=key, priority=-task.number)
         self._running[future] = task
-        self._done.add(future)
+        future.add_done_callback(self._done.put)
 
     def _deliver(self, request: "_Request") -> None:
         try:

@@ -6,6 +6,7 @@ import socket
 import sys
 import tempfile
 import warnings
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -104,7 +105,7 @@ def _on_workers(
 ) -> Generator[tuple[int, _Outcome], None, None]:
     """Each case's number and outcome, as it ends."""
     cluster.threads_of(client)
-    parcel, waiting = cluster.Parcel.of(fn, "the sweep's function", _refuse_attached_hooks), enumerate(cases)
+    parcel, waiting = cluster.Parcel.of(fn, "the sweep's function", _refuse_attached_hooks), deque(enumerate(cases))
     root.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=root, prefix=".sweep-") as file:
         sign = Path(file.name)
@@ -119,11 +120,13 @@ def _on_workers(
                 return _attempt(parcel.open(), case)
 
         with cluster.Tasks(client, "sweep", work) as tasks:
-            for _ in cases:
+            while waiting or len(tasks):
                 # No run waits on a busy worker, where it would be blamed for a crash of the one before it.
-                for number, case in itertools.islice(waiting, max(0, len(cluster.threads_of(client)) - len(tasks))):
-                    tasks.submit(number, case)
-                number, outcome, error = tasks.next_done()
+                for _ in range(min(len(waiting), len(cluster.threads_of(client)) - len(tasks))):
+                    tasks.submit(*waiting.popleft())
+                if (done := tasks.next_done()) is None:
+                    continue
+                number, outcome, error = done
                 if isinstance(error, cluster.KilledWorker) and (path := cases[number].latest("killed")):
                     outcome = _Outcome(path, f"The run {path} failed: each worker that tried it died.")
                 elif error is not None:

@@ -1,5 +1,6 @@
 """Finding the rows of given samples and positions, from the `sample` and `position` coordinates alone."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,11 @@ import xarray as xr
 from .samples import Samples, coordinate, find, integers
 from .schema import row_dim
 
+_ROWS_AT_ONCE = 1 << 22
+
 
 def selected_rows(acts: xr.Dataset | xr.DataArray, sample: Any, position: Any) -> np.ndarray:
-    dim = row_dim(acts)
-    samples = Samples.of(coordinate(acts, "sample", dim).values)
-    if sample is not None:
-        samples = samples.take(_find_samples(samples.ids, sample))
+    samples = _chosen_samples(coordinate(acts, "sample", row_dim(acts)), sample)
     rows = samples.rows()
     if position is None or not rows.size:
         return rows
@@ -23,6 +23,20 @@ def selected_rows(acts: xr.Dataset | xr.DataArray, sample: Any, position: Any) -
     if isinstance(position, slice):
         return rows[_in_slice(positions, np.repeat(ends, samples.counts), position)]
     return rows[_find_positions(samples, positions, ends, integers("position", position))]
+
+
+def _chosen_samples(numbers: xr.Variable, sample: Any) -> Samples:
+    if sample is not None and not isinstance(sample, slice) and numbers.size > _ROWS_AT_ONCE:
+        # A few samples of a large store are found without holding a number for each of its tokens.
+        wanted, starts = integers("sample", sample), range(0, numbers.size, _ROWS_AT_ONCE)
+        blocks = (numbers[start : start + _ROWS_AT_ONCE].values for start in starts)
+        rows = np.concatenate([at + np.flatnonzero(np.isin(x, wanted)) for at, x in zip(starts, blocks, strict=True)])
+        found = Samples.of(numbers[rows].values)
+        if (groups := find(found.ids, wanted)).min(initial=0) >= 0:
+            found = found.take(groups)
+            return replace(found, order=rows[found.rows()])
+    samples = Samples.of(numbers.values)
+    return samples if sample is None else samples.take(_find_samples(samples.ids, sample))
 
 
 def _find_samples(ids: np.ndarray, sample: Any) -> np.ndarray:
