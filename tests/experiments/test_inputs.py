@@ -114,3 +114,12 @@ def test_chats_from_files_get_the_chat_template(smollm, tmp_path):
     ids = smollm.tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=True)["input_ids"]
     for name in ("p.parquet", "p.jsonl"):
         assert fed(smollm, wb.read_prompts(tmp_path / name)) == [ids]
+
+
+def test_a_generations_activations_have_the_tables_labels(llama):
+    table = pd.DataFrame({"input_ids": [[1, 2], [3]], "topic": ["a", "b"]})
+    options = {"capture": "pre_block", "max_new_tokens": 2, "do_sample": True, "num_return_sequences": 2}
+    acts = wb.generate(llama, table, **options).activations
+    assert acts["topic"].values.tolist() == ["ab"[prompt] for prompt in acts["prompt"].values]
+    with pytest.raises(ValueError, match=r"rename\(columns=\{'generated'"):
+        wb.generate(llama, table.assign(generated=1), **options)

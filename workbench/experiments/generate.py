@@ -96,9 +96,12 @@ def generate(
     """
     if to is not None and not hasattr(to, "save"):
         raise TypeError(f"generate writes into a wb.Run, not into a {type(to).__name__}.")
-    samples = list(Prompts(model, prompts, column=column))
+    source = Prompts(model, prompts, column=column)
+    samples = list(source)
     nothing_captured = capture is None or (isinstance(capture, list | tuple) and not capture)
     layout = None if nothing_captured or capture is None else Layout(model, capture, layers)
+    if layout is not None:
+        layout.check_labels(source.label_names)
     settings = Settings(model, options)
     settings.check(samples, batch_size, layout)
     shortcuts = Shortcuts(model, anatomy_of(model))

@@ -54,7 +54,8 @@ class Layout:
                 raise TypeError(f"A label's name is a text, not {name!r}.")
             if name in taken or any(name.startswith(f"{variable}_dim") for variable in self.variables):
                 raise ValueError(
-                    f"The result has a {name!r} of its own. Give the label another name, such as 'my_{name}'."
+                    f"The result has a {name!r} of its own. Give the label another name. If it is a table's "
+                    f"column, rename it in the file or with .rename(columns={{{name!r}: 'my_{name}'}}), or drop it."
                 )
 
     def values_per_token(self, keys: int) -> int:

@@ -119,7 +119,7 @@ class Recorder:
         rows_at = None if beams is None else beams.cpu().numpy()
 
         samples = [
-            Sample(first_number + row, np.concatenate([prompt.ids, new]), {})
+            Sample(first_number + row, np.concatenate([prompt.ids, new]), prompt.labels)
             for row, (prompt, new) in enumerate(results)
         ]
         table = Table(self.layout, samples, [np.arange(len(sample.ids)) for sample in samples])
