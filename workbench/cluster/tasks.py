@@ -5,8 +5,11 @@ place of a result; the client hands that over and submits the task again. So a w
 served like the first, and gets nothing that it has already.
 """
 
+import ctypes
 import itertools
+import os
 import pickle
+import platform
 import queue
 import secrets
 import threading
@@ -26,6 +29,7 @@ _MESSAGE_BYTES = 64 << 20
 _CALLS_KEPT = 8  # a client that was killed never says that its call is over
 _DELIVERIES_LOST = 3
 _LOOK_SECONDS = 1.0  # between looks for new workers
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 _calls: dict[str, "Call"] = {}
 _lock = threading.RLock()
@@ -189,12 +193,23 @@ def _run(task: _Task) -> Any:
             with _lock:
                 if call.work is None and _WORK not in call.supplies:
                     raise LackingError([_WORK])
+                _keep_freed_memory()
                 call.work = call.work or pickle.loads(call.supplies.pop(_WORK)).open()
         return call.work(task.item.open(), call)
     except LackingError as lack:
         return _Request(get_worker().address, lack.names)
     except StopIteration as error:  # the client would take it for the end of its items
         raise RuntimeError("A function raised StopIteration on a worker.") from error
+
+
+def _keep_freed_memory() -> None:
+    """Dask tells glibc to give every freed block of over 128 kB back at once, so each tensor would fault its pages in.
+
+    These are the two limits at which glibc settles by itself. A user's own setting is left as it is.
+    """
+    if os.environ.get("MALLOC_TRIM_THRESHOLD_") == "65536" and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def _receive(call_id: str, name: str, size: int, start: int, part: bytes) -> None:
