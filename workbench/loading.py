@@ -89,7 +89,7 @@ def load(
     elif device is not None:
         loaded.to(device)
     if hasattr(root := transformer_in(loaded), "loaded_by"):
-        budget = {} if memory is None else {"memory": memory, "draft": draft, "neurons": neurons}
+        budget = {} if memory is None else {"memory": memory, "draft": draft}
         given = {name: value for name, value in (("dtype", dtype), ("device", device)) if value is not None}
         root.loaded_by = partial(root.loaded_by, **budget, **given)
     loaded.tokenizer = tokenizer

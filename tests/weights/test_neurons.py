@@ -122,7 +122,9 @@ def test_an_edit_of_a_skipped_neuron_counts(llama):
 
 def test_the_report_is_what_plain_torch_measures(llama):
     folder, dense, predictor = llama
-    report = wb.evaluate_predictor(sparse(folder, predictor, top_k=1), IDS, top_k=[24, 96])
+    report = wb.evaluate_predictor(sparse(folder, predictor, top_k=1), IDS, top_k=[0.25, 96, 24])
+    assert report.isel(setting=0).identical(report.isel(setting=2))
+    report = report.isel(setting=[0, 1])
     true, own = (
         torch.tensor(wb.capture(dense, IDS, "logits", hooks=hooks).logits.values).log_softmax(-1)
         for hooks in ([], resting_hooks(predictor, 24))
@@ -142,10 +144,14 @@ def test_results_are_marked_and_a_store_does_not_mix_them(llama, tmp_path):
             wb.capture(each, IDS, "post_mlp", to=tmp_path / str(each is model)),
             wb.generate(each, IDS, max_new_tokens=1).to_xarray(),
             wb.patch(each, IDS[0, :3], IDS[1, :3], "pre_block", metric=metric),
+            wb.path_patch(each, IDS[0, :3], IDS[1, :3], metric=metric, layers=3),
+            wb.profile(each, prompt_lengths=2, new_tokens=2, batch_sizes=1, repeats=1),
+            wb.steering_sweep(each, IDS[0], "post_mlp", torch.ones(64), [1.0], 1, max_new_tokens=1),
+            wb.difference_of_means(wb.capture(each, IDS, "post_mlp", labels={"a": [False, True]}), "a"),
             wb.logit_lens(each, IDS[0]),
             wb.attribute_logits(each, IDS[0], metric),
         ]
-        assert ["top_k=24" in result.attrs.get("approximate", "") for result in results] == [each is model] * 5
+        assert ["top_k=24" in result.attrs.get("approximate", "") for result in results] == [each is model] * 9
     assert "approximate" in repr(model.offloading)
     with pytest.raises(ValueError, match="approximate"):
         wb.capture(dense, IDS, "post_mlp", to=tmp_path / "True", resume=True)
@@ -176,6 +182,24 @@ def test_bfloat16_weights_move_as_they_are_stored(tmp_path):
         assert model.offloading.bytes_moved == pytest.approx(4 * 3 * 64 * 24 * 2, rel=0.03)
 
 
+@torch.no_grad()
+def test_in_bfloat16_no_chosen_neuron_is_taken_to_be_at_rest(tmp_path):
+    dense, predictor = fitted("gpt2", tmp_path)
+    dense, x = dense.bfloat16(), torch.randn(1, 1, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    for top_k, rows in ((96, 2 * 96), (24, 2 * 24)):
+        model = wb.load(tmp_path, dtype="bfloat16", device="cpu", neurons=wb.ActiveNeurons(predictor, top_k))
+        mlp, neurons = model.transformer.h[0].mlp, []
+        mlp.c_proj.register_forward_pre_hook(lambda _, args, neurons=neurons: neurons.append(args[0]))
+        close(mlp(x).float(), dense.transformer.h[0].mlp.c_proj(neurons[0]).float(), 0.01)
+        assert rows - 4 <= model.offloading.bytes_moved / (64 * 2) <= rows
+
+
+def test_batches_of_a_capture_share_each_read(llama):
+    model = sparse(llama[0], llama[2], top_k=8)
+    wb.capture(model, FITTED_ON[:, :4], "post_mlp", batch_tokens=4)
+    assert model.offloading.bytes_moved < 1.2 * model.offloading.streamed
+
+
 def test_a_missing_or_mismatched_predictor_is_refused_and_the_model_left_whole(llama):
     _, dense, predictor = llama
     tuned = copy.deepcopy(dense)
@@ -184,7 +208,8 @@ def test_a_missing_or_mismatched_predictor_is_refused_and_the_model_left_whole(l
     cases = [
         (tuned, predictor, "other weights than those of layer 2"),
         (tiny_model("llama", intermediate_size=80), predictor, "other sizes"),
-        (tiny_model("llama", num_hidden_layers=5), predictor, "4 layers, not 5"),
+        (tiny_model("llama", num_hidden_layers=5), predictor, "4 layers with silu, not 5"),
+        (tiny_model("llama", hidden_act="relu"), predictor, "not 4 layers with relu"),
         (tiny_model("gpt2"), predictor, "another model"),
         (copy.deepcopy(dense), predictor.sel(layer=[0, 1]), r"lacks the layers \[2, 3\]"),
     ]
@@ -193,7 +218,15 @@ def test_a_missing_or_mismatched_predictor_is_refused_and_the_model_left_whole(l
         with pytest.raises(ValueError, match=message):
             wb.offload(model, device="cpu", neurons=wb.ActiveNeurons(given_, top_k=8))
         assert torch.equal(model(IDS).logits, before)
-    for rule in ({}, {"top_k": 0}, {"top_k": 97}, {"top_k": 1.5}, {"threshold": -1}, {"threshold": float("nan")}):
+    for rule in (
+        {},
+        {"top_k": 0},
+        {"top_k": True},
+        {"top_k": 97},
+        {"top_k": 1.5},
+        {"threshold": -1},
+        {"threshold": float("nan")},
+    ):
         with pytest.raises(ValueError, match=r"top_k|threshold"):
             wb.ActiveNeurons(predictor, **rule)
     with pytest.raises(TypeError, match="fit_predictor"):
@@ -219,6 +252,12 @@ def test_fitting_refuses_what_it_cannot_predict(llama):
         wb.fit_predictor(dense, acts.sel(layer=[1, 2]))
     with pytest.raises(TypeError, match="pre_mlp"):
         wb.fit_predictor(dense, wb.capture(dense, IDS, "post_mlp"))
+    with pytest.raises(ValueError, match="another model"):
+        wb.fit_predictor(dense, wb.capture(tiny_model("gpt2"), IDS, "pre_mlp"))
+    with pytest.raises(ValueError, match="whole texts"):
+        wb.fit_predictor(dense, wb.capture(dense, IDS, "pre_mlp", tokens="last"))
+    with pytest.raises(ValueError, match="the same for all tokens"):
+        wb.fit_predictor(dense, wb.capture(dense, [[5], [5], [5]], "pre_mlp"))
     with pytest.raises(ValueError, match="rank"):
         wb.fit_predictor(dense, acts, rank=65)
 

@@ -359,6 +359,9 @@ def test_only_routed_experts_move_and_hot_ones_stay(kind, implementation, tmp_pa
             assert report.bytes_moved - before == expected + 64 * 4  # and a row of the embedding
         for seed in range(8):  # other experts push those out
             assert torch.equal(*(each(random_ids(2, 3, seed // 3)).logits for each in (model, resident)))
+        before, x = report.bytes_moved, torch.linspace(-1, 1, 64).view(1, 1, 64)
+        model.model.layers[0].mlp(x)  # outside a call of the model, too, each is read once
+        assert report.bytes_moved - before <= stacks * 2 // 32 // 4
     before = report.bytes_moved
     found = wb.capture(model, ROWS, "post_mlp", batch_tokens=12)
     assert report.bytes_moved - before < 1.5 * stacks

@@ -17,6 +17,7 @@ from .taps import Taps
 from .variables import Point, V
 
 _ACTIVATIONS = ("relu", "relu2", "silu", "gelu", "gelu_pytorch_tanh", "quick_gelu", "mish", "leaky_relu")
+_SPELLINGS = {"gelu_pytorch_tanh": ["gelu_pytorch_tanh", "gelu_new", "gelu_fast"]}
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,14 @@ class Mlp:
     activation: str
     gate: int
 
-    def activate(self, parts: Tensor) -> Tensor:
+    def activate(self, parts: Tensor, spelling: str | None = None) -> Tensor:
         """(..., part, neuron) -> (..., neuron)"""
-        active = _function(self.activation)(parts[..., self.gate, :])
+        active = _function(spelling or self.activation)(parts[..., self.gate, :])
         return active if parts.shape[-2] == 1 else active * parts[..., 1 - self.gate, :]
+
+    def in_every_spelling(self, parts: Tensor) -> Tensor:
+        """The same, with a first axis for the ways to write the activation, which round differently."""
+        return torch.stack([self.activate(parts, name) for name in _SPELLINGS.get(self.activation, [self.activation])])
 
 
 @cache

@@ -55,7 +55,7 @@ class Drafter:
         other = draft if isinstance(draft, nn.Module) else None
         fault = _fault(model, settings, captured) or (_fault_of(other, model) if other is not None else None)
         if other is None and not bits:
-            fault = "it has no low-bit copy, which only an offloaded model on a CPU keeps, if its budget has room"
+            fault = "it has no low-bit copy, which only an offloaded model on a CPU keeps, given room and no neurons="
         elif other is None and torch.is_autocast_enabled("cpu"):
             fault = "autocast would read the true weights for each guess"
         if fault and draft is not None:

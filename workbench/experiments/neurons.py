@@ -12,13 +12,13 @@ import xarray as xr
 from torch import Tensor, nn
 
 from ..anatomy.mlps import Mlp, find_mlps, matrix_of
-from ..anatomy.probing import evaluating, input_device, main_output, run_on, transformer_in
+from ..anatomy.probing import agree, evaluating, input_device, main_output, run_on, transformer_in
 from ..anatomy.variables import V
 from ..hooks.hook import Hook
 from ..hooks.scope import for_this_call
 from ..progress import Progress, reporting
-from ..weights.neurons import choosing, depth_of
-from ..weights.predictor import ActiveNeurons, Predictor, signature_of, to_dataset
+from ..weights.neurons import choosing
+from ..weights.predictor import Predictor, Rule, signature_of, to_dataset
 from .capture import capture
 from .generate import generate
 from .inputs import Prompts
@@ -57,20 +57,37 @@ def fit_predictor(model: nn.Module, acts: xr.Dataset, rank: int | None = None, p
     if not (isinstance(rank, int | np.integer) and 0 < rank <= hidden):
         raise ValueError(f"rank is a whole number from 1 to the hidden size, {hidden}; got {rank!r}.")
 
-    inputs, predictors = acts[V.PRE_MLP].isel(token=slice(None, None, -(-tokens // _MOST_TOKENS))), []
+    inputs, predictors = (
+        acts[V.PRE_MLP].transpose("layer", "token", "hidden").isel(token=_some(tokens, _MOST_TOKENS)),
+        [],
+    )
     with reporting(progress, "fit", len(mlps), unit="layer") as advance:
-        lengths = _stream_lengths(model, acts)
+        lengths = _stream_lengths(model, acts, mlps[0].layer)
         for mlp in mlps:
             x = torch.tensor(inputs.sel(layer=mlp.layer).values, dtype=torch.float32, device=input_device(model))
+            if not (x.isfinite().all() and x.std(0).median() > 1e-4):
+                raise ValueError(f"In layer {mlp.layer}, the capture is not finite, or is the same for all tokens.")
             predictors.append(_fit(root, mlp, x, rank, lengths[mlp.layer]))
             advance(1)
-    return to_dataset(predictors, depth_of(model)).assign_attrs(model=origin_of_model(model)["model"], tokens=len(x))
+    return to_dataset(predictors, model).assign_attrs(model=origin_of_model(model)["model"], tokens=len(x))
 
 
-def _stream_lengths(model: nn.Module, acts: xr.Dataset) -> dict[int, float]:
+def _some(count: int, most: int) -> np.ndarray:
+    """At random, since a stride could meet the same position in every text."""
+    return np.sort(np.random.default_rng(0).permutation(count)[:most])
+
+
+def _stream_lengths(model: nn.Module, acts: xr.Dataset, first_layer: int) -> dict[int, float]:
     """After each block, on the capture's first tokens. They put the effects of all layers on one scale."""
-    first = acts["token_id"][:256].to_series().groupby(acts["sample"].values[:256])
-    streams = capture(model, [ids.tolist() for _, ids in first], V.POST_MLP, progress=False)[V.POST_MLP]
+    start = acts.isel(token=slice(256))
+    rows = start["token_id"].to_series().groupby(start["sample"].values, sort=False)
+    again = capture(model, [ids.tolist() for _, ids in rows], [V.PRE_MLP, V.POST_MLP], progress=False)
+    if not np.array_equal(again["position"], start["position"]):
+        raise ValueError("A predictor is fitted on whole texts. Capture with tokens='all', and keep the order.")
+    own, given = (each[V.PRE_MLP].sel(layer=first_layer).transpose("token", "hidden").values for each in (again, start))
+    if not agree(torch.tensor(own), torch.tensor(given), 0.2):  # loosely, so that any precision passes
+        raise ValueError("The capture is of another model: this one gives other values for its first tokens.")
+    streams = again[V.POST_MLP]
     return ((streams**2).sum("hidden") ** 0.5).median("token").to_series().to_dict()
 
 
@@ -82,7 +99,7 @@ def _fit(root: nn.Module, mlp: Mlp, x: Tensor, rank: int, stream_length: float) 
     outputs = matrix_of(root.get_submodule(mlp.output)).T.clone().float()
     shape, reach = (-1, len(outputs)), outputs.norm(dim=1) / stream_length
 
-    few = x[:: -(-len(x) // _FEW_TOKENS)]
+    few = x[_some(len(x), _FEW_TOKENS)]
     parts = (few @ matrix.T + bias).view(len(few), *shape)
     neurons = mlp.activate(parts)
     slopes = neurons.std(0) / parts.std(0).clamp(min=1e-12)
@@ -108,7 +125,7 @@ def _fit(root: nn.Module, mlp: Mlp, x: Tensor, rank: int, stream_length: float) 
         spread=spread.view(shape),
         resting=torch.zeros_like(parts[0]),
         reach=reach,
-        signature=signature_of(torch.cat([matrix, outputs])).view(shape),
+        signature=torch.cat([signature_of(matrix, bias), signature_of(outputs)]).view(shape),
     )
     if mlp.activation.startswith("relu"):  # at rest they are exactly 0
         return predictor
@@ -138,9 +155,11 @@ def evaluate_predictor(
     sparse = getattr(getattr(transformer_in(model), "offloading", None), "sparse", None)
     if sparse is None:
         raise ValueError("This model computes all its neurons. Load it with neurons=wb.ActiveNeurons(predictor, ...).")
-    own, streamer = sparse.neurons, transformer_in(model).offloading.streamer
+    streamer, width = transformer_in(model).offloading.streamer, len(sparse.predictors[0].reach)
     pairs = itertools.product(*(np.array(values, object).flat for values in (top_k, threshold)))
-    settings = [own] if top_k is None and threshold is None else [ActiveNeurons(own.predictor, *p) for p in pairs]
+    settings = [sparse.rule] if top_k is None and threshold is None else [Rule.of(k, t, width) for k, t in pairs]
+    if not settings:
+        raise ValueError("top_k or threshold is an empty list, which leaves nothing to evaluate.")
     samples, totals = list(Prompts(model, texts, column=column)), []
     with evaluating(model), torch.no_grad(), reporting(progress, "evaluate", len(samples), unit="text") as advance:
         for sample in samples:
@@ -149,7 +168,7 @@ def evaluate_predictor(
             advance(1)
         moved = [_bytes_for_a_token(model, streamer, setting, samples[0].ids[:4]) for setting in settings]
     same, kl, chosen, active, found = np.sum(totals, 0)
-    tokens, width = sum(len(sample.ids) for sample in samples), own.predictor.sizes["neuron"]
+    tokens = sum(len(sample.ids) for sample in samples)
     dense = sum(weight.by_neuron.stored_bytes for weight in streamer.weights if weight.by_neuron is not None)
     share = chosen / (tokens * width * len(sparse.predictors))
     results = {
@@ -169,7 +188,7 @@ def evaluate_predictor(
 
 
 @contextmanager
-def _choosing(choice: ActiveNeurons | bool) -> Iterator[None]:
+def _choosing(choice: Rule | bool) -> Iterator[None]:
     token = choosing.set(choice)
     try:
         yield
@@ -177,7 +196,7 @@ def _choosing(choice: ActiveNeurons | bool) -> Iterator[None]:
         choosing.reset(token)
 
 
-def _compare(model: Any, predictors: list[Predictor], settings: list[ActiveNeurons], ids: Tensor) -> np.ndarray:
+def _compare(model: Any, predictors: list[Predictor], settings: list[Rule], ids: Tensor) -> np.ndarray:
     """(5, setting) sums over one text. A neuron is truly active if the same rule would pick it from its true value."""
     by_layer, guesses = {predictor.mlp.layer: predictor for predictor in predictors}, []
     counts = np.zeros((3, len(settings)))
@@ -191,7 +210,7 @@ def _compare(model: Any, predictors: list[Predictor], settings: list[ActiveNeuro
             chosen, active = setting.choose(guessed), setting.choose(true) & (true > 0)
             counts[:, index] += [int(mask.sum()) for mask in (chosen, active, chosen & active)]
 
-    def log_probs(choice: ActiveNeurons | bool) -> Tensor:
+    def log_probs(choice: Rule | bool) -> Tensor:
         with _choosing(choice):
             return main_output(run_on(model, ids))[0].float().log_softmax(-1)
 
@@ -204,13 +223,16 @@ def _compare(model: Any, predictors: list[Predictor], settings: list[ActiveNeuro
     return np.concatenate([np.transpose(differences), counts])
 
 
-def _bytes_for_a_token(model: Any, streamer: Any, setting: ActiveNeurons, prompt: np.ndarray) -> float:
-    """Of all weights, past the caches, as counted while it decodes."""
+def _bytes_for_a_token(model: Any, streamer: Any, setting: Rule, prompt: np.ndarray) -> float:
+    """Of all weights, past the caches, as counted once some steps of decoding have filled them."""
+    if not transformer_in(model).can_generate():
+        return np.nan
 
     def moved(tokens: int) -> int:
+        streamer.empty_caches()
         before = streamer.bytes_moved
         generate(model, prompt.tolist(), max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False, num_beams=1)
         return streamer.bytes_moved - before
 
     with _choosing(setting):
-        return (moved(1 + _STEPS) - moved(1)) / _STEPS
+        return (moved(2 * _STEPS) - moved(_STEPS)) / _STEPS

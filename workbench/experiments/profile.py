@@ -17,6 +17,7 @@ from ..hooks.hook import Indices, digest, integers
 from ..hooks.scope import Hooks
 from ..weights.offload import streamer_of
 from .generate import generate
+from .origin import approximation
 
 _METHODS: dict[str, dict[str, Any]] = {
     "greedy": {"do_sample": False, "num_beams": 1},
@@ -87,7 +88,7 @@ def profile(
     data = {
         name: ((*grid, "repeat"), x, {"units": units}) for (name, units), x in zip(_UNITS.items(), values, strict=True)
     }
-    return xr.Dataset(data, grid | {"repeat": np.arange(repeats)}).assign(
+    return xr.Dataset(data, grid | {"repeat": np.arange(repeats)}, approximation(model)).assign(
         digest=(tuple(grid), np.reshape(digests, shape))
     )
 

@@ -19,23 +19,26 @@ from transformers import Conv1D
 
 from ..anatomy.mlps import matrix_of
 from ..anatomy.overrides import keep_wrapped
-from ..anatomy.probing import is_probing, text_config, transformer_in
-from .predictor import ActiveNeurons, Predictor, from_dataset, signature_of
+from ..anatomy.probing import is_probing, transformer_in
+from .lockstep import is_in_lockstep
+from .predictor import ActiveNeurons, Predictor, Rule, from_dataset, signature_of
 from .recipes import Recipe
+from .skeleton import Unread
 from .spill import TemporaryFolder
 from .streamed import Streamed
 from .streamer import Weight, whole
 
-_NEARLY_ALL = 0.95  # past this share of rows, one read of the whole matrix is cheaper, and batches can share it
+_NEARLY_ALL = 0.95  # past this share of rows, one read of the whole matrix is cheaper
+_ROUNDING = 2e-6  # of an activation in float32, as a share of its input
 _SAME_WEIGHTS = 0.01  # above what a cast to bfloat16 changes
 
 # In place of the model's own choice, while it is being evaluated: another, or False for the dense model.
-choosing: ContextVar[ActiveNeurons | bool] = ContextVar("choosing", default=True)
+choosing: ContextVar[Rule | bool] = ContextVar("choosing", default=True)
 
 
 @dataclass(eq=False)
 class _Chooser:
-    neurons: ActiveNeurons
+    rule: Rule
     predictor: Predictor
     _last: tuple[Any, Tensor, Tensor] | None = None  # from a gated MLP's first projection, for its second
 
@@ -43,7 +46,7 @@ class _Chooser:
         last, self._last, choice = self._last, None, choosing.get()
         if last is not None and last[0] is choice and torch.equal(last[1], x):
             return last[2]
-        chosen = (self.neurons if isinstance(choice, bool) else choice).choose(self.predictor.predicted_effects(x))
+        chosen = (self.rule if isinstance(choice, bool) else choice).choose(self.predictor.predicted_effects(x))
         self._last = (choice, x.clone(), chosen) if len(self.predictor.mlp.inputs) > 1 else None
         return chosen
 
@@ -63,31 +66,33 @@ class _Input:
                 result[:, indices] = F.linear(x, rows).to(x.dtype)
             return result
 
-        result = dense(x) if _is_nearly_all(chosen) else _ByRows.apply(x, matrix_of(module), module.bias, product)
+        result = dense(x) if _takes_whole(chosen) else _ByRows.apply(x, matrix_of(module), module.bias, product)
         return result.where(chosen, self.resting.to(result.dtype))
 
 
 @dataclass(eq=False)
 class _Output:
-    rest: Tensor
-    rounding: Tensor  # by which the model's own kernels may miss `rest`
+    predictor: Predictor
     at_rest: Tensor  # the product when all neurons are
 
     def __call__(self, weight: Weight, module: Any, dense: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        change = x.detach() - self.rest
-        moved = ~(change.abs() <= self.rounding * max(2e-6, 2 * torch.finfo(x.dtype).eps))
+        resting, change = self.predictor.resting, x.detach() - self.predictor.rest
+        # A neuron at rest that is not recognised only costs its row.
+        misses = x.detach() - self.predictor.mlp.in_every_spelling(resting.to(x.dtype))[:, None]
+        moved = ~(misses.abs_() <= _ROUNDING * resting.abs().prod(0)).any(0)
 
         def product(x: Tensor) -> Tensor:
             result = self.at_rest.repeat(len(x), 1)
             for indices, rows in weight.streamer.neuron_rows(weight, moved.any(0)):
                 result += (change[:, indices] * moved[:, indices]).to(rows.dtype) @ rows
-            return result.to(x.dtype)
+            return result
 
-        return dense(x) if _is_nearly_all(moved) else _ByRows.apply(x, matrix_of(module), module.bias, product)
+        return dense(x) if _takes_whole(moved) else _ByRows.apply(x, matrix_of(module), module.bias, product)
 
 
-def _is_nearly_all(wanted: Tensor) -> bool:
-    return len(wanted) > 1 and float(wanted.any(0).float().mean()) > _NEARLY_ALL
+def _takes_whole(wanted: Tensor) -> bool:
+    """Batches in lockstep share one read of the whole matrix."""
+    return is_in_lockstep() or (len(wanted) > 1 and float(wanted.any(0).float().mean()) > _NEARLY_ALL)
 
 
 class _ByRows(torch.autograd.Function):
@@ -96,7 +101,8 @@ class _ByRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor | None, product: Callable[[Tensor], Tensor]) -> Any:
         ctx.save_for_backward(x, matrix)
-        return product(x) if bias is None else product(x) + bias
+        result, kind = product(x) if bias is None else product(x) + bias, x.device.type
+        return result.to(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Any) -> Any:  # type: ignore[override]
@@ -109,13 +115,13 @@ class _ByRows(torch.autograd.Function):
 class SparseMlps:
     """A predictor, matched to one model's modules."""
 
-    neurons: ActiveNeurons
+    rule: Rule
     predictors: list[Predictor]
     description: str = field(init=False)
 
     def __post_init__(self) -> None:
         fitted = hashlib.sha256(b"".join(each.spread.cpu().numpy().tobytes() for each in self.predictors))
-        rule = f"top_k={self.neurons.top_k}, threshold={self.neurons.threshold}"
+        rule = f"top_k={self.rule.top_k}, threshold={self.rule.threshold}"
         self.description = f"only predicted neurons ({rule}, predictor {fitted.hexdigest()[:8]})"
 
     def __deepcopy__(self, _: Any) -> "SparseMlps":
@@ -125,7 +131,7 @@ class SparseMlps:
     def of(cls, model: nn.Module, neurons: ActiveNeurons, device: torch.device) -> "SparseMlps":
         if not isinstance(neurons, ActiveNeurons):
             raise TypeError("`neurons` takes wb.ActiveNeurons(predictor, ...), with a predictor from wb.fit_predictor.")
-        return cls(neurons, from_dataset(neurons.predictor, depth_of(model), device))
+        return cls(neurons.rule, from_dataset(neurons.predictor, model, device))
 
     @property
     def nbytes(self) -> int:
@@ -144,16 +150,15 @@ class SparseMlps:
         """Check the weights against the predictor, and give each a copy one tier down with a row for each neuron."""
         folder = TemporaryFolder()
         for predictor, modules in self.projections(model):
-            chooser, start = _Chooser(self.neurons, predictor), 0
+            chooser, start = _Chooser(self.rule, predictor), 0
             for module in modules:
                 weight, is_output = weights[module.weight], module is modules[-1]
                 rows = whole(weight, torch.device("cpu"))
                 rows = (rows.T if isinstance(module, Conv1D) != is_output else rows).contiguous()
-                _require_same(predictor, rows, start, is_output)
+                _require_same(predictor, rows, None if is_output else module.bias, start, is_output)
                 if is_output:
-                    rounding = predictor.resting.abs().prod(0)
                     at_rest = (predictor.rest.cpu().double() @ rows.double()).to(device, _at_least_float(rows))
-                    weight.project = _Output(predictor.rest, rounding, at_rest)
+                    weight.project = _Output(predictor, at_rest)
                 else:
                     weight.project = _Input(chooser, predictor.resting.flatten()[start : start + len(rows)])
                 start += len(rows)
@@ -172,10 +177,6 @@ class SparseMlps:
                 keep_wrapped(module, "forward", partial(_project, module))
 
 
-def depth_of(model: nn.Module) -> int:
-    return getattr(text_config(model), "num_hidden_layers", 0)
-
-
 def _size(dtype: torch.dtype) -> int:
     return dtype.itemsize
 
@@ -184,11 +185,12 @@ def _at_least_float(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-def _require_same(predictor: Predictor, rows: Tensor, start: int, is_output: bool) -> None:
+def _require_same(predictor: Predictor, rows: Tensor, bias: Tensor | None, start: int, is_output: bool) -> None:
     fitted = predictor.signature.flatten()[start : None if is_output else start + len(rows)].cpu()
     if fitted.shape != rows.shape[:1] or len(rows) % len(predictor.reach) or len(predictor.mean) != rows.shape[1]:
         raise ValueError(f"The predictor is for another model: the MLP of layer {predictor.mlp.layer} has other sizes.")
-    if not (signature_of(rows) - fitted).norm() <= _SAME_WEIGHTS * fitted.norm():
+    bias = bias.read() if isinstance(bias, Unread) else bias
+    if not (signature_of(rows, bias) - fitted).norm() <= _SAME_WEIGHTS * fitted.norm():
         raise ValueError(
             f"The predictor was fitted to other weights than those of layer {predictor.mlp.layer}. Fit it again."
         )

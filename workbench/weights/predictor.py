@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from numbers import Integral, Real
+from typing import Any
 
 import torch
 import xarray as xr
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..anatomy.mlps import Mlp
+from ..anatomy.probing import text_config
 
 _DIMS = {
     "mean": ("hidden",),
@@ -61,25 +63,33 @@ class Predictor:
         return torch.hypot(high, low) * math.sqrt(0.5)
 
 
-def signature_of(rows: Tensor) -> Tensor:
+def signature_of(rows: Tensor, bias: Tensor | None = None) -> Tensor:
     """A number for each row, which a cast hardly moves and another row would not give."""
-    return rows.float() @ torch.arange(rows.shape[1], device=rows.device).float().mul(2.4).sin()
+    mixed = rows.float() @ torch.arange(rows.shape[1], device=rows.device).float().mul(2.4).sin()
+    return mixed if bias is None else mixed + bias.to(mixed)
 
 
-def to_dataset(predictors: Sequence[Predictor], depth: int) -> xr.Dataset:
+def _kind_of(model: nn.Module) -> str:
+    """What a predictor depends on, and the weights of its MLPs do not show."""
+    config = text_config(model)
+    names = [getattr(config, name, None) for name in ("hidden_act", "hidden_activation", "activation_function")]
+    return f"{getattr(config, 'num_hidden_layers', 'some')} layers with {next(filter(None, names), 'MLPs')}"
+
+
+def to_dataset(predictors: Sequence[Predictor], model: nn.Module) -> xr.Dataset:
     return xr.Dataset(
         {
             name: (("layer", *dims), torch.stack([getattr(each, name) for each in predictors]).float().cpu().numpy())
             for name, dims in _DIMS.items()
         },
         {"layer": [each.mlp.layer for each in predictors]},
-        {"mlps": json.dumps([asdict(each.mlp) for each in predictors]), "model_layers": depth},
+        {"mlps": json.dumps([asdict(each.mlp) for each in predictors]), "model_kind": _kind_of(model)},
     )
 
 
-def from_dataset(dataset: xr.Dataset, depth: int, device: torch.device) -> list[Predictor]:
-    if dataset.attrs["model_layers"] != depth:
-        raise ValueError(f"The predictor is for a model of {dataset.attrs['model_layers']} layers, not {depth}.")
+def from_dataset(dataset: xr.Dataset, model: nn.Module, device: torch.device) -> list[Predictor]:
+    if (fitted := dataset.attrs["model_kind"]) != _kind_of(model):
+        raise ValueError(f"The predictor is for another model: one of {fitted}, not {_kind_of(model)}.")
     mlps = [Mlp(**entry | {"inputs": tuple(entry["inputs"])}) for entry in json.loads(dataset.attrs["mlps"])]
     if missing := sorted({mlp.layer for mlp in mlps} - set(dataset["layer"].values.flat)):
         raise ValueError(f"The predictor lacks the layers {missing}. Every MLP needs one.")
@@ -94,11 +104,39 @@ def from_dataset(dataset: xr.Dataset, depth: int, device: torch.device) -> list[
     return [Predictor(mlp, **{name: tensor(name, mlp.layer) for name in _DIMS}) for mlp in mlps]
 
 
+@dataclass(frozen=True)
+class Rule:
+    top_k: int | None
+    threshold: float | None
+
+    @classmethod
+    def of(cls, top_k: Any, threshold: Any, width: int) -> "Rule":
+        if top_k is None and threshold is None:
+            raise ValueError("Say which neurons count, with top_k=, threshold= or both.")
+        is_count = isinstance(top_k, Integral)
+        if top_k is not None and not (_is_number(top_k) and 0 < top_k <= (width if is_count else 1)):
+            raise ValueError(f"top_k is a count from 1 to {width}, or a share up to 1.0; got {top_k!r}.")
+        if threshold is not None and not (_is_number(threshold) and threshold >= 0):
+            raise ValueError(f"threshold is a number, 0 or more; got {threshold!r}.")
+        return cls(top_k and max(1, round(top_k * (1 if is_count else width))), threshold and float(threshold))
+
+    def choose(self, effects: Tensor) -> Tensor:
+        """Which neurons count. One whose effect is NaN does, so that a fault upstream still shows."""
+        chosen = ~(effects <= (-1 if self.threshold is None else self.threshold))
+        if self.top_k is None:
+            return chosen
+        return chosen & torch.zeros_like(chosen).scatter_(1, effects.topk(self.top_k, sorted=False).indices, True)
+
+
+def _is_number(value: Any) -> Any:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
 @dataclass(frozen=True, eq=False)
 class ActiveNeurons:
     """Compute only the neurons that `predictor` expects to matter, and leave the others at rest. This is approximate.
 
-        model = load(name, memory="600MB", neurons=ActiveNeurons(predictor, threshold=0.002))
+        model = load(name, memory="600MB", neurons=ActiveNeurons(predictor, threshold=0.001))
 
     For each token and MLP, a neuron counts if it is expected to move the stream by more than `threshold` times the
     stream's usual length, and is among the `top_k` that move it most: a count, or a share such as 0.5.
@@ -107,26 +145,12 @@ class ActiveNeurons:
     predictor: xr.Dataset = field(repr=False)
     top_k: int | float | None = None
     threshold: float | None = None
+    rule: Rule = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         given = self.predictor
-        if not isinstance(given, xr.Dataset) or not {*_DIMS, "mlps", "model_layers"} <= {*given, *given.attrs}:
+        if not isinstance(given, xr.Dataset) or not {*_DIMS, "mlps", "model_kind"} <= {*given, *given.attrs}:
             raise TypeError(
                 f"`predictor` is the whole Dataset that wb.fit_predictor returns; got {type(given).__name__}."
             )
-        if self.top_k is None and self.threshold is None:
-            raise ValueError("Say which neurons count, with top_k=, threshold= or both.")
-        width = given.sizes["neuron"]
-        most = width if isinstance(self.top_k, Integral) else 1
-        if self.top_k is not None and not (isinstance(self.top_k, Real) and 0 < self.top_k <= most):
-            raise ValueError(f"top_k is a count from 1 to {width}, or a share up to 1.0; got {self.top_k!r}.")
-        if self.threshold is not None and not (isinstance(self.threshold, Real) and self.threshold >= 0):
-            raise ValueError(f"threshold is a number, 0 or more; got {self.threshold!r}.")
-
-    def choose(self, effects: Tensor) -> Tensor:
-        """Which neurons count. One whose effect is NaN does, so that a fault upstream still shows."""
-        chosen = ~(effects <= (-1 if self.threshold is None else self.threshold))
-        if self.top_k is None:
-            return chosen
-        count = self.top_k if isinstance(self.top_k, Integral) else math.ceil(self.top_k * effects.shape[1])
-        return chosen & torch.zeros_like(chosen).scatter_(1, effects.topk(int(count), sorted=False).indices, True)
+        object.__setattr__(self, "rule", Rule.of(self.top_k, self.threshold, given.sizes["neuron"]))

@@ -4,7 +4,7 @@ It has the weight's shape, dtype and device. A view of it is streamed too, so au
 pass, and brings the weight again. Any other operation gets the true values for as long as it runs.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property
 from typing import Any, NoReturn
@@ -64,13 +64,14 @@ class Streamed(Deferred):
         extent = sum((self.shape[axis] - 1) * self.stride(axis) for axis in range(first_axis, self.ndim))
         return (index, start) if start + extent < meta.stride(0) else None
 
-    def experts(self, routed: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
+    def experts(self, routed: Sequence[int]) -> Generator[tuple[int, Tensor]]:
         """These entries of a stack, each good until the next, in the order in which they are quickest to have."""
         weight, shape, strides, start = self.weight, self.shape[1:], self.stride()[1:], self.storage_offset()
-        order = weight.streamer.soonest_first(weight, routed)
-        for index in order:
-            with weight.streamer.holding_expert(weight, index, order) as values:
-                yield index, values.as_strided(shape, strides, values.storage_offset() + start)
+        with weight.streamer.running():  # or what is read ahead would be dropped, outside a call of the model
+            order = weight.streamer.soonest_first(weight, routed)
+            for index in order:
+                with weight.streamer.holding_expert(weight, index, order) as values:
+                    yield index, values.as_strided(shape, strides, values.storage_offset() + start)
 
     @property
     def is_drafted(self) -> bool:

@@ -173,7 +173,7 @@ class Streamer:
         """Cached experts go first, and the reading of the others starts now."""
         if is_in_lockstep() or is_probing.get():
             return list(routed)
-        with self._lock, self.running():
+        with self._lock:
             order = sorted(routed, key=lambda index: index not in self._caches[stack])
             missing = self._missing(stack, order, order)[: self._plan.slots]
             while self._transfers and self._transfers[0].weight not in missing[:1]:
@@ -251,6 +251,10 @@ class Streamer:
             self.seconds_waiting += time.perf_counter() - started
         return found.to(self.device).to(weight.recipe.meta.dtype)
 
+    def empty_caches(self) -> None:
+        with self._lock:
+            self._caches = {weight: RowCache(len(cache.places), cache.pool) for weight, cache in self._caches.items()}
+
     def _learn(self, order: list[Weight]) -> None:
         self._order, self._position = order, {weight: index for index, weight in enumerate(order)}
 
@@ -302,6 +306,7 @@ class Streamer:
     def _missing(self, stack: Weight, rest: Sequence[int], routed: Sequence[int]) -> list[Weight]:
         """Those that no cache has, of the `rest` of this stack and then of the `routed` of its module's next stack."""
         following = self._order[self._position.get(stack, len(self._order)) + 1 :][:1]
+        following = [] if _used.get() is None else following  # only a forward pass of the model is sure to go on
         module = stack.name.rpartition(".")[0]
         siblings = [other for other in following if other.is_routed and other.name.rpartition(".")[0] == module]
         wanted = [(stack, i) for i in rest] + [(other, i) for other in siblings for i in sorted(routed)]
