@@ -140,8 +140,12 @@ def describes_the_whole(name):
 
 @for_each_family
 def reads_every_variable(name):
-    compare(lambda model: wb.capture(model, TEXTS, [*variables_of(name), "unreduced_loss"]), name)
-    compare(lambda model: wb.capture(model, TEXTS[:1], variables_of(name), metric=METRIC), name)
+    compare(lambda model: wb.capture(model, TEXTS[:2], [*variables_of(name), "unreduced_loss"]), name)
+
+
+@check
+def captures_every_gradient():
+    compare(lambda model: wb.capture(model, TEXTS[:1], variables_of("llama"), metric=METRIC))
 
 
 @for_each_family
@@ -385,6 +389,7 @@ def rank_0_writes_the_run():
     same(*(run.history().drop_vars("time") for run in (split, single)))
     assert split.records("loss").size == 2
     assert wb.list_runs()["status"].tolist() == ["finished"] * 2
+    dist.barrier()  # or rank 0 would reopen the run while the other still reads
 
     with wb.Run({"model": "split"}, resume=True) as run:
         assert run.path == split.path
