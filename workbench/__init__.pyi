@@ -17,6 +17,7 @@ from .experiments.patch import patch as patch
 from .experiments.patch import path_patch as path_patch
 from .experiments.probe import probe as probe
 from .experiments.profile import profile as profile
+from .experiments.score import score as score
 from .experiments.steering import difference_of_means as difference_of_means
 from .experiments.steering import steering_sweep as steering_sweep
 from .hooks.context import PrecomputeContext as PrecomputeContext

@@ -1,4 +1,7 @@
+from types import SimpleNamespace
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import xarray as xr
@@ -6,6 +9,7 @@ import xarray as xr
 import workbench as wb
 from tests.by_hand import close, variables_by_hand
 from tests.tiny import random_ids
+from workbench.store.shard_reader import ShardReader
 
 IDS = random_ids(6, 5)
 MOODS = ["glad", "sad", "glad", "calm", "sad", "glad"]
@@ -94,3 +98,32 @@ def test_groups_keep_related_samples_in_one_fold():
     acts = acts.assign_coords(story=acts["sample"], sample=("token", np.arange(600)))
     assert wb.probe(acts, "y")["score"].mean() == 1
     assert wb.probe(acts, "y", groups="story")["score"].mean() < 0.7
+
+
+def test_a_probe_of_many_rows_reads_only_those_it_draws(llama, tmp_path, monkeypatch):
+    ids = random_ids(200, 8) % 4
+    acts = wb.capture(llama, ids, "post_tok_embeddings", labels={"rare": np.arange(200) < 2}, to=tmp_path / "a")
+    read, counts, fractions = ShardReader.read, [], []
+
+    def counting(self, name, slabs, rows, *rest):
+        counts.append(len(rows) * (name == "post_tok_embeddings"))
+        read(self, name, slabs, rows, *rest)
+
+    monkeypatch.setattr(ShardReader, "read", counting)
+    probes = wb.probe(acts, "token_id", max_rows=60, progress=fractions.append)
+    assert (sum(counts), probes.attrs["rows"], probes.attrs["total_rows"]) == (60, 60, 1600)
+    assert probes["score"].min() == 1
+    assert fractions == pytest.approx(np.arange(1, 7) / 6)
+    assert wb.views.probe_scores(probes).get_supxlabel() == "on 60 random rows of 1,600"
+    with pytest.raises(ValueError, match=r"True is in [01]\..*max_rows=20 of the 1,600"):
+        wb.probe(acts, "rare", max_rows=20)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=200_000))
+    with pytest.raises(MemoryError, match="max_rows=97,"):
+        wb.probe(acts, "token_id", max_rows=None)
+    assert wb.probe(acts, "token_id", max_rows=97).attrs["rows"] == 97
+
+
+def test_a_sweep_of_strengths_has_the_tables_labels(llama):
+    table = pd.DataFrame({"input_ids": IDS[:2].tolist(), "mood": MOODS[:2]})
+    sweep = wb.steering_sweep(llama, table, "post_mlp", torch.ones(64), [0, 1], 1, max_new_tokens=1)
+    assert sweep["mood"].to_series().to_dict() == {0: "glad", 1: "sad"}

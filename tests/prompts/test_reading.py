@@ -216,3 +216,21 @@ def test_reading_imports_no_model_library(tmp_path):
         "import sys, workbench; workbench.read_prompts(sys.argv[1]); print({'torch', 'transformers'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path / "p.csv"], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_a_file_of_pairs_has_prompts_in_two_columns(tmp_path, suffix):
+    sides = (["12", "13"], ["21", "31"]) if suffix == "csv" else ([[1, 2], [3]], [[2, 1], [4]])
+    table, path = pd.DataFrame({"n": [1, 2], "Corrupt": sides[1], "Clean": sides[0]}), tmp_path / f"pairs.{suffix}"
+    write = {"csv": "to_csv", "jsonl": "to_json", "parquet": "to_parquet"}[suffix]
+    options = {"orient": "records", "lines": True} if suffix == "jsonl" else {"index": False}
+    getattr(table, write)(path, **options)
+    assert wb.read_prompts(path).to_dict("list") == {"text": sides[0], "corrupt": sides[1], "n": [1, 2]}
+
+
+def test_clean_and_corrupt_beside_a_text_are_labels_and_a_pair_needs_both_sides(tmp_path):
+    (path := tmp_path / "pairs.csv").write_text("clean,corrupt,text\ntrue,false,Hi\n")
+    assert wb.read_prompts(path).to_dict("list") == {"text": ["Hi"], "clean": [True], "corrupt": [False]}
+    path.write_text("clean,corrupt\na,b\nc,\n")
+    with pytest.raises(ValueError, match="no prompt in line 3"):
+        wb.read_prompts(path)

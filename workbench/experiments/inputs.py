@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 from ..anatomy.probing import vocabulary_size
 from ..engine.shortcuts import context_length
 from ..prompts.labels import from_values
+from ..prompts.table import PAIR_NAMES
 
 T = TypeVar("T")
 Labels = Mapping[str, Iterable[Any]] | Sequence[str] | str | None
@@ -51,6 +52,8 @@ class Inputs:
         self.given_labels = dict(labels) if isinstance(labels, Mapping) else {}
         self.label_columns = [] if self.given_labels else [labels] if isinstance(labels, str) else list(labels or ())
         if isinstance(source, pd.DataFrame):
+            if column == "text" and set(PAIR_NAMES) <= set(source) and {"text", "input_ids"}.isdisjoint(source):
+                source = source.rename(columns={"clean": "text"})
             self.source, of_table = _split(source, column, None if isinstance(labels, Mapping) else labels)
             self.given_labels, self.label_columns = of_table | self.given_labels, []
         for name, values in self.given_labels.items():

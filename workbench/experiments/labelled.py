@@ -1,12 +1,28 @@
-"""One variable of a capture or a store, with the label of each of its rows."""
+"""Labels: from the inputs onto a result, and from a capture or a store for each row of one variable."""
 
 import os
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from .. import store
+from .inputs import Sample
+
+
+def label_coords(samples: Sequence[Sample], taken: Collection[str], dim: str = "sample") -> dict[str, xr.Variable]:
+    """The samples' labels along `dim`, for a result that has the names `taken` of its own."""
+    coords = {}
+    for name in samples[0].labels:
+        if name in taken or name == dim:
+            raise ValueError(
+                f"The result has a {name!r} of its own. Rename the table's column, with "
+                f".rename(columns={{{name!r}: 'my_{name}'}}), or drop it."
+            )
+        values = [sample.labels[name] for sample in samples]
+        coords[name] = store.label_variable(dim, np.array(values, object if isinstance(values[0], str) else None))
+    return coords
 
 
 def labelled_rows(acts: Any, label: str, variable: str | None) -> tuple[xr.DataArray, str, np.ndarray]:

@@ -1,5 +1,6 @@
 """Linear probes: how well each layer's activations tell a label, on samples that the probe has not seen."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -11,9 +12,9 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from tqdm.auto import tqdm
 
 from ..hooks.hook import Indices, integers
+from ..progress import Progress, reporting
 from .labelled import labelled_rows
 
 _COPIES = 4  # of one layer's values, that fitting holds at once
@@ -29,8 +30,9 @@ def probe(
     folds: int = 5,
     groups: str = "sample",
     penalty: float = 1.0,
+    max_rows: int | None = 100_000,
     seed: int = 0,
-    progress: bool = True,
+    progress: Progress = True,
 ) -> xr.Dataset:
     """Cross-validate a linear probe for `label` at each layer of a capture or a store.
 
@@ -41,11 +43,21 @@ def probe(
     the label `groups`, such as the two sides of a pair. The result has `score` (layer, fold),
     the `baseline` of ignoring the activations, and the `weights` and `intercept` of a probe fitted to all rows,
     in the activations' own units. With two classes, they are those of the second against the first.
+
+    Of more rows than `max_rows`, so many are drawn at random, and only those are read. None takes all.
     """
     array, rows, targets = labelled_rows(acts, label, variable)
     task = task or ("regress" if targets.dtype.kind == "f" else "classify")
     if task not in ("classify", "regress") or penalty <= 0:
         raise ValueError(f"`task` is 'classify' or 'regress', and `penalty` is positive; got {task!r} and {penalty}.")
+    if max_rows is not None and max_rows < 1:
+        raise ValueError(f"`max_rows` is a number of rows, or None for all; got {max_rows}.")
+    classes, total_rows = None, len(targets)
+    if task == "classify":  # before any draw, which might miss a class
+        classes, targets = np.unique(targets, return_inverse=True)
+    if max_rows is not None and total_rows > max_rows:
+        drawn = np.sort(np.random.default_rng(seed).choice(total_rows, max_rows, replace=False))
+        array, targets = array.isel({rows: drawn}), targets[drawn]
     has_layers = "layer" in array.dims
     if (chosen := integers(layers, "layers")) is not None:
         held = array["layer"].values.tolist() if has_layers else []
@@ -55,21 +67,24 @@ def probe(
         array = array.sel(layer=list(chosen))
     features = [dim for dim in array.dims if dim not in ("layer", rows)]
     by_layer = [array.isel(layer=index) for index in range(array.sizes["layer"])] if has_layers else [array]
-    if (needed := _COPIES * by_layer[0].nbytes) > psutil.virtual_memory().available:
+    if (needed := _COPIES * by_layer[0].nbytes) > (available := psutil.virtual_memory().available):
+        fitting = len(targets) * available // needed // 2  # with room to spare
         raise MemoryError(
-            f"Probing one layer needs {needed / 1e9:.1f} GB of memory. Pool, or select fewer samples first."
+            f"Probing {len(targets):,} rows of one layer needs {needed / 1e9:.1f} GB of memory, and "
+            f"{available / 1e9:.1f} GB are free. Pass max_rows={fitting}, or pool first."
         )
 
-    classes = None
-    if task == "classify":
-        classes, targets = np.unique(targets, return_inverse=True)
-    splits = _splits(
-        np.unique(labelled_rows(array, groups, None)[2], return_inverse=True)[1], targets, classes, label, folds, seed
-    )
+    grouped = np.unique(labelled_rows(array, groups, None)[2], return_inverse=True)[1]
+    try:
+        splits = _splits(grouped, targets, classes, label, folds, seed)
+    except ValueError as error:
+        if len(targets) == total_rows:
+            raise
+        raise ValueError(f"{error} Only max_rows={max_rows} of the {total_rows:,} rows were drawn.") from None
     estimator = Ridge(penalty) if classes is None else LogisticRegression(C=1 / penalty, max_iter=1000)
-    pipeline, results = make_pipeline(StandardScaler(), estimator), []
-    for layer in tqdm(by_layer, "probe", unit="layer", delay=1, disable=not progress):
-        results.append(_fit(pipeline, layer.transpose(rows, *features), targets, splits))
+    pipeline = make_pipeline(StandardScaler(), estimator)
+    with reporting(progress, "probe", len(by_layer) * (folds + 1), unit="fit") as advance:
+        results = [_fit(pipeline, layer.transpose(rows, *features), targets, splits, advance) for layer in by_layer]
 
     scores, weights, intercepts = map(np.stack, zip(*results, strict=True))
     outputs = [] if weights.shape[1] == 1 else ["class"]
@@ -87,7 +102,7 @@ def probe(
         {"fold": np.arange(folds), "baseline": cross_val_score(guess, targets[:, None], targets, cv=splits).mean()}
         | {name: array[name].variable for name in ("layer", *features) if name in array.coords and name in array.dims}
         | ({"class": classes} if outputs else {}),
-        {"label": label, "variable": str(array.name)},
+        {"label": label, "variable": str(array.name), "rows": len(targets), "total_rows": total_rows},
     )
     result["score"].attrs["measure"] = "R²" if classes is None else "accuracy"
     return (
@@ -113,7 +128,7 @@ def _splits(
                 f"R² needs two rows in each fold, and there are {len(targets)} for {folds} folds. Lower `folds`."
             )
         return list(GroupKFold(folds, shuffle=True, random_state=seed).split(targets, targets, samples))
-    support = np.bincount(np.unique(np.stack([targets, samples]), axis=1)[0])
+    support = np.bincount(np.unique(np.stack([targets, samples]), axis=1)[0], minlength=len(classes))
     if len(classes) < 2 or support.min() < 2:
         raise ValueError(
             f"Classifying {label!r} takes two classes or more, each in two samples or more. Of its {len(classes)}, "
@@ -125,7 +140,7 @@ def _splits(
 
 
 def _fit(
-    pipeline: Any, layer: xr.DataArray, targets: np.ndarray, splits: list[Any]
+    pipeline: Any, layer: xr.DataArray, targets: np.ndarray, splits: list[Any], advance: Callable[[float], object]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The folds' scores, then the weights (output, feature) and intercepts of a fit to all rows."""
     values = layer.values.reshape(len(targets), -1)
@@ -133,11 +148,16 @@ def _fit(
     outputs = 1 if isinstance(pipeline[-1], Ridge) or targets.max() == 1 else targets.max() + 1
     weights = np.full((outputs, values.shape[1]), np.nan, np.float32)
     if not present.any():
+        advance(len(splits) + 1)
         return np.full(len(splits), np.nan), weights, np.full(outputs, np.nan)
     values = values if present.all() else values[:, present]
     if not np.isfinite(values).all():
         raise ValueError(f"{layer.name} holds NaN or infinity in some rows. Select the others first.")
-    scores = cross_val_score(pipeline, values, targets, cv=splits, error_score="raise")
+    scores = np.empty(len(splits))
+    for fold, (train, test) in enumerate(splits):
+        scores[fold] = clone(pipeline).fit(values[train], targets[train]).score(values[test], targets[test])
+        advance(1)
     scaler, fitted = clone(pipeline).fit(values, targets)
+    advance(1)
     weights[:, present] = fitted.coef_ / scaler.scale_
     return scores, weights, fitted.intercept_ - weights[:, present] @ scaler.mean_

@@ -13,7 +13,7 @@ from ..hooks.hook import Hook, Indices
 from ..hooks.scope import Hooks, as_context
 from .generate import generate
 from .inputs import Prompts
-from .labelled import labelled_rows
+from .labelled import label_coords, labelled_rows
 from .token_text import TokenTexts
 
 _ROWS_AT_ONCE = 4096
@@ -69,6 +69,7 @@ def steering_sweep(
             "A sweep gives one text for each strength. For more, pass wb.generate a wb.steer with a list of strengths."
         )
     samples = list(Prompts(model, prompts))
+    labels = label_coords(samples, ("strength", "step", "text", "token_id", "token_text"), "prompt")
     hook = steer(variable, vector, layers, strengths * len(samples), positions)
     pctx = copy.copy(as_context(hooks, model))  # with the user's own `context` and `logs`
     pctx.hooks = [*(_told_of_prompts(other, len(strengths)) for other in pctx.hooks), hook]
@@ -85,7 +86,7 @@ def steering_sweep(
             "token_id": (dims, ids.reshape(*shape, steps)),
             "token_text": (dims, texts.reshape(*shape, steps)),
         },
-        {"prompt": np.arange(len(samples)), "strength": strengths, "step": np.arange(steps)},
+        {"prompt": np.arange(len(samples)), "strength": strengths, "step": np.arange(steps)} | labels,
     )
 
 

@@ -49,9 +49,7 @@ def read_table(
     finally:
         csv.field_size_limit(limit)
     places, rows = [place for place, _ in numbered], [row for _, row in numbered]
-    columns = _columns(header, places, rows)
-    prompts = columns.pop(name)
-    return Table(prompts, {name: from_cells(cells, header.separator) for name, cells in columns.items()}, places)
+    return Table.of(_columns(header, places, rows), name, lambda cells: from_cells(cells, header.separator), places)
 
 
 def find_header(lines: list[str], column: str | None, separators: str, line: int | None = None) -> Header | None:

@@ -32,7 +32,8 @@ def read_prompts(
         prompts = read_prompts("prompts.csv")
         acts = capture(model, prompts, "post_mlp")      # the other columns become labels
 
-    `column` names the prompts, unless they are called text, prompt or messages. `format` replaces the file's suffix.
+    `column` names the prompts, unless they are called text, prompt or messages. In a file of pairs, `clean` becomes
+    `text`, and `corrupt` stays beside it. `format` replaces the file's suffix.
     `encoding` is for text that is neither UTF-8 nor UTF-16. For CSV and TSV, `separator` and `header_line` (from 1)
     replace what is found in the file, and `quotes=False` takes quotation marks as plain text.
     """

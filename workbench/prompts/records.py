@@ -70,6 +70,4 @@ def _table(names: list[str], columns: list[list[Any]], column: str | None, place
         return Table([], {}, [])
     name = prompt_column(names, column, "the file")
     kept = {own: list(itertools.compress(values, filled)) for own, values in zip(names, columns, strict=True)}
-    prompts = kept.pop(name)
-    labels = {own: from_values(values) for own, values in kept.items()}
-    return Table(prompts, labels, list(itertools.compress(places, filled)), unit)
+    return Table.of(kept, name, from_values, list(itertools.compress(places, filled)), unit)

@@ -2,13 +2,14 @@
 
 import re
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
 PROMPT_NAMES = ("text", "texts", "prompt", "prompts", "messages")
+PAIR_NAMES = ("clean", "corrupt")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -20,11 +21,29 @@ class Table:
     labels: dict[str, Sequence[Any]]
     places: Sequence[int]
     unit: str = "line"
+    corrupt: Sequence[Any] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        columns: Mapping[str, Sequence[Any]],
+        name: str,
+        as_label: Callable[[Sequence[Any]], Sequence[Any]],
+        places: Sequence[int],
+        unit: str = "line",
+    ) -> "Table":
+        """With the prompts in the column `name`. Beside `clean`, the column `corrupt` holds prompts too."""
+        others = {own: values for own, values in columns.items() if own != name}
+        twins = matches(list(others), "corrupt") if matches([name], "clean") else []
+        corrupt = others.pop(twins[0]) if twins else None
+        return cls(columns[name], {own: as_label(values) for own, values in others.items()}, places, unit, corrupt)
 
     def to_frame(self) -> pd.DataFrame:
         if not self.prompts:
             raise ValueError("There are no prompts in it.")
         columns: dict[str, Sequence[Any]] = {"text": list(map(self._checked, self.prompts, self.places))}
+        if self.corrupt is not None:
+            columns["corrupt"] = list(map(self._checked, self.corrupt, self.places))
         for name, values in self.labels.items():
             own = name
             while own in columns or (own != name and own in self.labels):
@@ -60,7 +79,9 @@ def matches(names: Sequence[str], column: str | None) -> list[str]:
     if column is not None and column in names:
         return [column]
     wanted = PROMPT_NAMES if column is None else (column.strip().casefold(),)
-    return [name for name in names if name.strip().casefold() in wanted]
+    found = [name for name in names if name.strip().casefold() in wanted]
+    is_pairs = column is None and not found and all(matches(names, side) for side in PAIR_NAMES)
+    return matches(names, "clean") if is_pairs else found
 
 
 def prompt_column(names: Sequence[str], column: str | None, where: str) -> str:

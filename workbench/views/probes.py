@@ -37,6 +37,8 @@ def probe_scores(probes: xr.Dataset) -> Figure:
         axes.set_xticks([])
     axes.set_ylabel(f"held-out {score.attrs.get('measure', 'score')}")
     set_title(axes, f"probe for {probes.attrs.get('label', 'a label')}", probes.attrs.get("variable", ""))
+    if (rows := probes.attrs.get("rows")) != (total := probes.attrs.get("total_rows")):
+        figure.supxlabel(f"on {rows:,} random rows of {total:,}", x=1, ha="right", fontsize=9, color="#666666")
     axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, fontsize=9, borderaxespad=0)
     axes.grid(axis="y", color="#e9e9e9")
     axes.set_axisbelow(True)
