@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -27,3 +28,22 @@ def test_thinning_keeps_the_extremes_and_the_ends(values, most):
     assert (np.diff(kept) > 0).all()
     assert set(present[[0, -1, present.argmin(), present.argmax()]] if len(present) else ()) <= set(values[kept])
     assert not np.isnan(values[kept]).any()
+
+
+def test_head_scores_of_several_samples_are_the_mean_over_their_tokens(llama):
+    pattern = wb.capture(llama, [[1, 2, 3, 1, 2], [4, 5, 6]], "attn_probs")["attn_probs"]
+    scores, values = wb.views.head_scores(pattern), pattern.values  # (layer, token, head, key)
+    np.testing.assert_allclose(scores.sel(kind="induction"), (values[:, 3, :, 1] + values[:, 4, :, 2]) / 2, 1e-5)
+    np.testing.assert_allclose(scores.sel(kind="first token"), values[..., 0][:, [1, 2, 3, 4, 6, 7]].mean(1), 1e-5)
+
+
+def test_running_text_fits_its_tints_and_starts_a_paragraph_for_each_sample(along_tokens):
+    for lengths, lines in (([3], [0, 0, 0]), ([2, 1], [0, 0, 2])):
+        figure = wb.views.token_values(along_tokens([1, 2, 3], ["token"], lengths, ["Extraordinarily", " so", ".\n"]))
+        figure.set_dpi(300)
+        figure.draw_without_rendering()
+        axes = figure.axes[0]
+        assert [text.get_position()[1] for text in axes.texts] == lines
+        for text, tint in zip(axes.texts, axes.patches, strict=True):
+            assert text.get_window_extent().width == pytest.approx(tint.get_window_extent().width, rel=0.1)
+        assert all(figure.bbox.contains(*corner) for x in figure.axes for corner in x.get_tightbbox().corners())

@@ -20,10 +20,10 @@ def one_sample(array: xr.DataArray) -> xr.DataArray:
             f"Pick one, as in array.wb.select(sample={samples[0]})."
         )
     array = array.assign_coords(key=array["key"].values)
-    return array.isel(key=_as_slice(array["key"].values <= positions_of(array).max()))
+    return array.isel(key=as_slice(array["key"].values <= positions_of(array).max()))
 
 
-def _as_slice(kept: np.ndarray) -> slice | np.ndarray:
+def as_slice(kept: np.ndarray) -> slice | np.ndarray:
     """A slice copies nothing."""
     return slice(int(kept.sum())) if kept[: kept.sum()].all() else kept
 

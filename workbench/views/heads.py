@@ -1,12 +1,14 @@
 """All heads at a glance, and how much each of them does one of the well-known things."""
 
+import functools
+import operator
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from .attention import one_sample
+from .attention import as_slice, one_sample
 from .figures import new_figure
 from .heatmaps import draw_cells
 from .labels import set_title, slice_title
@@ -17,12 +19,21 @@ _SIDE = 32
 
 
 def head_scores(array: xr.DataArray) -> xr.DataArray:
-    """Of one sample's `attn_probs`: the mean attention that each head pays to a kind of key, over (kind, layer, head).
+    """Of `attn_probs`: the mean attention that each head pays to a kind of key, over (kind, layer, head).
 
     "induction" is the keys that follow an earlier copy of the token, and "duplicate token" those copies. Both are NaN
-    for a text in which no token comes twice. Neither counts the previous token, which is a kind of its own.
+    if no token comes twice in a text. Neither counts the previous token, which is a kind of its own. The mean is over
+    all tokens, of all samples, that have such a key.
     """
-    array = one_sample(array).transpose(..., "token", "key")
+    array = array.transpose(..., "token", "key")
+    of_row = array["sample"].values if "sample" in array.coords else np.zeros(array.sizes["token"])
+    samples = (one_sample(array.isel(token=as_slice(of_row == sample))) for sample in np.unique(of_row))
+    totals = functools.reduce(operator.add, map(_attention_by_kind, samples))
+    return totals["attention"] / totals["tokens"]
+
+
+def _attention_by_kind(array: xr.DataArray) -> xr.Dataset:
+    """Of one sample: the `attention` to each kind of key in all, and how many `tokens` have such a key."""
     positions, keys = array["position"].values[:, None], array["key"].values
     ids = np.full(keys.max() + 1, -1)
     ids[positions[:, 0]] = array["token_id"].values
@@ -34,10 +45,10 @@ def head_scores(array: xr.DataArray) -> xr.DataArray:
         "first token": (keys == 0) & (positions > 0),
     }
     values = array.values
-    with np.errstate(invalid="ignore"):
-        scores = [values[..., chosen].sum(-1) / chosen.any(1).sum() for chosen in kinds.values()]
     others = array.isel(token=0, key=0, drop=True)
-    return xr.DataArray(scores, {"kind": list(kinds), **others.coords}, ["kind", *others.dims])
+    attention = ("kind", *others.dims), [values[..., chosen].sum(-1) for chosen in kinds.values()]
+    tokens = "kind", [chosen.any(1).sum() for chosen in kinds.values()]
+    return xr.Dataset({"attention": attention, "tokens": tokens}, {"kind": list(kinds), **others.coords})
 
 
 def _thumbnails(array: xr.DataArray) -> Sketch:

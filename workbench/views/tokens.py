@@ -1,5 +1,7 @@
 """One number for each token: as the colour of running text, or as a ranking."""
 
+import unicodedata
+
 import matplotlib as mpl
 import numpy as np
 import xarray as xr
@@ -14,6 +16,8 @@ from .registry import visualizer
 from .sketches import Sketch
 
 _LINE, _MOST_TOKENS, _TOP, _CONTEXT = 90, 2048, 12, 6
+_FONT_POINTS, _LINE_INCHES = 9.5, 0.22
+_COLUMN_INCHES = 0.602 * _FONT_POINTS / 72  # a character of DejaVu Sans Mono
 
 
 def texts_of(array: xr.DataArray) -> list[str]:
@@ -44,13 +48,13 @@ def _ranked(array: xr.DataArray) -> Sketch:
 @visualizer(dims=["token"], sketch=_coloured)
 def token_values(array: xr.DataArray) -> Figure:
     """Draw the text with each token tinted by its value. First tokens do not set the scale. At most 2,048 are drawn."""
-    return _running_text(_coloured(array))
+    return _running_text(_coloured(array), len(array))
 
 
 @visualizer(dims=["token", "*"], sketch=_by_norm)
 def token_norms(array: xr.DataArray) -> Figure:
     """Draw the text with each token tinted by the length of its vector."""
-    return _running_text(_by_norm(array))
+    return _running_text(_by_norm(array), len(array))
 
 
 @visualizer(dims=["token"], sketch=_ranked)
@@ -69,27 +73,43 @@ def top_tokens(array: xr.DataArray) -> Figure:
     return figure
 
 
-def _running_text(sketch: Sketch) -> Figure:
-    values, places, line, column = sketch.array.values, [], 0, 0
-    for text in map(running_text, texts_of(sketch.array)):
-        width = max(1, len(text.encode("gb18030", "replace")) if not text.isascii() else len(text))  # CJK is wide
-        line, column = (line + 1, 0) if column and column + width > _LINE else (line, column)
+def _places(array: xr.DataArray) -> list[tuple[str, int, int, int]]:
+    """Each token's text, line, column and width. A sample starts a paragraph."""
+    samples = np.broadcast_to(array.coords.get("sample", 0), array.shape)
+    places, line, column = [], 0, 0
+    for index, text in enumerate(running_text(text)[:_LINE] for text in texts_of(array)):
+        width = max(1, len(text) + sum(unicodedata.east_asian_width(character) in "WF" for character in text))
+        if index and samples[index] != samples[index - 1]:
+            line, column = line + 2, 0
+        elif column and column + width > _LINE:
+            line, column = line + 1, 0
         places.append((text, line, column, width))
         column = _LINE if "↵" in text else column + width
+    return places
+
+
+def _running_text(sketch: Sketch, total: int) -> Figure:
+    values, places = sketch.array.values, _places(sketch.array)
     limit = scale_limit(values, sketch.limit)
     scale = ScalarMappable(
         Normalize(-limit * sketch.signed, limit), mpl.colormaps["RdBu_r" if sketch.signed else "Blues"]
     )
-    figure = new_figure(7.5, 1.1 + 0.22 * (line + 1))
-    axes, style = figure.subplots(), plain_text()
-    style["fontfamily"] = ["DejaVu Sans Mono", *style["fontfamily"]]
     colours, (_, lines, columns, widths) = scale.to_rgba(values), zip(*places, strict=True)
+    # Laid out in inches, so that a column is as wide as a character, however few the lines.
+    text_size = _LINE * _COLUMN_INCHES, (lines[-1] + 1) * _LINE_INCHES
+    width, height = text_size[0] + 0.4, text_size[1] + 0.95
+    figure, style = new_figure(width, height), plain_text()
+    figure.set_layout_engine("none")
+    axes = figure.add_axes((0.2 / width, 0.6 / height, text_size[0] / width, text_size[1] / height))
+    bar = figure.add_axes((0.2 / width, 0.32 / height, 0.3, 0.1 / height))
+    style["fontfamily"] = ["DejaVu Sans Mono", *style["fontfamily"]]
     axes.barh(lines, widths, 0.9, columns, color=colours)
     for (text, y, x, _), colour in zip(places, colours, strict=True):
         ink = "white" if colour[3] and colour[:3] @ (0.3, 0.59, 0.11) < 0.5 else "#1a1a1a"
-        axes.text(x, y, text, va="center", fontsize=9.5, color=ink, in_layout=False, **style)
-    axes.set(xlim=(0, _LINE), ylim=(line + 0.5, -0.5))
+        axes.text(x, y, text, va="center", fontsize=_FONT_POINTS, color=ink, **style)
+    axes.set(xlim=(0, _LINE), ylim=(lines[-1] + 0.5, -0.5))
     axes.set_axis_off()
-    figure.colorbar(scale, cax=axes.inset_axes((0, -0.9 / (line + 1), 0.3, 0.4 / (line + 1))), location="bottom")
-    set_title(axes, slice_title(sketch.array), sketch.label)
+    figure.colorbar(scale, cax=bar, orientation="horizontal").ax.tick_params(labelsize=9)
+    cut = f"the first {len(values):,} of {total:,} tokens" * (total > len(values))
+    set_title(axes, slice_title(sketch.array), sketch.label, cut)
     return figure
