@@ -125,3 +125,14 @@ def test_empty_arrays_and_uneven_overlays_are_explained(tmp_path, shown_errors):
 
 def test_the_first_sample_is_found_without_a_walk_through_all():
     assert [slicing.index_of(label, range(5, 10**15)) for label in (None, 7, 2)] == [0, 2, 0]
+
+
+def test_choosing_by_run_name_or_path_and_what_is_not_there(browser, runs, tmp_path):
+    with wb.Run({"model": "new"}, tmp_path) as new:
+        new.log(0, loss=1)
+    (tmp_path / ".link").symlink_to(runs[2].path)
+    browser.choose(new, runs[1].label, tmp_path / ".link")
+    assert browser.chosen == [str(run.path) for run in (new, runs[1], runs[2])]
+    with pytest.raises(ValueError, match="'nowhere' is no run or store under"):
+        browser.choose(new, "nowhere")
+    assert browser.array.sizes["run"] == 3

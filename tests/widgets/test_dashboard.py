@@ -31,7 +31,7 @@ def test_new_runs_and_series_appear_by_themselves(dashboard, tmp_path):
     assert sorted(lines_of(loss)) == [([0], [3]), ([4], [2])]
     assert np.frombuffer(histogram["values"], "<f4").tolist() == [0.75, 0.25]
     assert lines_of(norm) == [([5], [1]), ([5], [2])]
-    assert "not finite at step 5 in lr=2" in text_of(dashboard.view)
+    assert "not finite from step 5 in lr=2" in text_of(dashboard.view)
     assert "<i>text" in text_of(dashboard.view)
 
 
@@ -105,3 +105,18 @@ def test_a_complex_series_says_which_part_is_drawn(dashboard, tmp_path):
     (plot,) = eventually(lambda: plots(dashboard.view))
     assert np.frombuffer(plot["values"], "<f4").tolist() == [1, 0]
     assert "real part" in text_of(dashboard.view)
+
+
+def test_a_run_that_diverges_is_marked_and_does_not_set_the_scale(tmp_path):
+    for lr, losses in ((1, [3, 2, 1, 1]), (99, [3, 1e9, np.inf, np.nan])):
+        with wb.Run({"lr": lr}, tmp_path) as run:
+            for step, loss in enumerate(losses):
+                run.log(step, loss=loss)
+                if loss == np.inf:
+                    run.log(step, {"non_finite/layer": 1, "non_finite/where": "gradients"})
+    dashboard = Dashboard(wb.list_runs(tmp_path))
+    eventually(lambda: "not finite at step 2" in text_of(dashboard.legend))
+    (plot,) = plots(dashboard.view)
+    assert [line.get("diverged", False) for line in plot["lines"]] == [False, True]
+    assert "not finite from step 2 in lr=99" in text_of(dashboard.view)
+    dashboard.close()

@@ -148,7 +148,7 @@ def test_each_capture_shows_its_own_layers_without_another_run(panel):
         ("post_mlp", " · layer 2"),
         ("post_final_layer_norm", ""),
     ]:
-        panel.viewer.choose(variable, "attention_pattern")
+        panel.viewer.choose(variable, "attention_pattern" if variable == "attn_probs" else None)
         assert panel.viewer.figure.axes[0].get_title("left") == variable + title
     assert calls == []
 

@@ -142,3 +142,15 @@ def test_a_failing_visualizer_is_reported_and_can_be_mended(viewer, shown_errors
     wb.visualizer(dims=["token"], name="mine")(lambda array: mended)
     viewer.refresh()
     assert (viewer.figure, viewer.errors.text) == (mended, "")
+
+
+def test_a_choice_that_is_not_on_offer_is_refused_and_changes_nothing(viewer):
+    viewer.choose("post_mlp", layer=9)
+    for choice, picks, message in [
+        (["post_mpl"], {}, "no 'post_mpl' to show"),
+        (["attn_probs"], {"layer": 5}, r"no layer 5, only \[4, 9\]"),
+        (["post_mlp", "attention_pattern"], {}, "cannot draw 'post_mlp'.*activation_heatmap"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            viewer.choose(*choice, **picks)
+        assert title(viewer) == "post_mlp · layer 9"

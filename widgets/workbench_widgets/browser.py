@@ -1,5 +1,6 @@
 """The ArtifactBrowser panel: find runs and stores, compare their configs, and look at what they hold."""
 
+import itertools
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -38,7 +39,7 @@ class ArtifactBrowser(Part):
         self.search.observe(lambda _: self._turn_to(0), "value")
         refresh = ipywidgets.Button(description="Refresh")
         refresh.on_click(lambda _: self.refresh())
-        self.listing = Markup(self.errors, only=self.choose, switch=self._switch, page=self._turn_to, order=self._sort)
+        self.listing = Markup(self.errors, only=self._show, switch=self._switch, page=self._turn_to, order=self._sort)
         self.details, self.footer = Markup(self.errors), Markup(self.errors, code=self._switch_code)
         self.viewer = Viewer("")
         for part in (self.viewer.view, self.viewer.toolbar):
@@ -67,9 +68,25 @@ class ArtifactBrowser(Part):
         self._items = None
         self._worker.submit(self._update)
 
-    def choose(self, *paths: str | os.PathLike[str]) -> None:
-        """Show these runs or stores."""
-        self.chosen = [str(Path(path).absolute()) for path in paths]
+    def choose(self, *wanted: Any) -> None:
+        """Show these runs or stores: each a `Run`, a path, or a name in the list. One that is not there is refused."""
+        self._worker.wait()
+        items = self._items or []
+        if not all(_find(each, items) for each in wanted):  # it may be newer than the list
+            self.refresh()
+            self._worker.wait()
+            items = self._items or []
+        paths = []
+        for each in wanted:
+            if (item := _find(each, items)) is None:
+                some = [item.label for item in items[:_PAGE]]
+                raise ValueError(f"{each!r} is no run or store under {self.root}. The first there are {some}.")
+            paths.append(item.path)
+        self._show(*paths)
+        self._worker.wait()
+
+    def _show(self, *paths: str) -> None:
+        self.chosen = list(paths)
         self._worker.submit(self._update)
 
     def wait(self) -> None:
@@ -86,7 +103,7 @@ class ArtifactBrowser(Part):
         super().close()
 
     def _switch(self, path: str) -> None:
-        self.choose(*([each for each in self.chosen if each != path] if path in self.chosen else [*self.chosen, path]))
+        self._show(*([each for each in self.chosen if each != path] if path in self.chosen else [*self.chosen, path]))
 
     def _turn_to(self, page: int) -> None:
         self._page = page
@@ -158,6 +175,13 @@ class ArtifactBrowser(Part):
     def _show_footer(self) -> None:
         code = self._code()
         self.footer.show(*(code_box(code if self._shows_code else None) if code else ()))
+
+
+def _find(wanted: Any, items: Sequence[Item]) -> Item | None:
+    path = Path(getattr(wanted, "path", wanted)).expanduser().resolve()
+    by_name = (item for item in items if item.label == wanted)
+    by_path = (item for item in items if Path(item.path).resolve() == path)
+    return next(itertools.chain(by_name, by_path), None)
 
 
 def _compared(items: Sequence[Item]) -> list[Node]:

@@ -32,6 +32,7 @@ class Followed:
         self.series: dict[str, str] = {}
         self.status, self.error = "", ""
         self.was_running = False
+        self.non_finite: dict[str, Any] | None = None
         self._run: Any = None
         self._revision: Any = None
         self._arrays: dict[str, xr.DataArray] = {}
@@ -48,6 +49,7 @@ class Followed:
             self.status, self._revision = self._run.status, self._run.revision
             if self._revision != before[0]:
                 self.series, self._arrays, self.error = self._run.series, {}, ""
+                self.non_finite = self._run.first_non_finite
             self.was_running |= self.status == "running"
         except OSError as error:
             self.status, self.error, self.series, self._revision = "damaged", str(error), {}, None
@@ -112,8 +114,9 @@ def _lines(arrays: Sequence[tuple[int, str, xr.DataArray]], look: Look) -> tuple
             note = f"layer {array['layer'].item()}"
         array = (array.mean("repeat") if "repeat" in array.dims else array).transpose(..., "step")
         own, rows = drawing.lines_of(array) if by_layer else ([drawing.line_style(label, number)], [array.values])
-        for style, row in zip(own, rows, strict=True):
+        for plain, row in zip(own, rows, strict=True):
             row = row.astype(float)
+            style = plain if np.isfinite(row[-1]) else plain | {"diverged": True}
             shown = [(style, smoothed(row, look.smoothing) if look.smoothing else row)]
             if look.smoothing and not by_layer:
                 shown.insert(0, (style | {"faint": True}, row))
@@ -122,7 +125,8 @@ def _lines(arrays: Sequence[tuple[int, str, xr.DataArray]], look: Look) -> tuple
         if len(arrays) == 1 and not by_layer:
             note = f"{rows[0][-1]:.5g} at step {steps[-1][-1]}"
         elif not np.isfinite([row[-1] for row in rows]).any():
-            note = f"not finite at step {steps[-1][-1]} in {label}"
+            finite = np.flatnonzero(np.isfinite(rows).any(0))
+            note = f"not finite from step {steps[-1][finite.max(initial=-1) + 1]} in {label}"
     return note, drawing.lines(styles, values, "step", "", look.log, steps, _HEIGHT, with_legend=by_layer)
 
 

@@ -128,6 +128,7 @@ class Dashboard(Part):
 
     def _shown_charts(self, runs: list[Followed]) -> list[str]:
         kinds = {name: kind for run in runs for name, kind in run.series.items()}
+        kinds = {name: kind for name, kind in kinds.items() if not name.startswith("non_finite/")}  # the legend has it
         plain_first = sorted(kinds, key=lambda name: (kinds[name] != "number", "/" in name and kinds[name] == "array"))
         return plain_first[:_MOST_CHARTS] if self.charts is None else self.charts
 
@@ -195,5 +196,9 @@ def _chip(run: Followed, number: int | None, labels: list[str]) -> Node:
         return node("span.wb-hook.wb-off", switch, run.label)
     word = "damaged" if run.error else run.status
     status = node(f"span.wb-{word}", word)
-    tip = "\n".join(filter(None, [run.label, run.error]))
-    return node("span.wb-hook", switch, drawing.swatch(drawing.line_style("", number)), labels[number], status, tip=tip)
+    mark, place = None, ""
+    if found := run.non_finite:
+        mark = node("span.wb-failed", f"not finite at step {found['step']}")
+        place = f"First in the {found['where']}" + ("" if found["layer"] is None else f" of layer {found['layer']}")
+    swatch, tip = drawing.swatch(drawing.line_style("", number)), "\n".join(filter(None, [run.label, run.error, place]))
+    return node("span.wb-hook", switch, swatch, labels[number], status, mark, tip=tip)

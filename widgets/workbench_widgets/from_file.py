@@ -67,7 +67,7 @@ class FromFile(Tab):
         self.chat = bench.chat_box()
         self.capture_button = ipywidgets.Button(description="Capture", button_style="primary")
         self.capture_button.on_click(lambda _: self.press(captures=True))
-        self.table = Markup(self.errors, page=self._turn, sample=lambda number: self.viewer.choose(sample=number))
+        self.table = Markup(self.errors, page=self._turn, sample=lambda number: self.viewer.prefer(sample=number))
         for control in (self.path, self.options):
             control.observe(lambda _: self.preview(), "value")
         self._viewer_section = section(self.viewer)

@@ -109,7 +109,7 @@ class Patching(Tab):
 
     def _open_head(self, labels: dict[str, Any]) -> None:
         if self._patterns is not None and "head" in labels:
-            self.pattern.choose("attn_probs", "attention_pattern", **labels)
+            self.pattern.prefer("attn_probs", "attention_pattern", **labels)
             self.pattern.show({"attn_probs": self._patterns})
 
     def artifacts(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import reprlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -52,7 +53,7 @@ class Viewer(Part):
         self.token: int | None = None
         self._worker, self._on_ablate = Worker(self.errors), on_ablate
         actions: dict[str, Any] = {"token": self.choose_token, "cell": self._choose_cell, "head": self.open_head}
-        actions |= {"view": lambda name: self.choose(visualizer=name)} | ({"ablate": on_ablate} if on_ablate else {})
+        actions |= {"view": lambda name: self.prefer(visualizer=name)} | ({"ablate": on_ablate} if on_ablate else {})
         self.toolbar = Markup(self.errors, export=self._export, **actions)
         self.view = Markup(self.errors, **actions)
         self._labels: dict[str, PlainText] = {}
@@ -79,7 +80,38 @@ class Viewer(Part):
         self.refresh()
 
     def choose(self, variable: str | None = None, visualizer: str | None = None, **picks: Any) -> None:
-        """Set the controls: `choose("attn_probs", "attention_pattern", layer=5, head=5)`."""
+        """Set the controls: `choose("attn_probs", "attention_pattern", layer=5, head=5)`. What is not there is refused.
+
+        While nothing is on offer, the choice is kept for what comes.
+        """
+        self.wait()
+        sources, before = self._sources, (self._name, self._picks, dict(self._chosen))
+        if sources and variable is not None and variable not in sources:
+            raise ValueError(f"There is no {variable!r} to show, only {list(sources)}.")
+        if visualizer is not None:
+            wb.views.named(visualizer)
+        self.prefer(variable, visualizer, **picks)
+        self.wait()
+        if fault := self._unmet(visualizer, picks):
+            self._name, self._picks, self._chosen = before
+            self.refresh()
+            raise ValueError(fault)
+
+    def _unmet(self, visualizer: str | None, picks: dict[str, Any]) -> str | None:
+        if (shown := self._shown) is None:
+            return None
+        _, drawn_by, part = shown
+        if visualizer not in (None, drawn_by and drawn_by.name):
+            fitting = [name for _, name in self.visualizer.options]
+            return f"{visualizer} cannot draw {self._current_name!r}. These can: {fitting}."
+        drawn = {dim: part.array[dim].values.tolist() for dim in picks if dim in getattr(part.array, "dims", ())}
+        for dim, labels in (drawn | part.choices).items():
+            if dim in picks and (label := picks[dim]) not in labels:
+                return f"{self._current_name!r} has no {dim} {label!r}, only {reprlib.repr(labels)}."
+        return None
+
+    def prefer(self, variable: str | None = None, visualizer: str | None = None, **picks: Any) -> None:
+        """`choose` without waiting. Wherever a choice is not on offer, the first stands in for it."""
         self._name = self._name if variable is None else variable
         self._picks = self._picks | picks
         if visualizer is not None:
@@ -92,7 +124,7 @@ class Viewer(Part):
         self.on_token(index)
 
     def open_head(self, layer: int, head: int) -> None:
-        self.choose(visualizer="attention_pattern", layer=layer, head=head)
+        self.prefer(visualizer="attention_pattern", layer=layer, head=head)
 
     def refresh(self) -> None:
         """Draw again, with the visualizers that are registered now."""
@@ -146,7 +178,7 @@ class Viewer(Part):
 
     def _on_control(self, **choices: Any) -> None:
         if not self._worker.is_current:
-            self.choose(**choices)
+            self.prefer(**choices)
 
     def _on_slider(self, dim: str, change: Any) -> None:
         if not self._worker.is_current and dim in self._choices:

@@ -120,13 +120,14 @@ function titles(svg, { xTitle, yTitle }, x, bottom, y) {
 function lines(box, spec, room) {
   const scaled = spec.log ? Math.log10 : (y) => y;
   const all = spec.lines.map((line) => ({ ...line, x: numbers(Float64Array, line.x), y: numbers(Float64Array, line.y) }));
-  const range = (of) => {
+  const range = (some, of) => {
     let [low, high] = [Infinity, -Infinity];
-    for (const line of all) for (const value of of(line)) if (Number.isFinite(value)) [low, high] = [Math.min(low, value), Math.max(high, value)];
+    for (const line of some) for (const value of of(line)) if (Number.isFinite(value)) [low, high] = [Math.min(low, value), Math.max(high, value)];
     const margin = high - low > 1e-9 * Math.abs(high) ? 0 : Math.abs(high) / 10 || 1;
     return low > high ? [0, 1] : [low - margin, high + margin];
   };
-  const [[x0, x1], [y0, y1]] = [range((line) => line.x), range((line) => line.y.map(scaled))];
+  const sound = all.filter((line) => !line.diverged); // a run's climb to infinity would flatten all the others
+  const [[x0, x1], [y0, y1]] = [range(all, (line) => line.x), range(sound.length ? sound : all, (line) => line.y.map(scaled))];
   const decades = ticks(y0, y1, 5).filter(Number.isInteger).map((power) => 10 ** power);
   const levels = !spec.log ? ticks(y0, y1, 5) : decades.length > 1 ? decades : ticks(10 ** y0, 10 ** y1, 6);
   const levelLabels = levels.map((level) => (Math.abs(level) >= 1e6 || Math.abs(level) < 1e-3 ? short(level) : String(level)));
@@ -146,11 +147,13 @@ function lines(box, spec, room) {
   }
   titles(svg, spec, left + width / 2, height + 29, height / 2);
   const points = [];
+  const frame = shape(svg, "svg", { width: room, height }); // cuts off what leaves the range
   for (const line of all) {
     const own = [...line.x].map((x, at) => [across(x), down(line.y[at]), line, at]).filter(([, y]) => Number.isFinite(y));
+    for (const point of own) point[1] = Math.max(-1e5, Math.min(1e5, point[1])); // browsers drop far larger ones
     const style = { stroke: line.colour, "stroke-dasharray": line.dashes, opacity: line.faint ? 0.25 : 1, class: "wb-line" };
-    shape(svg, "polyline", { points: own.map(([x, y]) => `${x.toFixed(1)},${y.toFixed(1)}`).join(" "), ...style });
-    if (own.length < 20 && !line.faint) for (const [cx, cy] of own) shape(svg, "circle", { cx, cy, r: 2.5, fill: line.colour });
+    shape(frame, "polyline", { points: own.map(([x, y]) => `${x.toFixed(1)},${y.toFixed(1)}`).join(" "), ...style });
+    if (own.length < 20 && !line.faint) for (const [cx, cy] of own) shape(frame, "circle", { cx, cy, r: 2.5, fill: line.colour });
     points.push(own);
   }
   let pointed;
