@@ -1,18 +1,20 @@
 """What fails the check is refused, a shortcut that fails is not taken, and checking leaves no mark."""
 
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
 import workbench as wb
 from tests.architectures import compare_engine
 from tests.by_hand import close
 from tests.tiny import random_ids, tiny_model
-from workbench.anatomy import internals
 
 IDS = random_ids(2, 8)
 
@@ -127,19 +129,53 @@ def test_describe_as_text_and_table():
     assert described.parts.loc["MLP", "parameters"] == 4 * mlp
 
 
-def test_the_private_names_that_we_use_are_still_there(llama):
-    llama.gradient_checkpointing_enable()
-    assert internals.CHECKPOINT_FUNCTION in vars(llama.model.layers[0])
-    assert hasattr(llama, internals.REPLICATE)
-    assert getattr(llama.config, internals.ATTENTION_SETTING) == "sdpa"
-    x, weight = torch.randn(8, 16), torch.randn(4, 16)
-    assert internals.view_base(x[1:]) is x
-    assert internals.write_count(x.clone().add_(1)) == 1
-    if torch.backends.mkldnn.is_available():
-        close(internals.onednn_linear(x, weight, None), x @ weight.T)
-    assert not internals.has_torch_hooks(llama)
-    llama.lm_head.register_forward_pre_hook(print)
-    assert internals.has_torch_hooks(llama)
+@pytest.mark.parametrize("draw", [lambda x: torch.rand([]), lambda x: nn.functional.dropout(x, 0.5, training=True)])
+def test_a_model_that_draws_while_it_is_checked_leaves_the_random_state(llama, draw):
+    norm, state = llama.model.norm, torch.get_rng_state()
+    norm.forward = lambda x: type(norm).forward(norm, x) + 0 * draw(x)
+    wb.describe(llama)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_check_does_not_undo_another_threads_draws(llama):
+    norm, drawn = llama.model.norm, []
+    torch.manual_seed(0)
+    with ThreadPoolExecutor(1) as pool:
+        norm.forward = lambda x: drawn.append(pool.submit(torch.rand, []).result()) or type(norm).forward(norm, x)
+        wb.describe(llama)
+    drawn.append(torch.rand([]))
+    torch.manual_seed(0)
+    assert drawn == [torch.rand([]) for _ in drawn]
+
+
+@pytest.mark.parametrize("failing_pass", [0, 1, 3])
+def test_a_lack_of_memory_is_not_held_against_the_model(llama, failing_pass):
+    norm, passes = llama.model.norm, itertools.count()
+
+    def forward(x):
+        if next(passes) == failing_pass:
+            torch.empty(1 << 60, dtype=torch.uint8)
+        return type(norm).forward(norm, x)
+
+    norm.forward = forward
+    with pytest.raises(RuntimeError, match="allocate"):
+        wb.describe(llama)
+    assert wb.describe(llama).missing.keys() == {"router_logits"}
+
+
+@pytest.mark.parametrize("name", ["mine", "sdpa"])
+def test_an_attention_function_that_was_assigned_to_the_table_still_runs_under_hooks(name):
+    def doubled(*args, **kwargs):
+        return 2 * sdpa_attention_forward(*args, **kwargs)[0], None
+
+    ALL_ATTENTION_FUNCTIONS[name] = doubled
+    try:
+        model = wb.load(tiny_model("llama", attn_implementation=name))
+        reading = wb.PrecomputeContext(hooks=wb.Hook("query_states", lambda *_: None))
+        assert torch.equal(model(IDS, pctx=reading).logits, model(IDS).logits)
+        assert "attn_probs" in wb.describe(model).missing
+    finally:
+        del ALL_ATTENTION_FUNCTIONS[name]
 
 
 def test_a_changed_config_or_forward_is_checked_again():

@@ -1,6 +1,7 @@
 """Where each variable lives in a model, found by watching it run and checked on its own numbers."""
 
 import threading
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 from .check import Check
 from .discovery import discover
 from .internals import ATTENTION_SETTING, is_compiled
+from .overrides import own_method
 from .parallel import is_split
-from .probing import made_up_tokens, main_output, run_on, text_config, transformer_in, undisturbed
+from .probing import is_out_of_memory, made_up_tokens, main_output, run_on, text_config, transformer_in, undisturbed
 from .sites import Anatomy
 from .tracing import Trace
 from .variables import Point, V
@@ -40,7 +42,7 @@ def _build_of(model: nn.Module) -> int:
     weight = next(model.parameters(), None)
     kernel = getattr(text_config(model), ATTENTION_SETTING, None)
     settings = repr(getattr(text_config(model), "__dict__", None))
-    forwards = (id(getattr(own := vars(module).get("forward"), "shadowed", own)) for module in model.modules())
+    forwards = (id(own_method(module, "forward")) for module in model.modules())
     return hash(
         (
             *map(id, model.modules()),
@@ -67,20 +69,19 @@ def _examine(model: nn.Module) -> Anatomy:
     ids[1, :-2] = ids[0, :-2]
     outputs: list[Tensor] = []
 
-    def watch(use_cache: bool) -> Trace:
-        return Trace(
-            model, ids, lambda ids: outputs.append(main_output(run_on(model, ids, use_cache=use_cache))), split
-        )
+    def run(use_cache: bool, ids: Tensor) -> None:
+        outputs.append(main_output(run_on(model, ids, use_cache=use_cache)))
 
-    try:
+    for use_cache in (True, False):  # the cache only serves to find where keys and values enter it
         try:
-            trace = watch(use_cache=True)
-        except Exception:  # the cache only serves to find where keys and values enter it
-            trace = watch(use_cache=False)
-    except Exception as error:
-        if "out of memory" in str(error):  # says nothing about the model, so it must not be remembered
-            raise
-        return Anatomy(reasons={Point(v): f"a forward pass on {length} token ids raised {error!r}" for v in V})
+            trace = Trace(model, ids, partial(run, use_cache), split)
+            break
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            reason = f"a forward pass on {length} token ids raised {error!r}"
+    else:
+        return Anatomy(reasons={Point(v): reason for v in V})
     anatomy = discover(model, trace)
     Check(model, anatomy, ids, outputs[0]).run()
     return anatomy

@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, Cache, EncoderDecoderCache
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .internals import ATTENTION_SETTING
 from .variables import V
@@ -32,15 +33,14 @@ class Attention:
     key: Tensor  # b kv_heads keys c
     value: Tensor  # b kv_heads keys c
     mask: Tensor | None = None  # b 1 n keys: true or 0 where a query may look
-    causal: bool = False  # the last query sees all keys, and each earlier one a key fewer
+    causal: bool = False  # as torch's kernel has it: the n-th query sees the first n keys
     scale: float | None = None
     dropout: float = 0.0
     soft_cap: float | None = None
     sinks: Tensor | None = None  # h
     bias: Tensor | None = None  # b h n keys
-    scores_in_float32: bool = (
-        True  # as fused kernels have them; in 16 bits, Pythia's large scores lose their differences
-    )
+    # As fused kernels have them. In 16 bits, Pythia's large scores lose their differences.
+    scores_in_float32: bool = True
 
     def fused(self) -> Tensor:
         """The weighted values (b h n c), by the fastest kernel that can compute them."""
@@ -108,7 +108,9 @@ class InterfaceCall:
 
     def run(self) -> tuple[Tensor, Tensor | None]:
         """Call the function that the model was loaded with: (weighted values as b n h c, pattern or None)."""
-        function: Any = _FUNCTIONS.get(self.implementation) or _eager_function(self.module)
+        # What was assigned to one table, rather than registered for all, is in that table alone.
+        tables = (value for value in _read_by_forward(self.module).values() if isinstance(value, AttentionInterface))
+        function: Any = next(tables, ALL_ATTENTION_FUNCTIONS).get(self.implementation) or _eager_function(self.module)
         return function(self.module, self.query, self.key, self.value, self.mask, **self.options)
 
     def unmasked(self) -> Attention:
@@ -148,7 +150,6 @@ class InterfaceCall:
 
 Handler = Callable[[InterfaceCall], tuple[Tensor, Tensor | None]]
 
-_FUNCTIONS = AttentionInterface()
 _handler: ContextVar[tuple[nn.Module, Handler] | None] = ContextVar("attention_handler", default=None)
 _lock = threading.Lock()
 
@@ -202,11 +203,16 @@ def uses_interface(module: nn.Module) -> bool:
 
 def _eager_function(module: nn.Module) -> Callable[..., Any] | None:
     """The model's own attention function: the fallback that its `forward` offers to the interface."""
+    return next((value for name, value in _read_by_forward(module).items() if "eager" in name), None)
+
+
+def _read_by_forward(module: nn.Module) -> dict[str, Any]:
+    """The globals that the module's `forward` names, if it picks an attention function at all."""
     forward = inspect.unwrap(type(module).forward)
     names = getattr(getattr(forward, "__code__", None), "co_names", ())
     if ATTENTION_SETTING not in names:
-        return None
-    return next((forward.__globals__[name] for name in names if "eager" in name and name in forward.__globals__), None)
+        return {}
+    return {name: forward.__globals__[name] for name in names if name in forward.__globals__}
 
 
 def cache_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cache | None:

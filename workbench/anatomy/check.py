@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from .probing import agree, run_tapped, tolerance
+from .probing import agree, is_out_of_memory, run_tapped, tolerance
 from .sites import Anatomy, AttentionFunction, Loss
 from .variables import PER_HEAD, SCORES, Point, V
 
@@ -51,6 +51,8 @@ class Check:
         try:
             output = run_tapped(self.model, self.ids, {point: self.anatomy.sites[point] for point in points}, keep)
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             return f"reading it raised {error!r}"
         return None if agree(output, self.output, self.tolerance) else "reading it changed the output"
 

@@ -99,7 +99,7 @@ def _between(stream: Stream, mixer: Branch, block_output: Finder) -> Found:
     return where_made(stream.trace, read)
 
 
-def _routing(stream: Stream, mlp: Branch) -> Value | None:
+def _routing(mlp: Branch) -> Value | None:
     """The first choice among experts."""
     choices = [value for value in mlp.values if value.op in _CHOOSING and not value.floating]
     return min(choices, key=lambda value: value.time, default=None)
@@ -107,7 +107,7 @@ def _routing(stream: Stream, mlp: Branch) -> Value | None:
 
 def _neurons(stream: Stream, mlp: Branch) -> Value:
     """The input of the output projection: the last value that everything passes through before the last product."""
-    if _routing(stream, mlp) is not None:
+    if _routing(mlp) is not None:
         raise NotFoundError("a mixture of experts has no one layer of neurons")
     last_product = max(value.time for value in mlp.values if value.op in ops.PRODUCTS)
     earlier = {value for value in mlp.values - stream.unmixed if value.time < last_product and stream.trace.fits(value)}
@@ -137,7 +137,7 @@ def _activation_input(stream: Stream, mlp: Branch) -> Found:
 
 
 def _router_logits(stream: Stream, mlp: Branch) -> Found:
-    choice = _routing(stream, mlp)
+    choice = _routing(mlp)
     if choice is None:
         raise NotFoundError("the MLP is not a mixture of experts")
     steps = choice.ancestors(stop=lambda value: value not in mlp.values or value.op in ops.PRODUCTS)

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from .overrides import own_method
+
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 REPLICATE = "_replicate_for_data_parallel"
 ATTENTION_SETTING = "_attn_implementation"
+GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default  # behind F.grouped_mm
 
 # Hooks from these packages are part of how the model runs (weight norm, tensor parallelism, hidden-state recording).
 _LIBRARIES = {"torch", "transformers", "accelerate", "peft", "workbench"}
-GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default  # behind F.grouped_mm
 
 
 def _package(hook: Any) -> str:
@@ -57,7 +59,7 @@ def run_recorders_last(module: nn.Module) -> None:
 def is_compiled(model: nn.Module) -> bool:
     """Whether `torch.compile` was applied to the model, a part of it, or its forward method."""
     return any(
-        module._compiled_call_impl is not None or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+        module._compiled_call_impl is not None or hasattr(own_method(module, "forward"), "_torchdynamo_orig_callable")
         for module in model.modules()
     ) or isinstance(model, torch._dynamo.OptimizedModule)
 

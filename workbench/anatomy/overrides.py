@@ -36,6 +36,12 @@ class Override:
         return call(*args, **kwargs)
 
 
+def own_method(owner: Any, name: str) -> Any:
+    """What others have set on this object in place of its class's method, if anything."""
+    found = vars(owner).get(name)
+    return found.shadowed if isinstance(found, Override) else found
+
+
 def _wrap(owner: Any, name: str, wrapper: Wrapper, *, outermost: bool = False) -> Override:
     with _lock:
         override = vars(owner).get(name)

@@ -16,7 +16,10 @@ T = TypeVar("T")
 
 
 def is_split(model: nn.Module) -> bool:
-    """Whether all ranks compute each pass together. Those that run batches of their own (DDP, FSDP) do not."""
+    """Whether all ranks compute each pass together. Those that run batches of their own (DDP, FSDP) do not.
+
+    From the first yes on, the process leaves its files to rank 0: see `ranks`.
+    """
     if not dist.is_initialized():
         return False
     configs = (getattr(getattr(module, "config", None), "distributed_config", None) for module in model.modules())
@@ -59,22 +62,11 @@ def failing_together() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        _share(error)
+        from_all(ranks.for_others(error, dist.get_rank()))
         raise
-    if (elsewhere := _share(None)) is not None:
-        raise elsewhere
-
-
-def _share(error: Exception | None) -> Exception | None:
-    failures = torch.tensor(int(error is not None), device=_device())
-    dist.all_reduce(failures)
-    if not failures:
-        return None
-    return next(each for each in from_all(error and ranks.for_others(error, dist.get_rank())) if each is not None)
-
-
-def _device() -> torch.device:
-    return torch.device("cpu") if "gloo" in dist.get_backend() else torch.accelerator.current_accelerator()  # type: ignore[return-value]
+    for elsewhere in from_all(None):
+        if elsewhere is not None:
+            raise elsewhere
 
 
 def require_same(x: Tensor, complaint: str) -> None:
@@ -92,8 +84,7 @@ def require_same(x: Tensor, complaint: str) -> None:
 
 def keep_in_step(**what: Any) -> None:
     """Refuse unless all ranks were given the same. Then give them rank 0's random state, so that they draw the same."""
-    device = _device()
-    generators = [torch, *([] if device.type == "cpu" else [torch.get_device_module(device)])]
+    generators = [torch, torch.get_device_module()] if torch.accelerator.is_available() else [torch]
     given, states = zip(*from_all((what, [generator.get_rng_state() for generator in generators])), strict=True)
     for name in what:
         if any(other.get(name) != given[0].get(name) for other in given):

@@ -4,15 +4,16 @@ import contextvars
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from .internals import torch_hooks_muted
-from .operations import items_of
+from .operations import draws_random_numbers, items_of
 from .sites import Site
 from .taps import Taps
 from .variables import Point
@@ -98,6 +99,21 @@ def forked_random_state(model: nn.Module) -> Any:
     return torch.random.fork_rng({weight.device for weight in model.parameters() if weight.is_cuda}, device_type="cuda")
 
 
+class _ForkedIfDrawing(TorchFunctionMode):
+    """All threads share the random state, and to put it back undoes their draws too. Few models need that."""
+
+    def __init__(self, model: nn.Module, until: ExitStack) -> None:
+        super().__init__()
+        self._model, self._until, self._is_forked = model, until, False
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self._is_forked and draws_random_numbers(func, kwargs):
+            self._is_forked = True
+            self._until.enter_context(forked_random_state(self._model))
+        return func(*args, **kwargs)
+
+
 def undisturbed(model: nn.Module, probe: Callable[[], T]) -> T:
     """Run `probe` where no hook sees it, and put the model's mode and the random state back."""
 
@@ -108,13 +124,20 @@ def undisturbed(model: nn.Module, probe: Callable[[], T]) -> T:
             torch.no_grad(),
             torch.autocast(input_device(model).type, enabled=False),
             evaluating(model),
-            forked_random_state(model),
+            ExitStack() as stack,
+            _ForkedIfDrawing(model, stack),
             torch_hooks_muted(model),
             Taps(model, {}, (0, 0), lambda _, x: x).installed(),  # inside a pass, attached hooks start none
         ):
             return probe()
 
     return contextvars.Context().run(run)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Such an error says nothing about the model, so a probe must not remember it."""
+    is_told = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    return is_told or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def run_tapped(

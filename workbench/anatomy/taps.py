@@ -4,9 +4,9 @@ Taps go on before a pass and come off after it, and they answer only to the thre
 can be left behind, and two threads can run one model with different hooks.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -14,13 +14,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache
 
 from . import operations as ops
 from .attention import Attention, InterfaceCall, cache_among, intercepted, uses_interface
+from .frames import Frame
 from .internals import run_recorders_last
 from .overrides import Wrapper, wrapped
+from .parallel import failing_together
 from .sites import AttentionFunction, CacheEntry, ModuleInput, ModuleOutput, Operation, Site, hook_shape
 from .variables import DIMS, KEYS_AND_VALUES, SCORES, Point, V
 
@@ -48,7 +49,12 @@ class Taps:
         self.kernels: dict[str, Callable[[InterfaceCall], Tensor]] = {}
         # Modules, by path, whose forward method the caller wraps.
         self.wrappers: dict[str, Wrapper] = {}
-        self._frames: dict[str, _Frame] = {}
+        self._frames: dict[str, Frame] = {}
+
+    @property
+    def is_running(self) -> bool:
+        """Whether it is this pass that the calling thread is in."""
+        return current.get() is self
 
     @contextmanager
     def installed(self, under: str = "") -> Iterator[None]:
@@ -69,7 +75,7 @@ class Taps:
                     stack.enter_context(module.register_forward_hook(partial(self._output, point, site)))
                     run_recorders_last(module)
                 elif isinstance(site, Operation):
-                    self._frames.setdefault(site.path, _Frame(self)).add(point, site)
+                    self._frames.setdefault(site.path, Frame(self)).add(point, site)
                 elif isinstance(site, AttentionFunction | CacheEntry):
                     attention[site.path][point.variable] = point
             for path, frame in self._frames.items():
@@ -87,7 +93,7 @@ class Taps:
         """A context in which a module's method is wrapped, for this pass alone."""
 
         def ours_only(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            return wrapper(call, *args, **kwargs) if current.get() is self else call(*args, **kwargs)
+            return wrapper(call, *args, **kwargs) if self.is_running else call(*args, **kwargs)
 
         return wrapped(self.model.get_submodule(path), method, ours_only)
 
@@ -105,7 +111,7 @@ class Taps:
         return output
 
     def visit(self, point: Point, x: Tensor) -> Tensor:
-        shape = hook_shape(point.variable, x.shape, *self.shape) if _has_fixed_axes(point) else x.shape
+        shape = hook_shape(point.variable, x.shape, *self.shape) if DIMS.get(point.variable) else x.shape
         if shape is None:
             raise RuntimeError(
                 f"{point} has shape {tuple(x.shape)} in a call on {self.shape[0]} rows of {self.shape[1]} tokens. "
@@ -126,12 +132,12 @@ class Taps:
         return result.contiguous() if x.is_contiguous() else result  # the model may go on to take a view
 
     def _input(self, point: Point, site: ModuleInput, _: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> Any:
-        if current.get() is not self:
+        if not self.is_running:
             return None
         return _with_argument(site, self.visit(point, site.given(args, kwargs)), args, kwargs)
 
     def _output(self, point: Point, site: ModuleOutput, _: nn.Module, args: Any, output: Any) -> Any:
-        if current.get() is not self:
+        if not self.is_running:
             return None
         tensors = {key: item for key, item in ops.items_of(output) if isinstance(item, Tensor)}
         if not tensors:
@@ -201,105 +207,15 @@ class Taps:
         if states.shape[2] == self.shape[1]:
             return self.visit(points[variable], states)
         newest = states[:, :, -self.shape[1] :]
-        if not torch.equal(self.visit(points[variable], newest), newest):
-            raise ValueError(
-                f"An edit of {variable} would not last: this model rebuilds them from its KV cache at each step. "
-                "Generate with use_cache=False."
-            )
+        edited = self.visit(points[variable], newest)
+        # The edit may lie in the heads of one rank alone.
+        with nullcontext() if self.sites[points[variable]].slices is None else failing_together():
+            if not torch.equal(edited, newest):
+                raise ValueError(
+                    f"An edit of {variable} would not last: this model rebuilds them from its KV cache at each step. "
+                    "Generate with use_cache=False."
+                )
         return states
-
-
-class _Frame(TorchFunctionMode):
-    """Sees the operations in one module's own code. It steps out while the module calls others."""
-
-    def __init__(self, taps: Taps) -> None:
-        super().__init__()
-        self.taps = taps
-        self.targets: dict[tuple[str, int], list[tuple[Point, Operation]]] = defaultdict(list)
-        self.callees: frozenset[str] = frozenset()
-        self.tally: Counter[str] = Counter()
-        self.depth: int | None = None  # of calls below the module; None when it is not running
-
-    def add(self, point: Point, site: Operation) -> None:
-        self.targets[site.name, site.ordinal].append((point, site))
-        self.callees = site.callees
-
-    def run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.depth is not None:
-            return forward(*args, **kwargs)
-        self.tally, self.depth = Counter(), 0
-        self.__enter__()
-        try:
-            return forward(*args, **kwargs)
-        finally:
-            if self.depth == 0:
-                self.__exit__(None, None, None)
-            self.depth = None
-
-    def step_out(self, *_: Any) -> None:
-        if current.get() is self.taps and self.depth is not None:
-            self.depth += 1
-            if self.depth == 1:
-                self.__exit__(None, None, None)
-
-    def step_in(self, *_: Any) -> None:
-        if current.get() is self.taps and self.depth is not None:
-            self.depth -= 1
-            if self.depth == 0:
-                self.__enter__()
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        name, kwargs = ops.name_of(func), kwargs or {}
-        if current.get() is not self.taps or not ops.counts(name, args):
-            return func(*args, **kwargs)
-        targets = self.targets.get((name, self.tally[name]), ())
-        self.tally[name] += 1
-        if not targets:
-            return func(*args, **kwargs)
-        if name == ops.SDPA:
-            return self._fused_attention({point.variable: point for point, _ in targets}, func, *args, **kwargs)
-        arguments: dict[Any, Any] = dict(enumerate(args)) | kwargs
-        for point, site in targets:
-            if site.operand is not None:
-                arguments[site.operand] = self.taps.visit(point, arguments[site.operand])
-        if ops.is_in_place(func):
-            arguments[0] = arguments[0].clone()  # what was visited stays as it was
-        result = func(*(arguments[index] for index in range(len(args))), **{key: arguments[key] for key in kwargs})
-        for point, site in targets:
-            if site.operand is None:
-                result = self.taps.visit(point, result)
-        return args[0].copy_(result) if ops.is_in_place(func) else result
-
-    def _fused_attention(
-        self, points: Points, kernel: Callable[..., Tensor], query: Tensor, *args: Any, **kwargs: Any
-    ) -> Tensor:
-        query, weighted = self.taps.visit_among(points, V.QUERY_STATES, query), None
-        args = (
-            *(self.taps.visit_among(points, name, x) for name, x in zip(KEYS_AND_VALUES, args, strict=False)),
-            *args[2:],
-        )
-        if not points.keys().isdisjoint(SCORES):
-            weighted, _ = self.taps.by_steps(points, _sdpa_arguments(query, *args, **kwargs))
-        if weighted is None:
-            weighted = kernel(query, *args, **kwargs)
-        return self.taps.visit_among(points, V.ATTN_WEIGHTED_VALUES, weighted)
-
-
-def _sdpa_arguments(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Attention:
-    return Attention(query, key, value, attn_mask, is_causal, scale, dropout_p)
-
-
-def _has_fixed_axes(point: Point) -> bool:
-    return bool(DIMS.get(point.variable))
 
 
 def _with_argument(site: ModuleInput, value: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..anatomy import anatomy_of
 from ..anatomy.internals import has_torch_hooks
 from ..anatomy.parallel import is_split
-from ..anatomy.probing import input_device
+from ..anatomy.probing import input_device, is_out_of_memory
 from ..anatomy.variables import SCORES, Point, V
 from ..hooks.hook import Edit
 from ..hooks.passes import Wiring
@@ -19,7 +19,7 @@ from ..hooks.scope import active_wiring, note_pass
 from ..weights.lockstep import in_lockstep
 from ..weights.offload import streamer_of
 from .batches import Bank, Batch, Row, packed_batch, plain_batch
-from .forward import Logits, forward, is_out_of_memory
+from .forward import Logits, forward
 from .shortcuts import Shortcuts
 
 T = TypeVar("T")

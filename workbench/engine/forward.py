@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..anatomy.attention import InterfaceCall
@@ -155,7 +154,3 @@ def _on_few_tokens(tokens: Tensor, count: int, run: Callable[[Tensor], Tensor], 
     few = x.reshape(count, x.shape[-1])[tokens]
     result = run(few.view(*[1] * (x.ndim - 2), *few.shape)).reshape(len(tokens), -1)
     return result.new_zeros(count, result.shape[1]).index_copy(0, tokens, result).view(*x.shape[:-1], -1)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

@@ -2,7 +2,7 @@
 
 import math
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -30,15 +30,14 @@ class _FasterProducts(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if func is F.linear and not kwargs:
             return linear(*args)
-        if func is torch.addmm and not kwargs and args[0].shape == args[2].shape[1:]:  # GPT-2's Conv1D
-            if isinstance(args[2], Streamed) and args[2].is_drafted:
-                return args[2].drafted(args[1], is_transposed=True) + args[0]
+        is_conv1d = func is torch.addmm and not kwargs and args[0].shape == args[2].shape[1:]  # GPT-2's linear layer
+        if is_conv1d and not _is_drafted(args[2]):
             return linear(args[1], args[2].T, args[0])
         return func(*args, **(kwargs or {}))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if isinstance(weight, Streamed) and weight.is_drafted:
+    if _is_drafted(weight):  # `Streamed` would do the same, but only after torch has made a transposed view of it
         return weight.drafted(x) if bias is None else weight.drafted(x) + bias
     if isinstance(weight, Streamed) and not torch.is_grad_enabled():
         with weight.values_held() as values:
@@ -57,6 +56,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     ):
         return onednn_linear(x, weight, bias)
     return F.linear(x, weight, bias)
+
+
+def _is_drafted(weight: Tensor) -> TypeGuard[Streamed]:
+    return isinstance(weight, Streamed) and weight.is_drafted
 
 
 def fused_activations(model: nn.Module) -> dict[str, Wrapper]:

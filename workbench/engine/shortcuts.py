@@ -1,6 +1,7 @@
 """Each shortcut of the engine, tried against the plain forward pass on the user's model before it is first taken."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,13 +14,24 @@ from torch import Tensor, nn
 from ..anatomy.caches import PlainCache
 from ..anatomy.operations import items_of
 from ..anatomy.parallel import from_all, is_split, split_matrix
-from ..anatomy.probing import agree, made_up_tokens, main_output, run_on, takes, text_config, tolerance, undisturbed
+from ..anatomy.probing import (
+    agree,
+    input_device,
+    is_out_of_memory,
+    made_up_tokens,
+    main_output,
+    run_on,
+    takes,
+    text_config,
+    tolerance,
+    undisturbed,
+)
 from ..anatomy.sites import Anatomy, AttentionFunction, NotFoundError
 from ..anatomy.taps import Taps
 from ..anatomy.variables import Point, V
 from ..hooks.passes import Wiring
 from .batches import Bank, Row, packed_batch, plain_batch
-from .forward import Logits, forward, is_out_of_memory, own_wiring, skip_block, unembed
+from .forward import Logits, forward, own_wiring, skip_block, unembed
 
 # Longer rows fill a batch by themselves.
 MOST_PACKED = 4096
@@ -36,6 +48,8 @@ _findings: WeakKeyDictionary[Anatomy, Findings] = WeakKeyDictionary()
 
 
 class Shortcuts:
+    """The method `_try_<name>` tries a shortcut out. `NAMES` are those that `describe` lists."""
+
     NAMES = ("packing", "late_start", "few_positions", "few_logits", "last_mlp", "faster_kernels", "left_padding")
 
     def __init__(self, model: nn.Module, anatomy: Anatomy) -> None:
@@ -89,8 +103,14 @@ class Shortcuts:
 
     def _run_plain(self, wiring: Wiring | None = None, **options: Any) -> Any:
         rows = [Row(sample, ids) for sample, ids in enumerate(self._probe()[0])]
-        batch = plain_batch(rows, made_up_tokens(self.model, 1, 1).device)
+        batch = plain_batch(rows, input_device(self.model))
         return forward(self.model, self.anatomy, batch, wiring or Wiring(), **options)[0]
+
+    def _read(self, point: Point) -> Tensor:
+        seen: list[Tensor] = []
+        keep = own_wiring({point: self.anatomy.sites[point]}, lambda x, _: seen.append(x.clone()))
+        self._run_plain(keep, until=[point])
+        return seen[0]
 
     def _matches(self, output: Tensor, select: Callable[[Tensor], Tensor] = lambda x: x) -> bool:
         return agree(output, select(self._probe()[1]), tolerance(self.model))
@@ -111,7 +131,7 @@ class Shortcuts:
                 isinstance(site, AttentionFunction) or is_mlp, "a block mixes tokens outside the attention interface"
             )
         self._found.earliest = self._windows()
-        ids, device = self._probe()[0], made_up_tokens(self.model, 1, 1).device
+        ids, device = self._probe()[0], input_device(self.model)
         first = packed_batch([Row(0, ids[0, :3])], device, Bank(), self.earliest)
         assert first.packing is not None
         first.packing.keep = np.arange(2)
@@ -137,11 +157,8 @@ class Shortcuts:
 
         taps = Taps(self.model, {}, (1, length), lambda _, x: x)
         taps.wrappers = {path: partial(watch, layer) for layer, path in enumerate(self.anatomy.blocks)}
-        try:
-            with taps.installed():
-                run_on(self.model, made_up_tokens(self.model, 1, length))
-        except _AllSeenError:
-            pass
+        with suppress(_AllSeenError), taps.installed():
+            run_on(self.model, made_up_tokens(self.model, 1, length))
         distinct = {id(mask): mask for mask in masks.values()}
         earliest = {key: _earliest_visible(mask[0, 0]) for key, mask in distinct.items()}
         return {layer: earliest[id(mask)] for layer, mask in masks.items() if earliest[id(mask)].any()}
@@ -150,9 +167,8 @@ class Shortcuts:
         _require(self.anatomy.has(V.PRE_BLOCK), "the model has no residual stream")
         _require(not self.anatomy.shares_state, "its blocks hand on more than the stream")
         point = Point(V.PRE_BLOCK, self.anatomy.layers(V.PRE_BLOCK)[-1])
-        sites, streams = {point: self.anatomy.sites[point]}, []
-        self._run_plain(own_wiring(sites, lambda x, _: streams.append(x.clone())), until=[point])
-        resumed = self._run_plain(own_wiring(sites, lambda *_: streams[0]), start=point.layer)
+        stream = self._read(point)
+        resumed = self._run_plain(own_wiring({point: self.anatomy.sites[point]}, lambda *_: stream), start=point.layer)
         return self._matches(resumed) and self._unembeds(skip_blocks=True)
 
     def _try_lens(self) -> bool:
@@ -160,23 +176,23 @@ class Shortcuts:
         return self._unembeds(skip_blocks=False)
 
     def _unembeds(self, skip_blocks: bool) -> bool:
-        point, streams = Point(V.POST_MLP, self.anatomy.layers(V.POST_MLP)[-1]), []
-        self._run_plain(
-            own_wiring({point: self.anatomy.sites[point]}, lambda x, _: streams.append(x.clone())), until=[point]
-        )
-        return self._matches(unembed(self.model, self.anatomy, streams[0][0], skip_blocks), lambda x: x[0])
+        stream = self._read(Point(V.POST_MLP, self.anatomy.layers(V.POST_MLP)[-1]))
+        return self._matches(unembed(self.model, self.anatomy, stream[0], skip_blocks), lambda x: x[0])
+
+    def _gives_few(self, vocabulary: Tensor | None = None, last_mlp: tuple[str, ...] = ()) -> bool:
+        tokens, ids = torch.tensor([8, 17, 3]), slice(None) if vocabulary is None else vocabulary
+        output = self._run_plain(logits=Logits(tokens, vocabulary, last_mlp))
+        return self._matches(output, lambda x: x.flatten(0, 1)[tokens][:, ids])
 
     def _try_few_positions(self) -> bool:
         _require(self.anatomy.head is not None, "the unembedding is not a module of its own")
-        tokens = torch.tensor([8, 17, 3])
-        return self._matches(self._run_plain(logits=Logits(tokens)), lambda x: x.flatten(0, 1)[tokens])
+        return self._gives_few()
 
     def _try_few_logits(self) -> bool:
         head: Any = self.model.get_submodule(self.anatomy.head or "")
         _require(type(head) is nn.Linear and not head.weight.is_meta, "the unembedding is not a plain linear layer")
         _require(split_matrix(head) is None, "the unembedding is split over ranks")
-        tokens, ids = torch.tensor([8, 17, 3]), torch.arange(min(head.out_features, 64)).flip(0)[::2]
-        return self._matches(self._run_plain(logits=Logits(tokens, ids)), lambda x: x.flatten(0, 1)[tokens][:, ids])
+        return self._gives_few(vocabulary=torch.arange(min(head.out_features, 64)).flip(0)[::2])
 
     @property
     def last_mlp(self) -> tuple[str, ...]:
@@ -191,14 +207,12 @@ class Shortcuts:
 
     def _try_last_mlp(self) -> bool:
         _require(self.allows("few_positions"), "the logits cannot be had for a few positions")
-        tokens = torch.tensor([8, 17, 3])
-        logits = Logits(tokens, last_mlp=self.last_mlp)
-        return self._matches(self._run_plain(logits=logits), lambda x: x.flatten(0, 1)[tokens])
+        return self._gives_few(last_mlp=self.last_mlp)
 
     def _try_speculation(self) -> bool:
         """Several tokens in one step, on a cache that was taken back from others."""
         _require(not is_split(self.model), "the ranks of a split model would each guess for themselves")
-        ids = torch.from_numpy(self._probe()[0]).to(made_up_tokens(self.model, 1, 1).device)
+        ids = torch.from_numpy(self._probe()[0]).to(input_device(self.model))
         output = run_on(self.model, ids[:1], use_cache=True)
         name, cache = next(((k, c) for k, item in items_of(output) if (c := PlainCache.of(item))), ("", None))
         _require(cache is not None, "the KV cache does not keep every position, so it cannot be taken back")
@@ -208,7 +222,7 @@ class Shortcuts:
         return self._matches(main_output(run_on(self.model, ids[1:, 4:], **options)), lambda x: x[1:, 4:])
 
     def _try_left_padding(self) -> bool:
-        ids = torch.from_numpy(self._probe()[0]).to(made_up_tokens(self.model, 1, 1).device)
+        ids = torch.from_numpy(self._probe()[0]).to(input_device(self.model))
         ids[1], mask = ids[1].roll(3), torch.ones_like(ids)
         mask[1, :3] = 0
         positions: dict[str, Any] = (

@@ -30,9 +30,8 @@ def _position_axis(anatomy: Anatomy, variable: str, x: Tensor, shape: tuple[int,
     axis = anatomy.token_axes.get(variable, x.shape.index(length, 1) if length in x.shape[1:] else 1)
     if x.ndim < 3 and variable not in anatomy.token_axes and x.shape[:1] == (batch * length,):
         return None
-    if (
-        x.ndim > axis and x.shape[0] in (1, batch) and x.shape[axis] == length
-    ):  # position embeddings have one row for all
+    # Position embeddings have one row for all.
+    if x.ndim > axis and x.shape[0] in (1, batch) and x.shape[axis] == length:
         return axis
     if x.shape[:1] == (batch * length,):
         return None

@@ -1,0 +1,88 @@
+"""Each private part of torch and transformers that we use still does what we take it to do."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import workbench as wb
+from tests.by_hand import close
+from tests.tiny import random_ids, tiny_model
+from workbench.anatomy import internals
+
+aten = torch.ops.aten
+
+
+def test_the_names_are_there(llama):
+    llama.gradient_checkpointing_enable()
+    assert internals.CHECKPOINT_FUNCTION in vars(llama.model.layers[0])
+    assert hasattr(llama, internals.REPLICATE)
+    assert getattr(llama.config, internals.ATTENTION_SETTING) == "sdpa"
+
+
+def test_views_and_writes_are_told():
+    x = torch.randn(8, 16)
+    assert internals.view_base(x[1:]) is x
+    assert internals.write_count(x.clone().add_(1)) == 1
+    assert internals.writes_to(aten.add_.Tensor, ("first", "second"), {}) == ["first"]
+    assert internals.writes_to(aten.add.out, ("first", "second"), {"out": "third"}) == ["third"]
+    assert internals.writes_to(aten.add.Tensor, ("first", "second"), {}) == []
+
+
+def test_a_wrapper_has_the_layout_of_its_model():
+    class Empty(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *_):
+            raise NotImplementedError
+
+    wrapper = internals.wrapper_tensor(Empty, torch.zeros(4, 6).T[1:], torch.device("cpu"))
+    assert (type(wrapper), wrapper.shape, wrapper.stride(), wrapper.storage_offset()) == (Empty, (5, 4), (1, 6), 1)
+
+
+def test_the_kernels_multiply():
+    x, codes = torch.randint(-1, 2, (3, 64)).bfloat16(), torch.randint(6, 11, (64, 64), dtype=torch.int32)
+    weight, ones = (codes - 8).float(), torch.ones(64, dtype=torch.bfloat16)
+    expected, scales_and_zeros = x.float() @ weight.T, torch.stack([ones, 0 * ones], 1)[None]
+    close(internals.int8_product(x, weight.to(torch.int8), ones).float(), expected)
+    close(internals.int4_product(x, internals.int4_packed(codes), 64, scales_and_zeros).float(), expected)
+    if torch.backends.mkldnn.is_available():
+        close(internals.onednn_linear(x.float(), weight, None), expected)
+
+
+def test_the_grouped_product_is_the_one_that_torch_calls():
+    seen = []
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **kwargs or {})
+
+    with Noting():
+        F.grouped_mm(torch.ones(4, 8), torch.ones(2, 8, 8), offs=torch.tensor([1, 4], dtype=torch.int32))
+    assert internals.GROUPED_PRODUCT in seen
+
+
+def test_the_users_torch_hooks_are_told_from_those_of_transformers(llama):
+    ids, calls = random_ids(1, 4), []
+    llama(ids, output_hidden_states=True)
+    assert not internals.has_torch_hooks(llama)
+    llama.lm_head.register_forward_pre_hook(lambda *_: calls.append(1))
+    assert internals.has_torch_hooks(llama)
+    with internals.torch_hooks_muted(llama):
+        llama(ids)
+    llama(ids)
+    assert calls == [1]
+
+
+def test_hidden_states_are_recorded_after_an_edit(llama):
+    ids, pctx = random_ids(1, 4), wb.PrecomputeContext(hooks=wb.ablate("post_mlp", layers=1))
+    assert llama(ids, output_hidden_states=True).hidden_states[2].any()
+    assert not llama(ids, output_hidden_states=True, pctx=pctx).hidden_states[2].any()
+
+
+@pytest.mark.parametrize("afterwards", [lambda model: model, wb.load])
+def test_a_compiled_forward_method_is_found(afterwards):
+    model = tiny_model("llama")
+    assert not internals.is_compiled(model)
+    model.forward = torch.compile(model.forward)
+    assert internals.is_compiled(afterwards(model))
