@@ -97,6 +97,28 @@ def test_a_calls_hooks_never_reach_another_thread(llama, variable):
     )
 
 
+def test_threads_that_share_a_context_each_see_their_own_layer(llama):
+    inside, go_on, main = threading.Event(), threading.Event(), threading.get_ident()
+
+    def note(x, ctx):
+        if threading.get_ident() != main and ctx.layer == 1:
+            inside.set()
+            assert go_on.wait(30)
+        ctx.context.setdefault("seen", []).append((ctx.context["layer"], ctx.context.get("layer")))
+        ctx.context[threading.get_ident() == main, ctx.layer] = ctx.context is pctx.context
+
+    pctx = wb.PrecomputeContext(hooks=wb.Hook("post_mlp", note))
+    with pctx.attach(llama), ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(llama, IDS)
+        assert inside.wait(30)
+        llama(IDS)
+        go_on.set()
+        waiting.result()
+    assert pctx.context["seen"] == [(layer, layer) for layer in (0, 0, 1, 2, 3, 1, 2, 3)]
+    assert (True, 3) in pctx.context
+    assert pctx.context[False, 3]
+
+
 def test_attach_reaches_the_base_model_when_that_is_called(llama):
     with steering().attach(llama):
         close(llama.lm_head(llama.model(IDS).last_hidden_state), llama(IDS).logits)

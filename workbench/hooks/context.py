@@ -1,9 +1,10 @@
 """A set of hooks with the state that they share, and what each call of a hook is told."""
 
 import copy
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections import UserDict
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch.nn.functional as F
@@ -56,7 +57,7 @@ class HookContext:
     """The `ctx` of a hook function. `mask`, `token_ids` and `positions` are (batch, position), like `x`."""
 
     pctx: PrecomputeContext
-    context: dict[str, Any]
+    context: MutableMapping[str, Any]
     variable: str
     layer: int | None
     tokens: Tokens
@@ -120,3 +121,35 @@ class HookContext:
 
     def _fitted(self, values: Tensor) -> Tensor:
         return (values[:, :-1] if self._is_loss else values).to(self.like.device, copy=True)
+
+
+# By the id of a user's dict: the call of a hook whose layer is in it just now.
+_holders: dict[int, HookContext] = {}
+
+
+@contextmanager
+def with_layer_entry(ctx: HookContext) -> Iterator[HookContext]:
+    """`ctx.context["layer"]` is this call's layer inside, also while another thread's hook has the same dict."""
+    if _holders.setdefault(id(ctx.context), ctx) is not ctx:
+        view = _WithOwnLayer()
+        view.data, view.layer = ctx.context, ctx.layer
+        yield replace(ctx, context=view)
+        return
+    try:
+        ctx.context["layer"] = ctx.layer
+        yield ctx
+    finally:
+        del _holders[id(ctx.context)]
+
+
+class _WithOwnLayer(UserDict[str, Any]):
+    """Reads and writes all other entries in the shared dict."""
+
+    data: Any
+    layer: int | None = None
+
+    def __getitem__(self, key: str) -> Any:
+        return self.layer if key == "layer" else self.data[key]
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        return self.layer if key == "layer" else self.data.setdefault(key, default)  # in one step, as a dict does it

@@ -33,7 +33,7 @@ def steer(
     list of strengths has one for each sample.
     """
     variable, where = variable_name(variable), _Where(positions)
-    by_layer: dict[int | None, Tensor] = {}
+    by_layer: dict[int | None, Tensor]
     if isinstance(vector, xr.DataArray):
         if layers is None and "layer" in vector.coords:
             layers = vector["layer"].values

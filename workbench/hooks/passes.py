@@ -17,7 +17,7 @@ from ..anatomy.probing import main_output
 from ..anatomy.sites import Site
 from ..anatomy.taps import Taps, current
 from ..anatomy.variables import Point, V
-from .context import HookContext, PrecomputeContext
+from .context import HookContext, PrecomputeContext, with_layer_entry
 from .hook import Edit, Hook
 from .state import isolated
 from .tokens import Tokens
@@ -215,9 +215,8 @@ def _call(hook: Hook, x: Tensor, ctx: HookContext, compare: bool = False) -> tup
         edited = hook.fn(x, ctx)
         return (x, False) if edited is None else (edited, True)
     given = x.clone()
-    ctx.context["layer"] = ctx.layer
-    with isolated():
-        result = hook.fn(given, ctx)
+    with isolated(), with_layer_entry(ctx) as told:
+        result = hook.fn(given, told)
     result = given if result is None else result
     where = Point(ctx.variable, ctx.layer)
     if not isinstance(result, Tensor):
