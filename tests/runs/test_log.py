@@ -89,6 +89,21 @@ def test_history_equals_a_dict(sessions):
                 assert (run.history()["x"].to_series().to_dict() if expected else {}) == expected
 
 
+def test_values_that_change_shape_or_labels_at_each_step_share_a_variable(run):
+    for step in range(40):
+        size = step * 7 % 20
+        top = xr.DataArray([step, -step], {"word": [f"w{step}", "the"]})
+        run.log(step, losses=np.arange(size) + 0.5, words=np.array(TEXTS[: step % 7], object), top=top)
+    history = live_and_sealed(run)
+    for step in range(40):
+        assert history["losses"][step].dropna("losses_dim0").values.tolist() == [n + 0.5 for n in range(step * 7 % 20)]
+        assert history["words"][step].dropna("words_dim0").values.tolist() == TEXTS[: step % 7]
+        assert history["top"][step].dropna("word").to_series().to_dict() == {f"w{step}": step, "the": -step}
+    assert run.records("losses")["step"].values.tolist() == list(range(40))
+    with xr.open_dataset(next((run.path / "log").iterdir()), engine="h5netcdf") as plain:
+        assert [array.attrs["series"] for array in plain.data_vars.values()] == ["losses", "words", "top"]
+
+
 def test_shards_open_in_plain_xarray(run):
     run.log(3, loss=0.5, text="hi", vector=[1, 2])
     run.close()

@@ -4,8 +4,10 @@ A segment is named `<session>-<number>`, where a session is the time from a star
 """
 
 import json
+import math
 import threading
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -28,11 +30,24 @@ class Chunk:
     name: str
     dims: tuple[str, ...]
     labels: dict[str, list[Any]]
-    values: np.ndarray | Placed
+    values: "np.ndarray | Placed | _Stretch"
     lines: np.ndarray
     steps: np.ndarray
     times: np.ndarray
     segment: tuple[int, int] = (0, 0)
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """One chunk's values, in a flat array that holds those of several."""
+
+    flat: Placed
+    start: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return self.flat[self.start : self.start + math.prod(self.shape)].reshape(self.shape)[index]
 
 
 def segment_file(folder: Path, segment: tuple[int, int], suffix: str) -> Path:
@@ -79,15 +94,24 @@ class _Columns:
 
 
 def seal(journal: Path) -> None:
-    """Turn a finished journal into a shard. Chunks that were logged together share their steps and times."""
+    """Turn a finished journal into a shard. Series that were logged together share their steps and times."""
+    series = defaultdict(list)
+    for chunk in _Columns(journal).chunks():
+        series[chunk.name, chunk.values.dtype].append(chunk)
     variables, coords, groups = {}, dict[str, Any](), dict[bytes, int]()
-    for number, chunk in enumerate(_Columns(journal).chunks()):
-        group = groups.setdefault(chunk.lines.tobytes(), len(groups))
-        line = f"line{group}"
-        coords |= {line: (line, chunk.lines), f"step{group}": (line, chunk.steps), f"time{group}": (line, chunk.times)}
-        dims = [line, *(f"value{number}_dim{axis}" for axis in range(len(chunk.dims)))]
-        attrs = {"series": chunk.name, "dims": chunk.dims, "labels": chunk.labels}
-        variables[f"value{number}"] = xr.Variable(dims, chunk.values, attrs, fastpath=True)
+    for number, chunks in enumerate(series.values()):
+        lines, steps, times = map(np.concatenate, zip(*((c.lines, c.steps, c.times) for c in chunks), strict=True))
+        group = groups.setdefault(lines.tobytes(), len(groups))
+        line, name = f"line{group}", f"value{number}"
+        coords |= {line: (line, lines), f"step{group}": (line, steps), f"time{group}": (line, times)}
+        attrs: dict[str, Any] = {"series": chunks[0].name, "dims": chunks[0].dims}
+        if len(chunks) == 1:
+            dims, values = [line, *(f"{name}_dim{axis}" for axis in range(len(chunks[0].dims)))], chunks[0].values
+            attrs["labels"] = chunks[0].labels
+        else:  # a variable for each shape and set of labels would take milliseconds, and they may change at each step
+            dims, values = [f"{name}_flat"], np.concatenate([chunk.values[...].ravel() for chunk in chunks])
+            attrs |= {"along": line, "forms": [{"shape": c.values.shape, "labels": c.labels} for c in chunks]}
+        variables[name] = xr.Variable(dims, values, attrs, fastpath=True)
     if variables:
         write_single(journal.with_suffix(SHARD), xr.Dataset(variables, coords))
     journal.unlink()
@@ -96,12 +120,24 @@ def seal(journal: Path) -> None:
 def _sealed_chunks(shard: Path) -> list[Chunk]:
     contents, chunks = Contents.read(shard), []
     along = {name: contents.arrays[name][...] for name in contents.coords}
-    for name, placed in contents.arrays.items():
-        if name not in along:
-            attrs, group = placed.attrs, placed.dims[0].removeprefix("line")
-            lines, steps, times = (along[coord + group] for coord in ("line", "step", "time"))
-            chunks.append(Chunk(attrs["series"], tuple(attrs["dims"]), attrs["labels"], placed, lines, steps, times))
+    for placed in (placed for name, placed in contents.arrays.items() if name not in along):
+        attrs, top = placed.attrs, 0
+        group = attrs.get("along", placed.dims[0]).removeprefix("line")
+        for labels, values in _forms(placed):
+            rows = slice(top, top := top + values.shape[0])
+            lines, steps, times = (along[coord + group][rows] for coord in ("line", "step", "time"))
+            chunks.append(Chunk(attrs["series"], tuple(attrs["dims"]), labels, values, lines, steps, times))
     return chunks
+
+
+def _forms(placed: Placed) -> Iterator[tuple[dict[str, list[Any]], Placed | _Stretch]]:
+    """The labels and values of each chunk in a shard's variable."""
+    if "forms" not in placed.attrs:
+        yield placed.attrs["labels"], placed
+    start = 0
+    for form in placed.attrs.get("forms", ()):
+        yield form["labels"], _Stretch(placed, start, tuple(form["shape"]), placed.dtype)
+        start += math.prod(form["shape"])
 
 
 class LogReader:
