@@ -14,12 +14,15 @@ T = TypeVar("T")
 _store: Any = None
 _rank = 0
 _posts: Counter[str] = Counter()
+on_joining: list[Callable[[], None]] = []
 
 
 def join(group: Any) -> None:
     """Note that this process shares a model with the other ranks of `group`."""
     global _store, _rank
-    _store, _rank = group.get_group_store(), group.rank()
+    is_new, _store, _rank = _store is None, group.get_group_store(), group.rank()
+    for notify in on_joining if is_new else ():
+        notify()
 
 
 def has_joined() -> bool:
@@ -33,8 +36,6 @@ def is_follower() -> bool:
 
 def on_first(topic: str, work: Callable[[], T]) -> T:
     """Rank 0 does the work. The n-th call on a topic has the same result, or error, on every rank."""
-    if _store is None:
-        return work()
     _posts[topic] += 1
     # The store may outlive the ranks that torchrun restarts.
     key = f"workbench/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{topic}/{_posts[topic]}"

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import traceback
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -19,11 +20,12 @@ import xarray as xr
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
-from transformers import DistributedConfig
+from transformers import AutoModelForCausalLM, DistributedConfig
 
 import workbench as wb
 from tests.tiny import random_ids, tiny_model
-from workbench.anatomy.parallel import from_all
+from workbench import ranks
+from workbench.anatomy.parallel import from_all, is_split
 from workbench.store import StoreWriter
 
 RANK = int(os.environ.get("RANK", 0))
@@ -126,6 +128,41 @@ def ranks_with_whole_models_stay_independent():
         fully_shard(part)
     pctx = wb.PrecomputeContext(hooks=wb.Hook("model.layers.0.mlp.act_fn", ramp))
     same(sharded(ids, pctx=pctx).logits, model(ids, pctx=pctx).logits)
+
+    def watched(model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with wb.Run({}, "own") as run, run.watch(model, optimizer, stats=True):
+            model(IDS, labels=IDS).loss.backward()
+            optimizer.step()
+        return run.history().drop_vars("time")
+
+    same(watched(sharded), watched(model))
+
+
+@check
+def a_run_that_is_older_than_the_model_is_shared():
+    """The first split model, which the user loads and hooks without `wb.load`."""
+    plain, hook = wb.load(saved("llama")), wb.Hook("attn_probs", ramp)
+    with wb.Run({}, "early") as run, wb.Run({"rank": RANK}, "of_each") as own:
+        config = DistributedConfig(tp_plan="auto")
+        model = AutoModelForCausalLM.from_pretrained(saved("llama"), distributed_config=config)
+        with wb.PrecomputeContext(hooks=hook).attach(model):
+            same(model(IDS).logits, hooked(plain, hook).logits)
+        for each in (run, own):
+            each.log(0, rank=RANK)
+        assert wb.load(model) is model
+        wb.capture(model, TEXTS, "post_act", to=run)
+    dist.barrier()
+    assert wb.list_runs("early")[["path", "status", "rank"]].values.tolist() == [[str(run.path), "finished", 0]]
+    assert len(list(run.path.parent.iterdir())) == 1
+    same(run.load("capture"), wb.capture(plain, TEXTS, "post_act"))
+    assert own.history()["rank"].item() == RANK
+
+    with mock.patch.object(ranks, "_store", None), wb.Run({}, "written") as run:  # as if no model had been seen
+        run.log(0, rank=RANK)
+        with pytest.raises(ValueError, match="before you write") if RANK else nullcontext():
+            is_split(model)
+    assert run.history()["rank"].item() == RANK
 
 
 @for_each_family
@@ -294,6 +331,12 @@ def ranks_that_disagree_are_refused():
 
 
 @check
+def an_edit_that_one_rank_cannot_keep_stops_all():
+    with pytest.raises(ValueError, match="would not last"):
+        wb.generate(models("deepseek_v3")[0], TEXTS[0], wb.ablate("value_states", heads=3), max_new_tokens=3)
+
+
+@check
 def a_partial_gradient_is_refused():
     """Both ranks compute the one key head, and each uses it for half of the queries."""
     compare(lambda model: wb.capture(model, TEXTS, ["key_states", "attn_probs"]), "one_kv_head")
@@ -402,15 +445,17 @@ def rank_0_writes_the_run():
     assert run.artifacts["name"].tolist() == ["capture", "generation", "rows", "rank"]
     assert (run.load("rows").values.tolist(), run.load("rank").item()) == ([0, 7], 0)
 
-    if RANK == 0:
-        wb.Run({"rank": RANK}).close()  # it waits for no other
-    else:
-        with pytest.raises(ValueError, match="same config"):
-            wb.Run({"rank": RANK})
+    for config, repeat in (({"rank": RANK}, 0), ({}, RANK)):
+        if RANK == 0:
+            wb.Run(config, repeat=repeat).close()  # it waits for no other
+        else:
+            with pytest.raises(ValueError, match="same config"):
+                wb.Run(config, repeat=repeat)
 
 
 def main():
-    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+    # Where torch is built for CPUs alone, no name also means gloo, but the backend is then called "undefined".
+    dist.init_process_group("gloo" if torch.accelerator.current_accelerator() else None, timeout=timedelta(seconds=120))
     outcomes = {}
     for name in filter(re.compile("|".join(sys.argv[1:])).search, CHECKS):
         try:

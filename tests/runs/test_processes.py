@@ -74,7 +74,9 @@ def test_processes_that_start_at_once_get_separate_attempts():
     assert sorted(wb.list_runs()["attempt"]) == list(range(30))
 
 
-@pytest.mark.parametrize(("ending", "status"), [("", "finished"), ("1 / 0", "failed")])
+@pytest.mark.parametrize(
+    ("ending", "status"), [("", "finished"), ("1 / 0", "failed"), ("import sys; sys.exit(1)", "interrupted")]
+)
 def test_a_script_need_not_close_its_run(ending, status):
     python(f"import workbench as wb\nrun = wb.Run({{}})\nrun.log(4, x=2)\n{ending}").communicate()
     assert wb.list_runs()[["status", "step", "x"]].values.tolist() == [[status, 4, 2]]

@@ -7,17 +7,8 @@ from typing import Any
 HIDDEN = "<hidden>"
 
 _SECRETS = {"password", "passwd", "pwd", "passphrase", "secret", "credential", "authorization", "auth", "cookie"}
-_SECRETS |= {
-    "apikey",
-    "accesskey",
-    "secretkey",
-    "privatekey",
-    "authtoken",
-    "accesstoken",
-    "apitoken",
-    "hftoken",
-    "hubtoken",
-}
+_SECRETS |= {"apikey", "accesskey", "secretkey", "privatekey"}
+_SECRETS |= {"authtoken", "accesstoken", "apitoken", "hftoken", "hubtoken"}
 _ENDINGS = ("password", "passwd", "secret", "apikey", "secretkey", "accesskey", "apitoken")  # as in PGPASSWORD
 _GUARDED = set(  # a key or token of one of these is a credential
     "access account anthropic api auth aws azure bearer comet encryption gh github gitlab hf hub "  # noqa: SIM905

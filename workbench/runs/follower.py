@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,19 @@ from .record import Record
 from .writer import Writer
 
 
+@dataclass(frozen=True)
+class Shared:
+    """What rank 0 tells the others of a run."""
+
+    path: Path
+    record: Record
+    is_resumed: bool
+    topic: str  # under which it posts what comes of its writing
+
+
 class Follower(Writer):
+    """It takes no lock, starts no thread, and drops what is logged."""
+
     def __init__(self, folder: Path, record: Record) -> None:
         self.folder, self.record, self.is_closed = folder, record, False
         self.closing = ExitStack()

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import platform
 import time
 from dataclasses import asdict, dataclass, field
@@ -59,7 +60,8 @@ def standing(folder: Path) -> Record:
     if record.status == "running" and (probe := _try_lock(folder, "rb", fcntl.LOCK_SH)) is not None:
         with probe:
             record = Record.read(folder)  # it may have ended in between
-        record.status = record.status.replace("running", "killed")
+        if record.status == "running":
+            record.status = "killed"
     return record
 
 
@@ -68,7 +70,10 @@ def lock(folder: Path) -> BinaryIO:
         if (held := _try_lock(folder, "ab", fcntl.LOCK_EX)) is not None:
             return held
         time.sleep(0.01)
-    raise StoreError(f"Another process is writing the run {folder}. Stop it, or leave out resume= for a new attempt.")
+    advice = "Stop it, or leave out resume= for a new attempt."
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        advice += " The ranks of a split model must pass it to wb.load before they resume a run."
+    raise StoreError(f"Another process is writing the run {folder}. {advice}")
 
 
 def unlock(held: BinaryIO) -> None:

@@ -4,22 +4,20 @@ import atexit
 import itertools
 import operator
 import os
-import sys
-import threading
-import traceback
+import shutil
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from .. import ranks
 from . import memmap
 from .config import as_dict, name_of, recorded
-from .credentials import HIDDEN, scrubbed
-from .follower import Follower
+from .ending import ending_by, ending_of_script, script_frame
+from .follower import Follower, Shared
 from .log import LogReader
 from .record import Record
 from .saved import SavedRun, attempts_in
@@ -33,6 +31,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _writers: weakref.WeakValueDictionary[Path, Writer] = weakref.WeakValueDictionary()
+_unshared: "weakref.WeakValueDictionary[Path, Run]" = weakref.WeakValueDictionary()
 
 
 class Run(SavedRun):
@@ -44,8 +43,8 @@ class Run(SavedRun):
 
     `config` is a dict, a dataclass or a transformers config. The same config again starts a new attempt. `resume=True`
     reopens the latest, if there is one, and changes nothing in it until something is written. `repeat` tells apart
-    runs of one config that are meant to be several. Once a tensor-parallel model is loaded, its ranks share each run
-    that they make, and rank 0 writes it.
+    runs of one config that are meant to be several. The ranks of a tensor-parallel model share each run that they
+    make, and rank 0 writes it.
     """
 
     def __init__(
@@ -57,25 +56,58 @@ class Run(SavedRun):
         self.watched_steps: int | None = None
         self._session: Writer | None = None
         self._mapped: set[str] = set()
-        path, self.is_resumed, self._topic = ranks.on_first("run", lambda: self._open(home, record, resume))
-        if ranks.is_follower():
-            if path.parent.name != home.name:
-                raise ValueError(
-                    f"This rank makes the run {home.name}, where rank 0 made {path.parent.name}. The ranks of a split "
-                    "model share their runs: make each on all ranks, with the same config."
-                )
-            super().__init__(path, record)
-            self._session = Follower(path, record)
+        self._topic: str | None = None  # if ranks share the run
+
+        if ranks.has_joined():
+            self._open_on_all_ranks(home, record, resume)
+        else:
+            self._open(home, record, resume)
+            _unshared[self.path] = self
         self.config = own
 
-    def _open(self, home: Path, record: Record, resume: bool) -> tuple[Path, bool, str | None]:
-        """Its path, whether it is resumed, and if ranks share it, what they call it."""
+    def _open(self, home: Path, record: Record, resume: bool) -> None:
         attempts = reversed(attempts_in(home) if resume else ())
         earlier = next((path for path in attempts if Record.read(path).repeat == record.repeat), None)
         super().__init__(earlier or _new_attempt(home), record)
+        self.is_resumed = earlier is not None
         if earlier is None:
             self._begin(record)
-        return self.path, earlier is not None, uuid.uuid4().hex if ranks.has_joined() else None
+
+    def _open_on_all_ranks(self, home: Path, record: Record, resume: bool) -> None:
+        def open_and_share() -> Shared:
+            self._open(home, record, resume)
+            return self._share()
+
+        first = ranks.on_first("run", open_and_share)
+        if ranks.is_follower():
+            if (ours := (home.name, record.repeat)) != (theirs := (first.path.parent.name, first.record.repeat)):
+                raise ValueError(
+                    f"This rank makes the run and repeat {ours}, where rank 0 made {theirs}. The ranks of a split "
+                    "model share their runs: make each on all ranks, with the same config."
+                )
+            self.repeat = record.repeat
+            self._follow(first)
+
+    def _share(self) -> Shared:
+        self._topic = uuid.uuid4().hex
+        return Shared(self.path, Record.read(self.path), self.is_resumed, self._topic)
+
+    def _follow(self, first: Shared) -> None:
+        """Go on with rank 0's attempt."""
+        self._point_at(first.path)
+        self.is_resumed, self._topic, self._session = first.is_resumed, first.topic, Follower(first.path, first.record)
+
+    def _give_up_attempt(self, shared: Path) -> None:
+        if self._session is None:
+            return
+        if not self.is_resumed and (self.series or self._artifacts.folder.exists()):
+            raise ValueError(
+                f"This rank has written to its own attempt {self.path}, but the ranks of a split model share one. "
+                "Pass the model to wb.load before you write to the run."
+            )
+        self._session.close("interrupted")
+        if not self.is_resumed and self.path != shared:
+            shutil.rmtree(self.path)
 
     def _on_writer(self, what: str, work: Callable[[], T]) -> T:
         return work() if self._topic is None else ranks.on_first(f"{self._topic}/{what}", work)
@@ -87,7 +119,7 @@ class Run(SavedRun):
                 earlier.close("interrupted")
         self._session = _writers[self.path] = Writer(LogReader(self.reader.folder), new)
         # The finalizer's own turn at exit may come after h5py's, which leaves h5py unable to write text.
-        atexit.register(weakref.finalize(self, _close_at_last, self._session, self._secrets))
+        atexit.register(weakref.finalize(self, _close_at_last, self._session, script_frame(), self._secrets))
         return self._session
 
     @property
@@ -214,7 +246,7 @@ class Run(SavedRun):
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         try:
-            self._close(*_ending(error, self._secrets))
+            self._close(*ending_by(error, self._secrets))
         except OSError as failure:
             if error is None:
                 raise
@@ -232,18 +264,20 @@ def _new_attempt(home: Path) -> Path:
     return home / str(number)
 
 
-def _ending(error: BaseException | None, secrets: list[str]) -> tuple[str, str | None]:
-    if error is None or (isinstance(error, SystemExit) and not error.code):
-        return "finished", None
-    if isinstance(error, KeyboardInterrupt):
-        return "interrupted", None
-    text = "".join(traceback.format_exception_only(error)).strip()
-    for secret in sorted(filter(None, secrets), key=len, reverse=True):
-        text = text.replace(secret, HIDDEN)
-    return "failed", scrubbed(text)
+def _close_at_last(writer: Writer, script: FrameType | None, secrets: list[str]) -> None:
+    writer.close(*ending_of_script(script, secrets))
 
 
-def _close_at_last(writer: Writer, secrets: list[str]) -> None:
-    """For a run that nobody closed. Only the end of a script says how it went."""
-    is_script_end = not threading.main_thread().is_alive() and not hasattr(sys, "ps1")
-    writer.close(*_ending(getattr(sys, "last_value", None), secrets) if is_script_end else ("interrupted", None))
+def _share_open_runs() -> None:
+    """For the runs that were made before the ranks were known to share a model: all go on with rank 0's attempts."""
+    runs = {(run.name, run.repeat): run for run in list(_unshared.values()) if not run.is_closed}
+    _unshared.clear()
+    if ranks.is_follower() and not runs:
+        return
+    firsts = ranks.on_first("open runs", lambda: {key: run._share() for key, run in runs.items()})
+    for key in runs.keys() & firsts.keys() if ranks.is_follower() else ():
+        runs[key]._give_up_attempt(firsts[key].path)
+        runs[key]._follow(firsts[key])
+
+
+ranks.on_joining.append(_share_open_runs)

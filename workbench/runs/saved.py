@@ -36,9 +36,12 @@ class SavedRun:
 
     def __init__(self, path: Path, record: Record | None = None) -> None:
         record = record or Record.read(path)
-        self.path, self.name = path, path.parent.name
-        self.attempt, self.repeat = int(path.name) if path.name.isdigit() else 0, record.repeat
+        self.repeat = record.repeat
         self.config: dict[str, Any] = record.config
+        self._point_at(path)
+
+    def _point_at(self, path: Path) -> None:
+        self.path, self.name, self.attempt = path, path.parent.name, int(path.name) if path.name.isdigit() else 0
         self.reader, self._artifacts = LogReader(path / "log"), Artifacts(path / "artifacts")
 
     @property

@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..anatomy import anatomy_of
 from ..anatomy.overrides import wrapped
-from ..anatomy.parallel import is_split, whole
+from ..anatomy.parallel import whole
 from ..anatomy.variables import PER_HEAD, V
 from ..hooks.context import HookContext, PrecomputeContext
 from ..hooks.hook import Edit
@@ -77,8 +77,7 @@ class Watcher:
         self.run.writer.check()
         first = self._first_step(optimizer) if start is None else start
         self._is_marked, self._pctx, anatomy = False, as_context(self._hooks, model), anatomy_of(model)
-        self._parameters = [(_place(name, anatomy.blocks), weight) for name, weight in model.named_parameters()]
-        self._whole = whole if is_split(model) else lambda values: values
+        self._model, self._place = model, cache(partial(_place, blocks=anatomy.blocks))
         readers = [
             Edit(V.POST_MLP if name == ACTIVATIONS else name, partial(self._summarise, name), text=f"watch({name!r})")
             for name in self._stats
@@ -157,11 +156,13 @@ class Watcher:
         return ((args[0], watched, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": watched})
 
     def _before_step(self) -> None:
-        gradients = [(place, weight.grad) for place, weight in self._parameters if weight.grad is not None]
+        # Asked at each step, since FSDP puts other tensors in their places during a pass.
+        weights = [(self._place(name), weight) for name, weight in self._model.named_parameters()]
+        gradients = [(place, weight.grad) for place, weight in weights if weight.grad is not None]
         self._check_finite(gradients)
-        for name, tensors in ((WEIGHTS, self._parameters), (GRADIENTS, gradients)):
+        for name, tensors in ((WEIGHTS, weights), (GRADIENTS, gradients)):
             for place, values in tensors if self._is_due and name in self._stats else ():
-                self._summaries[name][place].add(self._whole(values))
+                self._summaries[name][place].add(whole(values))
 
     def _after_step(self) -> None:
         try:
@@ -175,15 +176,13 @@ class Watcher:
         activations, self._extremes = self._extremes, []
         if self._is_marked or self.run.is_closed:
             return
-        sums = [
-            self._whole(values.sum()) if not values.is_sparse else extremes(values).sum() for _, values in gradients
-        ]
+        sums = [extremes(values).sum() if values.is_sparse else whole(values.sum()) for _, values in gradients]
         quick = [*(found.sum() for _, found in activations), *sums]  # one pass over the gradients, and one wait for it
         if not quick or torch.stack([x.to(quick[0].device, torch.float32) for x in quick]).isfinite().all():
             return
         backward = sorted(gradients, key=lambda pair: -pair[0] if isinstance(pair[0], int) else 1)
         suspects = [(ACTIVATIONS, *pair) for pair in activations]
-        suspects += [(GRADIENTS, place, extremes(self._whole(values))) for place, values in backward]
+        suspects += [(GRADIENTS, place, extremes(whole(values))) for place, values in backward]
         for where, place, found in suspects:
             if not found.isfinite().all():
                 self._is_marked, layer = True, place if isinstance(place, int) else math.nan
