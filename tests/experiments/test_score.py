@@ -1,6 +1,7 @@
 import pandas as pd
 import pytest
 import torch
+import xarray as xr
 
 import workbench as wb
 from tests.by_hand import close
@@ -39,3 +40,27 @@ def test_bad_requests(llama):
         wb.score(llama, ROWS, wb.kl_divergence())
     with pytest.raises(ValueError, match="my_sample"):
         wb.score(llama, TABLE.assign(sample=1), wb.logit(1))
+
+
+def test_patching_and_attribution_carry_the_labels_of_a_table_of_pairs(llama):
+    pairs, metric = TABLE.assign(corrupt=[row.flip(0).tolist() for row in ROWS]), wb.logit(5)
+    plain = wb.patch(llama, ROWS, [row.flip(0) for row in ROWS], "post_mlp", metric=metric)
+    labelled = wb.patch(llama, TABLE, pairs.corrupt, "post_mlp", metric=metric)
+    xr.testing.assert_identical(labelled.drop_vars("kind"), plain)
+    paths = wb.path_patch(llama, pairs, pairs.corrupt, metric=metric, layers=3)
+    for result in (labelled, paths, wb.attribute_logits(llama, pairs, metric)):
+        assert result["kind"].values.tolist() == ["a", "b\0", "a"]
+    with pytest.raises(ValueError, match="one table"):
+        wb.patch(llama, pairs, pairs, "post_mlp", metric=metric)
+    with pytest.raises(ValueError, match="my_head"):
+        wb.patch(llama, pairs.assign(head=1), pairs.corrupt, "post_mlp", metric=metric)
+
+
+def test_answers_that_a_file_gave_as_numbers_are_not_taken_for_token_ids(llama, tmp_path):
+    (tmp_path / "sums.csv").write_text("text,answer,holds\n3+4=,7,true\n")
+    sums = wb.read_prompts(tmp_path / "sums.csv")
+    for column in ("answer", "holds"):
+        with pytest.raises(ValueError, match="could be words or token ids"):
+            wb.logit(sums[column])
+    with pytest.raises(ValueError, match="and not True"):
+        wb.score(llama, ROWS, wb.logit(sums.holds.to_numpy()))

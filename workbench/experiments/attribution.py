@@ -26,6 +26,7 @@ from ..hooks.context import HookContext
 from ..hooks.hook import sites_of
 from ..hooks.scope import Hooks, for_this_call
 from .inputs import Inputs
+from .labelled import label_coords
 from .metrics import NextTokenMetric
 from .origin import approximation
 
@@ -49,7 +50,9 @@ def attribute_logits(model: nn.Module, inputs: Any, metric: NextTokenMetric, *, 
     for layer in anatomy.layers(V.ATTN_WEIGHTED_VALUES):
         sites.pop(Point(V.ATTN_RESIDUAL, layer), None)
     sites |= {p: site for p, site in anatomy.sites.items() if p.variable in (V.ATTN_WEIGHTED_VALUES, V.MLP_RESIDUAL)}
-    rows = sorted((Row(sample.number, sample.ids) for sample in Inputs(model, inputs)), key=lambda row: len(row.ids))
+    given = list(Inputs(model, inputs))
+    labels = label_coords(given, ("layer", "head", "total", "heads", "biases", *_PART_OF.values()))
+    rows = sorted((Row(sample.number, sample.ids) for sample in given), key=lambda row: len(row.ids))
     scorer = metric.scorer(model, len(rows))
 
     layers, count = len(anatomy.blocks), len(rows)
@@ -82,7 +85,7 @@ def attribute_logits(model: nn.Module, inputs: Any, metric: NextTokenMetric, *, 
         "sample": np.arange(count),
         "total": ("sample", total),
     }
-    return xr.Dataset(data, coords, {"metric": scorer.name} | approximation(model))
+    return xr.Dataset(data, coords | labels, {"metric": scorer.name} | approximation(model))
 
 
 _PART_OF: dict[str, str] = {V.POST_POS_EMBEDDINGS: "embedding", V.ATTN_RESIDUAL: "other_mixers", V.MLP_RESIDUAL: "mlps"}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -153,6 +154,11 @@ def for_samples(ids: Tensor, samples: Tensor) -> Tensor:
 
 
 def _listed(answers: Any) -> tuple[Any, ...]:
+    if isinstance(answers, pd.Series) and answers.dtype.kind in "biu":  # a file's answer 7 is read as a number
+        raise ValueError(
+            f"The column {answers.name!r} holds {answers.dtype} values, which could be words or token ids. Pass "
+            "column.astype(str) for words, minding their case and leading space, or column.to_numpy() for ids."
+        )
     answers = answers.tolist() if isinstance(answers, Tensor | np.ndarray | np.generic) else answers
     return (answers,) if isinstance(answers, str) or not isinstance(answers, Iterable) else tuple(answers)
 
@@ -172,7 +178,7 @@ def _token_id(model: nn.Module, answer: Any) -> int:
                 f"The answer {answer!r} is {len(ids)} tokens, {pieces}, and must be one. Mind its leading space."
             )
         return ids[0]
-    if np.ndim(answer) != 0 or not hasattr(answer, "__index__"):
+    if isinstance(answer, bool) or np.ndim(answer) != 0 or not hasattr(answer, "__index__"):
         raise ValueError(f"An answer is one token, as a text or an id, and not {answer!r}.")
     size = vocabulary_size(model)
     if answer < 0 or (size is not None and answer >= size):

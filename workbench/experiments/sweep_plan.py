@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from torch import nn
 
@@ -14,11 +15,14 @@ from ..engine.reruns import Pair, Sites
 from ..engine.scoring import Scorer
 from ..engine.sweeps import Cells
 from ..hooks.hook import Indices, in_range, integers
-from .inputs import Inputs
+from ..prompts.table import PAIR_NAMES
+from .inputs import Inputs, Sample
+from .labelled import label_coords
 from .metrics import AnyMetric, scorer_for
 from .token_text import TokenTexts
 
 _AXES = ("layer", "position", "head", "neuron")
+_TAKEN = (*_AXES, *PAIR_NAMES, "token_id", "token_text", "corrupt_token_id", "corrupt_token_text")
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Sweep:
     cells: Cells
     layer_cells: list[Sites]  # the sites that are patched together
     token_texts: TokenTexts
+    labels: dict[str, xr.Variable]  # of the clean prompts
 
     @classmethod
     def plan(
@@ -55,7 +60,10 @@ class Sweep:
         if "layer" in over and variable not in IN_BLOCKS:
             raise ValueError(f"{variable} is not a variable of each block. Leave 'layer' out: over=['position'].")
         texts = TokenTexts(getattr(model, "tokenizer", None))
-        pairs = _pairs(model, clean, corrupt, texts)
+        if clean is corrupt and isinstance(clean, pd.DataFrame):
+            raise ValueError("`clean` and `corrupt` are one table. Pass its other prompts as a column: pairs.corrupt.")
+        sides = [list(Inputs(model, source)) for source in (clean, corrupt)]
+        pairs, labels = _pairs(sides, texts), label_coords(list(map(_without_prompts, sides[0])), _TAKEN)
         chosen = integers(positions, "positions")
         longest = max(len(pair.clean) for pair in pairs)
         in_range(chosen or (), longest, "position")
@@ -64,7 +72,8 @@ class Sweep:
             chosen or tuple(range(longest)), "position" in over, units, "head" in over or "neuron" in over, unit_axis
         )
         layer_cells = [{point: site} for point, site in sites.items()] if "layer" in over else [sites]
-        return cls(variable, over, pairs, metric, scorer_for(metric, model, len(pairs)), cells, layer_cells, texts)
+        scorer = scorer_for(metric, model, len(pairs))
+        return cls(variable, over, pairs, metric, scorer, cells, layer_cells, texts, labels)
 
     @property
     def sites(self) -> Sites:
@@ -103,7 +112,9 @@ class Sweep:
         )
         array = array.squeeze([dim for dim in coords if dim not in self.over]).transpose(*self.over, "sample")
         labels = {"sample": np.arange(count), "clean": ("sample", unpatched[0]), "corrupt": ("sample", unpatched[1])}
-        return array.assign_coords({dim: coords[dim] for dim in self.over} | labels | self._token_coordinates())
+        return array.assign_coords(
+            {dim: coords[dim] for dim in self.over} | labels | self.labels | self._token_coordinates()
+        )
 
     def _token_coordinates(self) -> dict[str, Any]:
         """The clean and the corrupt token at each (position, sample): -1 and "" where a pair has no such position."""
@@ -123,8 +134,13 @@ class Sweep:
         return found
 
 
-def _pairs(model: nn.Module, clean: Any, corrupt: Any, texts: TokenTexts) -> list[Pair]:
-    sides = [list(Inputs(model, source)) for source in (clean, corrupt)]
+def _without_prompts(sample: Sample) -> Sample:
+    """In a table of pairs, the other side's column is no label."""
+    labels = {name: x for name, x in sample.labels.items() if not (name in PAIR_NAMES and isinstance(x, str))}
+    return replace(sample, labels=labels)
+
+
+def _pairs(sides: list[list[Sample]], texts: TokenTexts) -> list[Pair]:
     if len(sides[0]) != len(sides[1]):
         raise ValueError(f"There are {len(sides[0])} clean prompts and {len(sides[1])} corrupt ones. They go in pairs.")
     pairs = [Pair(first.number, first.ids, second.ids) for first, second in zip(*sides, strict=True)]
