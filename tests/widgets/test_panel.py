@@ -116,6 +116,22 @@ def test_patching_shows_the_pattern_of_the_head_that_is_clicked(panel, model, tm
     assert "has 14 tokens and the corrupt one 2" in text_of(tab.aligned)
 
 
+def test_patching_over_a_file_of_pairs(panel, model, tmp_path):
+    clean, corrupt, tab = ["The key", "The old keys"], ["The keys", "The old key"], panel.patching
+    (file := tmp_path / "pairs.csv").write_text(
+        "clean,corrupt,correct\nThe key,The keys, is\nThe old keys,The old key, are"
+    )
+    tab.file.value, tab.method.value = str(file), "attribution"
+    panel.patch()
+    effect, metric = panel.wait(), wb.log_prob([" is", " are"])
+    np.testing.assert_allclose(effect["clean"], wb.score(model, clean, metric), atol=1e-4)
+    np.testing.assert_allclose(effect["corrupt"], wb.score(model, corrupt, metric), atol=1e-4)
+    xr.testing.assert_identical(run_code(panel.code, model=model)[0]["effect"], effect)
+    tab.viewer.view.act(*find(tab.viewer.view, role="img")["action"], 9, 6)
+    tab.pattern.choose(sample=1)
+    assert "".join(tab.pattern.array["token_text"].values) == clean[1]
+
+
 def test_without_a_model_it_offers_to_load_one(tmp_path, model, shown_errors):
     small = tiny_model("gpt2", vocab_size=len(model.tokenizer))
     small.save_pretrained(tmp_path)

@@ -44,7 +44,7 @@ class Given:
     def __repr__(self) -> str:
         own = self.value
         names = (name for name, value in notebook_names().items() if value is own)
-        usable = (name for name in names if name not in ("out", "effect", "patterns", "prompts", "acts"))
+        usable = (name for name in names if name not in ("out", "effect", "patterns", "prompts", "pairs", "acts"))
         return self._name or next(usable, f"given({self._number})")
 
 

@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import ipywidgets
 import xarray as xr
 
-from .calls import Call
+from .calls import Call, Given
 from .markup import Markup, node
 from .parts import field, row, section, set_visible, visible
 from .tab import Bench, Tab
@@ -20,6 +19,7 @@ _SWEEPS = {
     "Attention outputs": ("attn_residual", "position"),
     "MLP outputs": ("mlp_residual", "position"),
 }
+_MOST_PATTERNS = 8
 _STORY = "When John and Mary went to the shops, {} gave the bag to"
 
 
@@ -38,6 +38,9 @@ class Patching(Tab):
         sweeps = [name for name, (variable, _) in _SWEEPS.items() if variable in bench.description.variables]
         self.sweep = field(ipywidgets.Dropdown(description="Sweep", options=sweeps), 145)
         self.method = field(ipywidgets.Dropdown(description="Method", options=["exact", "attribution"]), 100)
+        hint = "none, or a file with the columns clean and corrupt"
+        self.file = field(ipywidgets.Text(description="Pairs file", placeholder=hint), 360)
+        self.file.observe(self._show_prompts, "value")
         self.aligned = Markup(self.errors)
         self.pattern = Viewer("", bench.ablate)
         self._pattern_section = section(self.pattern)
@@ -51,11 +54,15 @@ class Patching(Tab):
             self.correct, self.wrong, self.sweep, self.method, self.start_button, self.stop_button, self.status
         )
         self.children = [
-            section(self.clean, self.corrupt, self.aligned, controls, self.errors),
+            section(self.clean, self.corrupt, self.aligned, self.file, controls, self.errors),
             section(self.viewer),
             self._pattern_section,
             self.footer_section,
         ]
+
+    def _show_prompts(self, _: object) -> None:
+        for part in (self.clean, self.corrupt, self.aligned):
+            set_visible(part, not self.file.value.strip())
 
     def _align(self, _: object = None) -> None:
         with self.errors.catching():
@@ -80,17 +87,37 @@ class Patching(Tab):
         if self.sweep.value is None:
             raise ValueError("This model has none of the variables that this tab patches. See wb.describe(model).")
         (variable, axis), model, hooks = _SWEEPS[self.sweep.value], self.bench.model, self.bench.hooks.edits or None
-        clean, corrupt, correct, wrong = (box.value for box in (self.clean, self.corrupt, self.correct, self.wrong))
-        metric = Call("logit_diff", correct, wrong) if wrong else Call("log_prob", correct)
+        typed, path = (
+            [box.value for box in (self.clean, self.corrupt, self.correct, self.wrong)],
+            self.file.value.strip(),
+        )
         options = {"over": ["layer", axis], "method": self.method.value}
-        call = Call("patch", model, clean, corrupt, variable, metric=metric, hooks=hooks, **options)
         has_patterns = axis == "head" and "attn_probs" in self.bench.description.variables
-        patterns = Call("capture", model, clean, "attn_probs", hooks=hooks) if has_patterns else None
-        labels = self.bench.hooks.edit_labels
-        settings = {"clean": clean, "corrupt": corrupt, "answers": [correct, wrong], "variable": variable}
-        return partial(self._patch, call, patterns, settings | options | {"hooks": labels})
+        source = {"pairs": path} if path else {"clean": typed[0], "corrupt": typed[1]}
+        settings = source | {"variable": variable, **options, "hooks": self.bench.hooks.edit_labels}
 
-    def _patch(self, call: Call, patterns: Call | None, settings: dict[str, Any]) -> None:
+        def work() -> None:
+            clean, corrupt, correct, wrong = typed
+            shown, reading = clean, Call("read_prompts", path)
+            if path:
+                if "corrupt" not in (pairs := reading.run()):
+                    raise ValueError(f"{path} holds no pairs. It needs the columns clean and corrupt.")
+                clean, corrupt = Given(pairs, "pairs"), Given(pairs["corrupt"], "pairs['corrupt']")
+                shown = Given(pairs["text"].head(_MOST_PATTERNS), f"pairs['text'].head({_MOST_PATTERNS})")
+                if "correct" in pairs:
+                    correct, wrong = (
+                        Given(pairs[x], f"pairs[{x!r}]") if x in pairs else "" for x in ("correct", "wrong")
+                    )
+            metric = Call("logit_diff", correct, wrong) if wrong else Call("log_prob", correct)
+            call = Call("patch", model, clean, corrupt, variable, metric=metric, hooks=hooks, **options)
+            patterns = Call("capture", model, shown, "attn_probs", hooks=hooks) if has_patterns else None
+            self._patch(
+                call, patterns, settings | {"answers": [str(correct), str(wrong)]}, f"pairs = {reading}" * bool(path)
+            )
+
+        return work
+
+    def _patch(self, call: Call, patterns: Call | None, settings: dict[str, Any], first_line: str) -> None:
         self._patterns, self._settings, self.status.text = None, settings, "Patching…"
         self.viewer.show({}, "Patching…")
         self.pattern.show({})
@@ -99,7 +126,7 @@ class Patching(Tab):
         if patterns is not None:
             found = patterns.run(progress=self.report("Reading the clean prompt"))["attn_probs"]
             self._patterns = Source(lambda: found, f"{patterns}['attn_probs']")
-        self.result, self._lines = effect, lambda: [f"effect = {call}"]
+        self.result, self._lines = effect, lambda: [first_line, f"effect = {call}"]
         self.viewer.show({"effect": Source(lambda: effect, "effect")})
         clean, corrupt = (float(effect[name].mean()) for name in ("clean", "corrupt"))
         self.status.text = f"{effect.name}: clean {clean:.2f}, corrupt {corrupt:.2f}"

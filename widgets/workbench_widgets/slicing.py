@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 
 _RANKED_TOKENS = 50_000
+_NO_LABELS = ("sample", "position", "token_id", "token_text", "generated")
 _SEARCHED_FROM = 100_000  # rows; a capture has its samples in order, so a large one is searched and not read
 
 
@@ -18,6 +19,7 @@ class Slice:
     code: str  # what follows the array's own expression
     choices: dict[str, Sequence[Any]]  # for each dim that was picked along, its labels
     picked: dict[str, int]
+    note: str = ""  # which part of a capture it is
 
 
 def take(array: Any, dims: Sequence[str], wanted: Mapping[str, Any], is_ranked: bool = False) -> Slice:
@@ -27,9 +29,9 @@ def take(array: Any, dims: Sequence[str], wanted: Mapping[str, Any], is_ranked: 
         choices["sample"] = samples
     choices |= {dim: array[dim].values.tolist() if dim in array.coords else range(array.sizes[dim]) for dim in dims}
     picked = {dim: index_of(wanted.get(dim), labels) for dim, labels in choices.items()}
-    code = ""
+    code = note = ""
     if samples is not None and "sample" in choices:
-        sample = samples[picked["sample"]]
+        sample, total = samples[picked["sample"]], array.sizes["token"]
         if array.sizes["token"] < _SEARCHED_FROM and not is_ranked:
             array, code = array.wb.select(sample=sample), f".wb.select(sample={sample})"
         else:
@@ -37,6 +39,8 @@ def take(array: Any, dims: Sequence[str], wanted: Mapping[str, Any], is_ranked: 
             start, stop = (bisect.bisect_left(rows, x, key=lambda row: int(of_row[row])) for x in (sample, sample + 1))
             stop = start + _RANKED_TOKENS if is_ranked else stop
             array, code = array.isel(token=slice(start, stop)), f".isel(token=slice({start}, {stop}))"
+        share = f"{array.sizes['token']:,} of {total:,} tokens"
+        note = f"Among {share}, from sample {sample} on." if is_ranked else " · ".join([share, *_labels(array)])
     if indices := {dim: picked[dim] for dim in dims}:
         labels = {dim: choices[dim][index] for dim, index in indices.items()}
         is_plain = all(
@@ -46,7 +50,14 @@ def take(array: Any, dims: Sequence[str], wanted: Mapping[str, Any], is_ranked: 
         unlabelled = {dim: x for dim, x in labels.items() if dim not in array.coords}  # so that titles name them
         array = array.isel(indices).assign_coords(unlabelled)
         code += f".assign_coords({unlabelled!r})" * bool(unlabelled)
-    return Slice(array, code, choices, picked)
+    return Slice(array, code, choices, picked, note)
+
+
+def _labels(sample: xr.DataArray | xr.Dataset) -> list[str]:
+    """Those with one value for the whole sample."""
+    along = {name: x for name, x in sample.coords.items() if x.dims == ("token",) and name not in _NO_LABELS}
+    distinct = {name: set(map(str, coord.values)) for name, coord in along.items()}
+    return [f"{name}: {values.pop()[:80]}" for name, values in distinct.items() if len(values) == 1]
 
 
 def index_of(label: Any, labels: Sequence[Any]) -> int:

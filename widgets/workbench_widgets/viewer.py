@@ -252,7 +252,7 @@ class Viewer(Part):
             self._sketches[visualizer] = key, visualizer.sketch(part.array)
         self._shown, self._sketch = (source, visualizer, part), self._sketches[visualizer][1]
         if self._sketch is not None:
-            return self._sketched(self._sketch), None, ""
+            return self._sketched(self._sketch), None, part.note
         try:
             figure = self.figure
         except Exception:
@@ -260,7 +260,7 @@ class Viewer(Part):
             raise
         assert figure is not None
         self._image.layout.width = f"{figure.get_figwidth() * figure.dpi:.0f}px"
-        return [], wb.views.to_png(figure), ""
+        return [], wb.views.to_png(figure), part.note
 
     def _sketched(self, sketch: "wb.views.Sketch") -> list[Node]:
         array, marked = sketch.array, {}
