@@ -1,5 +1,8 @@
 """Each private part of torch and transformers that we use still does what we take it to do."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -72,6 +75,19 @@ def test_the_users_torch_hooks_are_told_from_those_of_transformers(llama):
         llama(ids)
     llama(ids)
     assert calls == [1]
+
+
+def test_a_hook_that_one_thread_mutes_still_counts_for_another(llama):
+    ids, calls = random_ids(1, 4), []
+    llama.lm_head.register_forward_pre_hook(hook := lambda *_: calls.append(1))
+    with ExitStack() as theirs, ThreadPoolExecutor(1) as pool:
+        with internals.torch_hooks_muted(llama):
+            assert pool.submit(internals.has_torch_hooks, llama).result()
+            pool.submit(theirs.enter_context, internals.torch_hooks_muted(llama)).result()
+        pool.submit(llama, ids).result()
+        llama(ids)
+    assert calls == [1]
+    assert list(llama.lm_head._forward_pre_hooks.values()) == [hook]
 
 
 def test_hidden_states_are_recorded_after_an_edit(llama):

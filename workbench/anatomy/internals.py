@@ -17,6 +17,7 @@ GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default  # behind F.grouped_mm
 
 # Hooks from these packages are part of how the model runs (weight norm, tensor parallelism, hidden-state recording).
 _LIBRARIES = {"torch", "transformers", "accelerate", "peft", "workbench"}
+_lock = threading.Lock()
 
 
 def _package(hook: Any) -> str:
@@ -35,18 +36,34 @@ def has_torch_hooks(model: nn.Module) -> bool:
     return bool(_users_hooks(model))
 
 
+class _Muted:
+    """Stands in for a user's hook while any thread probes the model. Through `func` it still counts as theirs."""
+
+    def __init__(self, hook: Any) -> None:
+        self.hook, self.func = hook, getattr(hook, "func", hook)
+        self.threads: list[int] = []
+
+    def __call__(self, *args: Any) -> Any:
+        return None if threading.get_ident() in self.threads else self.hook(*args)
+
+
 @contextmanager
 def torch_hooks_muted(model: nn.Module) -> Iterator[None]:
     """Keep our probes from the user's own torch hooks. Those still fire for other threads."""
-    muted, thread = [(table, key, table[key]) for table, key in _users_hooks(model)], threading.get_ident()
+    thread, muted = threading.get_ident(), []
     try:
-        for table, key, hook in muted:
-            table[key] = lambda *args, hook=hook: None if threading.get_ident() == thread else hook(*args)
+        with _lock:
+            for table, key in _users_hooks(model):
+                hook = table[key] = table[key] if isinstance(table[key], _Muted) else _Muted(table[key])
+                hook.threads.append(thread)
+                muted.append((table, key, hook))
         yield
     finally:
-        for table, key, hook in muted:
-            if key in table:
-                table[key] = hook
+        with _lock:
+            for table, key, hook in muted:
+                hook.threads.remove(thread)
+                if not hook.threads and key in table:
+                    table[key] = hook.hook
 
 
 def run_recorders_last(module: nn.Module) -> None:
