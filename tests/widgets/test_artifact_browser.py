@@ -93,7 +93,7 @@ def test_a_store_is_read_no_further_than_the_slice_on_show(tmp_path, llama, monk
     assert sum(counts) < 2000
     np.testing.assert_array_equal(shown, acts.wb.select(sample=123)["post_mlp"][2])
     assert run_code(browser.code)[1].axes[0].get_title("left") == "post_mlp · layer 2"
-    assert browser.viewer.note.text == "5 of 2,000 tokens · half: 61.5"
+    assert browser.viewer.note.text == "Sample 123: 5 of 2,000 tokens · half: 61.5"
     monkeypatch.setattr(slicing, "_RANKED_TOKENS", 300)
     browser.viewer.choose(visualizer="top_tokens")
     assert browser.viewer.note.text == "Among 300 of 2,000 tokens, from sample 123 on."

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import ipywidgets
@@ -23,6 +24,33 @@ _MOST_PATTERNS = 8
 _STORY = "When John and Mary went to the shops, {} gave the bag to"
 
 
+@dataclass(frozen=True)
+class _Task:
+    """Each is a text, or a part of the table that `code` reads. `shown` has the prompts whose patterns are offered."""
+
+    clean: str | Given
+    corrupt: str | Given
+    correct: str | Given
+    wrong: str | Given
+    shown: str | Given
+    code: str = ""
+
+    @classmethod
+    def from_file(cls, path: str) -> "_Task":
+        pairs = (reading := Call("read_prompts", path)).run()
+        if not {"corrupt", "correct"} <= set(pairs):
+            raise ValueError(f"{path} needs the columns clean, corrupt and correct, and may have wrong.")
+        corrupt, correct, wrong = (
+            Given(pairs[name], f"pairs[{name!r}]") if name in pairs else "" for name in ("corrupt", "correct", "wrong")
+        )
+        shown = Given(pairs.head(_MOST_PATTERNS)["text"], f"pairs.head({_MOST_PATTERNS})['text']")
+        return cls(Given(pairs, "pairs"), corrupt, correct, wrong, shown, f"pairs = {reading}")
+
+    @property
+    def metric(self) -> Call:
+        return Call("logit_diff", self.correct, self.wrong) if self.wrong else Call("log_prob", self.correct)
+
+
 class Patching(Tab):
     result: xr.DataArray | None = None
 
@@ -38,7 +66,7 @@ class Patching(Tab):
         sweeps = [name for name, (variable, _) in _SWEEPS.items() if variable in bench.description.variables]
         self.sweep = field(ipywidgets.Dropdown(description="Sweep", options=sweeps), 145)
         self.method = field(ipywidgets.Dropdown(description="Method", options=["exact", "attribution"]), 100)
-        hint = "none, or a file with the columns clean and corrupt"
+        hint = "none, or a file with the columns clean, corrupt, correct"
         self.file = field(ipywidgets.Text(description="Pairs file", placeholder=hint), 360)
         self.file.observe(self._show_prompts, "value")
         self.aligned = Markup(self.errors)
@@ -61,7 +89,7 @@ class Patching(Tab):
         ]
 
     def _show_prompts(self, _: object) -> None:
-        for part in (self.clean, self.corrupt, self.aligned):
+        for part in (self.clean, self.corrupt, self.aligned, self.correct, self.wrong):
             set_visible(part, not self.file.value.strip())
 
     def _align(self, _: object = None) -> None:
@@ -87,33 +115,17 @@ class Patching(Tab):
         if self.sweep.value is None:
             raise ValueError("This model has none of the variables that this tab patches. See wb.describe(model).")
         (variable, axis), model, hooks = _SWEEPS[self.sweep.value], self.bench.model, self.bench.hooks.edits or None
-        typed, path = (
-            [box.value for box in (self.clean, self.corrupt, self.correct, self.wrong)],
-            self.file.value.strip(),
-        )
-        options = {"over": ["layer", axis], "method": self.method.value}
+        path, options = self.file.value.strip(), {"over": ["layer", axis], "method": self.method.value}
+        typed = {name: getattr(self, name).value for name in ("clean", "corrupt", "correct", "wrong")}
         has_patterns = axis == "head" and "attn_probs" in self.bench.description.variables
-        source = {"pairs": path} if path else {"clean": typed[0], "corrupt": typed[1]}
-        settings = source | {"variable": variable, **options, "hooks": self.bench.hooks.edit_labels}
+        settings = ({"pairs": path} if path else typed) | {"variable": variable, **options}
+        settings["hooks"] = self.bench.hooks.edit_labels
 
         def work() -> None:
-            clean, corrupt, correct, wrong = typed
-            shown, reading = clean, Call("read_prompts", path)
-            if path:
-                if "corrupt" not in (pairs := reading.run()):
-                    raise ValueError(f"{path} holds no pairs. It needs the columns clean and corrupt.")
-                clean, corrupt = Given(pairs, "pairs"), Given(pairs["corrupt"], "pairs['corrupt']")
-                shown = Given(pairs["text"].head(_MOST_PATTERNS), f"pairs['text'].head({_MOST_PATTERNS})")
-                if "correct" in pairs:
-                    correct, wrong = (
-                        Given(pairs[x], f"pairs[{x!r}]") if x in pairs else "" for x in ("correct", "wrong")
-                    )
-            metric = Call("logit_diff", correct, wrong) if wrong else Call("log_prob", correct)
-            call = Call("patch", model, clean, corrupt, variable, metric=metric, hooks=hooks, **options)
-            patterns = Call("capture", model, shown, "attn_probs", hooks=hooks) if has_patterns else None
-            self._patch(
-                call, patterns, settings | {"answers": [str(correct), str(wrong)]}, f"pairs = {reading}" * bool(path)
-            )
+            task = _Task.from_file(path) if path else _Task(**typed, shown=typed["clean"])
+            call = Call("patch", model, task.clean, task.corrupt, variable, metric=task.metric, hooks=hooks, **options)
+            patterns = Call("capture", model, task.shown, "attn_probs", hooks=hooks) if has_patterns else None
+            self._patch(call, patterns, settings, task.code)
 
         return work
 

@@ -40,7 +40,11 @@ def take(array: Any, dims: Sequence[str], wanted: Mapping[str, Any], is_ranked: 
             stop = start + _RANKED_TOKENS if is_ranked else stop
             array, code = array.isel(token=slice(start, stop)), f".isel(token=slice({start}, {stop}))"
         share = f"{array.sizes['token']:,} of {total:,} tokens"
-        note = f"Among {share}, from sample {sample} on." if is_ranked else " · ".join([share, *_labels(array)])
+        note = (
+            f"Among {share}, from sample {sample} on."
+            if is_ranked
+            else " · ".join([f"Sample {sample}: {share}", *_labels(array)])
+        )
     if indices := {dim: picked[dim] for dim in dims}:
         labels = {dim: choices[dim][index] for dim, index in indices.items()}
         is_plain = all(
