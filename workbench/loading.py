@@ -1,5 +1,6 @@
 """Load a Hugging Face model, ready for hooks. What comes back is the model itself."""
 
+import copy
 import os
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from .anatomy.probing import transformer_in
 from .describing import describe
 from .hooks.scope import accept_pctx
 from .progress import Progress
+from .room import require_memory
 from .weights.offload import compute_device, place_weights
 from .weights.predictor import ActiveNeurons
 from .weights.skeleton import skeleton
@@ -174,6 +176,8 @@ def _from_pretrained(
             _class_for(config), name, unused.pop("config", config), dtype, where, source["trust_remote_code"], **unused
         )
     else:
+        if not is_placed and "device_map" not in options:
+            _require_room(name, config, dtype, torch.device(placement), source["trust_remote_code"], options)
         model = _class_for(config).from_pretrained(name, dtype=dtype, **source, **options).eval()
     if not Path(name).is_dir():
         # The hub's cache keeps each commit's files in a folder named after it.
@@ -181,6 +185,33 @@ def _from_pretrained(
         file = cached_file(name, "config.json", local_files_only=True, **where)
         model.revision = Path(str(file)).parents[len(Path(where.get("subfolder", "")).parts)].name
     return model
+
+
+def _require_room(
+    name: str, config: Any, dtype: Any, device: torch.device, trust_remote_code: bool, options: dict[str, Any]
+) -> None:
+    """The size is that of a model without values, so nothing is downloaded for one that cannot be held."""
+    is_quantised = getattr(config, "quantization_config", None) or {"quantization_config", "gguf_file"} & set(options)
+    if is_quantised or not (device.type == "cpu" or (device.type == "cuda" and torch.cuda.is_available())):
+        return
+    config, kind = copy.deepcopy(config), _class_for(config)
+    config.update({key: value for key, value in options.items() if hasattr(config, key)})
+    with torch.device("meta"):
+        is_auto = not issubclass(kind, PreTrainedModel)
+        empty = kind.from_config(config, trust_remote_code=trust_remote_code) if is_auto else kind(config)
+    dtype = (config.dtype or torch.bfloat16) if dtype == "auto" else dtype
+    dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    free = None
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + cached
+    narrower = ", or dtype='bfloat16'" * (dtype.itemsize > 2)
+    require_memory(
+        empty.num_parameters() * dtype.itemsize,
+        f"{name}, in {str(dtype).removeprefix('torch.')} on {device},",
+        f"Pass memory='auto' or a size, to stream the weights that do not fit{narrower}.",
+        free,
+    )
 
 
 def _class_for(config: Any) -> Any:

@@ -88,12 +88,12 @@ def test_activations_that_cannot_fit_are_refused_with_their_size(llama, monkeypa
         "num_return_sequences": 2,
     }
     size = sum(x.nbytes for x in wb.generate(llama, PROMPTS, **options).activations.values())
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=size))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2 * size))
     assert len(wb.generate(llama, PROMPTS, **options).texts) == 6
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=size - 1))
-    with pytest.raises(OSError, match="free memory"):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=size))
+    with pytest.raises(MemoryError, match="Lower max_new_tokens"):
         wb.generate(llama, PROMPTS, **options)
-    with pytest.raises(OSError, match=r"up to 1,024\.0 GB"):
+    with pytest.raises(MemoryError, match=r"needs 2\.0 TB"):
         wb.generate(tiny_model("mamba"), [5], capture="post_mlp", max_new_tokens=10**9)
 
 

@@ -1,25 +1,24 @@
 """Capture activations, into memory or into a store."""
 
-import shutil
 from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Literal
 
-import psutil
 import torch
 import xarray as xr
 from torch import nn
 
 from .. import store
-from ..anatomy.parallel import failing_together, is_split
+from ..anatomy.parallel import failing_together, is_split, keep_in_step
 from ..anatomy.probing import evaluating
 from ..engine.engine import Engine
 from ..engine.reading import Reader
 from ..hooks.hook import Indices
 from ..hooks.scope import Hooks, for_this_call, hooks_of_call
 from ..progress import Progress
-from .capture_job import Choice, Job
-from .capture_on_ranks import Gathered, check_request, shared_writer
+from ..room import require_memory
+from .capture_job import TO_DISK, Choice, Job
+from .capture_on_ranks import shared_writer
 from .capture_on_workers import OnWorkers
 from .inputs import Inputs, Labels
 from .layout import Layout
@@ -69,7 +68,7 @@ def capture(
         raise ValueError("resume= and overwrite= are about a store. Name one with to=.")
     layout, choice = Layout(model, variables, layers), Choice.of(tokens)
     if split := is_split(model):
-        check_request(client, to is None, resume, overwrite)
+        keep_in_step(destinations=(to is None, resume, overwrite))
     on_all_ranks = failing_together if split else nullcontext
     source = Inputs(model, inputs, column=column, labels=labels, max_length=max_length)
     layout.check_labels(source.label_names)
@@ -96,17 +95,15 @@ def capture(
         workers = None if client is None else OnWorkers(client, job, metric)
         if to is None:
             with on_all_ranks():
-                job.survey(4, psutil.virtual_memory().available, "memory", "Write it to disk with to=")
+                job.survey(dtype, workers is None)
             pieces = workers.pieces() if workers else (x for x, _ in job.pieces(at_once=source.can_be_read_twice))
-            return store.concat([store.narrow(piece, dtype) for piece in pieces]).assign_attrs(as_attrs(settings))
+            return _joined(pieces, dtype).assign_attrs(as_attrs(settings))
         to = to.store(resume=resume) if hasattr(to, "store") else to
-        settings["weights"] = weights_digest(Gathered(model) if split else model)
+        settings["weights"] = weights_digest(model)
         writing: Any = shared_writer if split else store.StoreWriter
         with writing(to, settings, dtype=dtype, resume=resume, overwrite=overwrite) as writer:
             with on_all_ranks():
-                size, free = getattr(torch, dtype).itemsize, shutil.disk_usage(writer.path).free
-                remedy = "Free some, choose a narrower dtype="
-                job.survey(size, free, f"space on the disk of {to}", remedy, writer.samples)
+                job.survey(dtype, workers is None, writer.path, writer.samples)
                 stored = store.open_store(writer.path) if writer.samples else None
             if workers:
                 workers.write(writer, stored)
@@ -114,6 +111,17 @@ def capture(
                 for piece, digest in job.pieces(writer.samples, writer.digest, stored):
                     writer.append(piece, digest)
     return store.open_store(writer.path)
+
+
+def _joined(pieces: Iterable[xr.Dataset], dtype: str) -> xr.Dataset:
+    """A stream's size is not known beforehand, so it is stopped as soon as its pieces could no longer be joined."""
+    kept, size = list[xr.Dataset](), 0
+    for piece in pieces:
+        kept.append(store.narrow(piece, dtype))
+        size += piece.nbytes
+        if len(kept) > 1:
+            require_memory(size, "Joining what is captured so far", TO_DISK)
+    return store.concat(kept)
 
 
 def _storage_dtype(model: nn.Module, dtype: Any) -> str:

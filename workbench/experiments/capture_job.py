@@ -10,10 +10,10 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 import xarray as xr
 from torch import Tensor
@@ -23,6 +23,8 @@ from ..engine.batches import Row
 from ..engine.reading import Reader, Reading
 from ..hooks.hook import integers
 from ..progress import Progress, reporting
+from ..room import free_memory, require_disk, require_memory
+from .footprint import float_size, require_pass
 from .inputs import Inputs, Sample, in_groups
 from .layout import GRADIENT, Layout, Table
 
@@ -30,6 +32,8 @@ from .layout import GRADIENT, Layout, Table
 _WINDOW_BYTES = 64 << 20
 _WINDOW_TOKENS = 1 << 15
 _LEAST_SHARE = 512  # tokens for one task on a worker
+_LESS = "capture fewer layers or tokens."
+TO_DISK = f"Write it to disk with to=, or {_LESS}"
 
 
 @dataclass(frozen=True)
@@ -71,20 +75,35 @@ class Job:
     progress: Progress
     total_tokens: int | None = None
 
-    def survey(self, itemsize: int, free: int, of_what: str, remedy: str, done: int = 0) -> None:
-        """Where the inputs can be read twice, meet bad ones and a lack of room before any long work."""
+    def survey(self, dtype: str, is_here: bool, folder: Path | None = None, done: int = 0) -> None:
+        """Where the inputs can be read twice, meet bad ones and a lack of room before any long work.
+
+        The result goes into `folder`, or else into memory. `is_here` says that this process runs the model.
+        """
         if not self.source.can_be_read_twice:
             return
-        self.total_tokens = rows = longest = 0
+        self.total_tokens = rows = keys = 0
+        longest = None
         for sample in itertools.islice(self.source, done, None):
-            self.total_tokens += len(sample.ids)
-            rows, longest = rows + self.choice.rows(sample), max(longest, len(sample.ids))
-        size = rows * self._values_per_token(longest) * itemsize
-        if size > free:
-            raise OSError(
-                f"The result needs up to {size / 1e9:,.1f} GB, and there is {free / 1e9:,.1f} GB of free {of_what}. "
-                f"{remedy}, or capture fewer layers or tokens."
+            length, own_rows = len(sample.ids), self.choice.rows(sample)
+            self.total_tokens, rows, keys = self.total_tokens + length, rows + own_rows, keys + own_rows * length
+            longest = sample if longest is None or length > len(longest.ids) else longest
+        if longest is None:
+            return
+        reader, layout, itemsize = self.reader, self.layout, getattr(torch, dtype).itemsize
+        if folder is not None:
+            # Only the keys of a shard's own longest sample are stored.
+            size = rows * _values_per_token(reader, layout, keys // rows) * itemsize
+            require_disk(size, folder, "The capture", f"Free some, choose a narrower dtype=, or {_LESS}")
+        else:
+            size = _table_bytes(reader, layout, rows, len(longest.ids))
+            is_copied = not is_here or itemsize != max(4, float_size(reader.engine.model))  # joined, or rounded
+            require_memory(size * (1 + is_copied), "The capture", TO_DISK)
+        if is_here:
+            table = (
+                size if folder is None else _table_bytes(reader, layout, self.choice.rows(longest), len(longest.ids))
             )
+            _require_pass(reader, longest, table)
 
     def pieces(
         self, done: int = 0, done_digest: str = "", stored: xr.Dataset | None = None, at_once: bool = False
@@ -151,14 +170,11 @@ class Job:
                 "the metric do something else than before. Use the same, or overwrite=True."
             )
 
-    def _values_per_token(self, keys: int) -> int:
-        return self.layout.values_per_token(keys) * (1 if self.reader.objective is None else 2)
-
     def _windows(self, samples: Iterator[Sample], threads: int) -> Iterator[list[Sample]]:
         engine, before, tokens, rows, longest = self.reader.engine, 0, 0, 0, 0
         # Streamed weights arrive once for each window, so there it is as large as memory allows.
-        most_bytes = _WINDOW_BYTES if engine.streamer is None else psutil.virtual_memory().available // 8
-        width = functools.cache(self._values_per_token)
+        most_bytes = _WINDOW_BYTES if engine.streamer is None else free_memory() // 8
+        width = functools.cache(functools.partial(_values_per_token, self.reader, self.layout))
 
         def is_full(window: list[Sample]) -> bool:
             nonlocal before, tokens, rows, longest
@@ -185,6 +201,9 @@ def compute(
     reader: Reader, layout: Layout, choice: Choice, window: Sequence[Sample], advance: Callable[[int], object]
 ) -> xr.Dataset:
     positions = [choice.within(sample) for sample in window]
+    longest = max(window, key=lambda sample: len(sample.ids))
+    rows = len(window) if choice.is_mean else sum(map(len, positions))
+    _require_pass(reader, longest, _table_bytes(reader, layout, rows, len(longest.ids)))  # a stream had no survey
     table = Table(layout, window, None if choice.is_mean else positions)
     for reading in reader.read([Row(sample.number, sample.ids) for sample in window]):
         _fill(table, reading, positions, window[0].number, choice.is_mean)
@@ -192,14 +211,38 @@ def compute(
     return table.dataset()
 
 
+def _values_per_token(reader: Reader, layout: Layout, keys: int) -> int:
+    return layout.values_per_token(keys) * (1 if reader.objective is None else 2)
+
+
+def _table_bytes(reader: Reader, layout: Layout, rows: int, keys: int) -> int:
+    return rows * _values_per_token(reader, layout, keys) * max(4, float_size(reader.engine.model))
+
+
+def _require_pass(reader: Reader, sample: Sample, table: int) -> None:
+    backward = reader.objective is not None
+    require_pass(
+        reader.engine.model,
+        reader.sites,
+        len(sample.ids),
+        f"The capture, with the pass over sample {sample.number} ({len(sample.ids):,} tokens),",
+        "A pass holds its variables for every token, whichever are kept. Capture fewer layers, or pass max_length=.",
+        copies=1 + backward,
+        backward=backward,
+        result=table,
+    )
+
+
 def _fill(table: Table, reading: Reading, positions: list[np.ndarray], first: int, is_mean: bool) -> None:
     indices = [row.sample - first for row in reading.rows]
     rows = np.concatenate([np.arange(*table.starts[index : index + 2]) for index in indices])
     slots = [own[positions[index]] for own, index in zip(reading.slots, indices, strict=True)]
     wanted = torch.from_numpy(np.concatenate(slots))
+    is_in_order = torch.equal(wanted, torch.arange(len(wanted)))
     for suffix, tensors in (("", reading.values), (GRADIENT, reading.gradients)):
         for point, values in tensors.items():
-            values = values.index_select(0, wanted.to(values.device))
+            if not (is_in_order and len(wanted) == len(values)):
+                values = values.index_select(0, wanted.to(values.device))
             if is_mean:
                 values = torch.stack([_mean(point.variable, part) for part in values.split(list(map(len, slots)))])
             table.put(point, rows, values, suffix)

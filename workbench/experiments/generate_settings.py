@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import psutil
 from transformers import StopStringCriteria
 
 from ..anatomy.attention import cache_among
+from ..anatomy.variables import Point, V
 from ..engine.shortcuts import context_length
+from ..room import require_memory
+from .footprint import float_size, require_pass
 from .inputs import Sample
 from .layout import Layout
 
@@ -83,14 +85,19 @@ class Settings:
                 f"of {context}. Shorten it, or ask for max_new_tokens={context - len(longest.ids)} at most."
             )
         if layout is not None:
-            self._check_room(samples, layout)
+            self._check_room(samples, longest, layout)
 
-    def _check_room(self, samples: Sequence[Sample], layout: Layout) -> None:
+    def _check_room(self, samples: Sequence[Sample], longest: Sample, layout: Layout) -> None:
+        remedy = (
+            "Lower max_new_tokens, capture fewer layers, or generate first and then wb.capture(..., to=) the texts."
+        )
         lengths = [len(sample.ids) + self.new_tokens(len(sample.ids)) for sample in samples]
-        rows = sum(lengths) * (self["num_return_sequences"] or 1)
-        size, free = 4 * rows * layout.values_per_token(max(lengths)), psutil.virtual_memory().available
-        if size > free:
-            raise OSError(
-                f"The activations need up to {size / 1e9:,.1f} GB, and there is {free / 1e9:,.1f} GB of free memory. "
-                "Lower max_new_tokens, capture fewer layers, or generate first and then wb.capture(..., to=) the texts."
-            )
+        rows, itemsize = sum(lengths) * (self["num_return_sequences"] or 1), float_size(self.model)
+        result = rows * layout.values_per_token(max(lengths)) * max(4, itemsize)
+        # The result is a copy: of what the steps recorded, which lacks the keys yet to come, or of the batches.
+        recorded = rows * layout.values_per_token(min(lengths) // 2) * itemsize
+        require_memory(result + recorded, "The capture, with every sequence at its longest,", remedy)
+        # The loss is worked out from recorded logits.
+        points = {Point(V.LOGITS) if point.variable == V.UNREDUCED_LOSS else point for point in layout.sites}
+        what = f"The pass over prompt {longest.number} ({len(longest.ids):,} tokens)"
+        require_pass(self.model, points, len(longest.ids), what, "Shorten it, or capture fewer layers.")

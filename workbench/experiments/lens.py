@@ -1,6 +1,5 @@
 """The logit lens: what the model would predict if it stopped after each layer."""
 
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +16,7 @@ from ..engine.shortcuts import Shortcuts
 from ..hooks.hook import Indices, variable_name
 from ..hooks.scope import Hooks
 from ..progress import Progress, reporting
+from ..room import require_memory
 from .capture import capture
 from .metrics import Answers, answer_ids, for_samples
 from .origin import approximation
@@ -24,6 +24,7 @@ from .token_text import TokenTexts
 
 _STREAMS = (V.PRE_BLOCK, V.POST_ATTN, V.POST_MLP)
 _LOGITS_AT_ONCE = 1 << 23
+_BYTES_A_RANK = 8 + 4 + 4 + 8  # an id, a logit, a probability and a text
 
 
 def logit_lens(
@@ -66,17 +67,15 @@ def logit_lens(
     else:
         raise ValueError(f"A capture must hold {variable}, and takes no layers=, tokens= or hooks=. Select from it.")
     array, samples = streams[variable], torch.tensor(streams["sample"].values)
+    cells = array.sizes["layer"] * array.sizes["token"]
+    require_memory(
+        cells * top_k * _BYTES_A_RANK, f"The lens, at top_k={top_k},", "Lower top_k, or choose fewer layers or tokens."
+    )
     rows, targets = torch.from_numpy(array.values).flatten(0, 1), None
     if target is not None:
         targets = for_samples(answer_ids(model, target, int(samples.max()) + 1), samples).repeat(array.sizes["layer"])
 
-    def parts() -> Iterator[dict[str, Tensor]]:
-        size = max(1, _LOGITS_AT_ONCE // vocabulary)
-        for start in range(0, len(rows), size):
-            logits = unembed(model, anatomy, rows[start : start + size], skips, faster).float()
-            yield _summary(logits, top_k, None if targets is None else targets[start : start + size])
-            advance(len(logits))
-
+    size, found = max(1, _LOGITS_AT_ONCE // vocabulary), dict[str, Tensor]()
     skips, faster = shortcuts.allows("late_start"), shortcuts.allows("faster_kernels")
     with (
         torch.no_grad(),
@@ -84,13 +83,17 @@ def logit_lens(
         torch_hooks_muted(model),
         reporting(progress, "lens", len(rows)) as advance,
     ):
-        found = list(parts())
-    values = {
-        name: torch.cat([part[name] for part in found]).unflatten(0, array.shape[:2]).numpy() for name in found[0]
-    }
-    values["top_text"] = TokenTexts(getattr(model, "tokenizer", None))(values["top_id"].ravel()).reshape(
-        values["top_id"].shape
-    )
+        for start in range(0, len(rows), size):
+            part = slice(start, start + size)
+            logits = unembed(model, anatomy, rows[part], skips, faster).float()
+            for name, x in _summary(logits, top_k, None if targets is None else targets[part]).items():
+                # Filled in place: small parts that are kept would stop the allocator from reusing the logits' memory.
+                if name not in found:
+                    found[name] = x.new_empty(len(rows), *x.shape[1:])
+                found[name][part] = x
+            advance(len(logits))
+    values = {name: x.unflatten(0, array.shape[:2]).numpy() for name, x in found.items()}
+    values["top_text"] = TokenTexts(getattr(model, "tokenizer", None))(values["top_id"])
     data = {name: (("layer", "token", "rank")[: x.ndim], x) for name, x in sorted(values.items(), reverse=True)}
     lens = streams.drop_vars(variable).assign(data).assign_coords(rank=np.arange(top_k))
     return lens.assign_attrs(approximation(model))

@@ -17,6 +17,7 @@ from ..anatomy.variables import V
 from ..hooks.hook import Hook
 from ..hooks.scope import for_this_call
 from ..progress import Progress, reporting
+from ..room import require_memory
 from ..weights.neurons import choosing
 from ..weights.predictor import Predictor, Rule, signature_of, to_dataset
 from .capture import capture
@@ -48,7 +49,7 @@ def fit_predictor(model: nn.Module, acts: xr.Dataset, rank: int | None = None, p
     shapes = {matrix_of(root.get_submodule(mlp.output)).shape for mlp in mlps}
     if len(shapes) > 1:
         raise ValueError("The model's MLPs differ in width, and a predictor has one.")
-    (hidden, _), tokens = shapes.pop(), acts.sizes["token"]
+    (hidden, width), tokens = shapes.pop(), acts.sizes["token"]
     if acts.sizes["hidden"] != hidden:
         raise ValueError(f"The capture is of another model: it is {acts.sizes['hidden']} wide, and this one {hidden}.")
     if tokens < 2:
@@ -57,14 +58,18 @@ def fit_predictor(model: nn.Module, acts: xr.Dataset, rank: int | None = None, p
     if not (isinstance(rank, int | np.integer) and 0 < rank <= hidden):
         raise ValueError(f"rank is a whole number from 1 to the hidden size, {hidden}; got {rank!r}.")
 
-    inputs, predictors = (
-        acts[V.PRE_MLP].transpose("layer", "token", "hidden").isel(token=_some(tokens, _MOST_TOKENS)),
-        [],
-    )
+    inputs, chosen, predictors = acts[V.PRE_MLP], _some(tokens, _MOST_TOKENS), []
+    if input_device(model).type == "cpu":
+        parts = sum(len(matrix_of(root.get_submodule(path))) for path in mlps[0].inputs)
+        # `_fit` holds the input matrix five times over, beside the output matrix and the tokens.
+        values = hidden * (5 * parts + width + len(chosen)) + (len(mlps) - 1) * rank * (hidden + parts)
+        require_memory(4 * values, f"Fitting a predictor of rank {rank}", "Lower rank, or load with a smaller memory=.")
+
     with reporting(progress, "fit", len(mlps), unit="layer") as advance:
         lengths = _stream_lengths(model, acts, mlps[0].layer)
         for mlp in mlps:
-            x = torch.tensor(inputs.sel(layer=mlp.layer).values, dtype=torch.float32, device=input_device(model))
+            layer = inputs.sel(layer=mlp.layer).isel(token=chosen).transpose("token", "hidden")
+            x = torch.tensor(layer.values, dtype=torch.float32, device=input_device(model))
             if not (x.isfinite().all() and x.std(0).median() > 1e-4):
                 raise ValueError(f"In layer {mlp.layer}, the capture is not finite, or is the same for all tokens.")
             predictors.append(_fit(root, mlp, x, rank, lengths[mlp.layer]))

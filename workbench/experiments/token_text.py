@@ -17,10 +17,10 @@ class TokenTexts:
         self._size = 0 if tokenizer is None else len(tokenizer)
 
     def __call__(self, ids: np.ndarray) -> np.ndarray:
-        distinct, inverse = np.unique(ids, return_inverse=True)
+        distinct = np.unique(ids)
         for token in set(distinct.tolist()) - self._known.keys():
             self._known[token] = self._text(token).replace("\0", "␀")
-        return np.array([self._known[token] for token in distinct.tolist()], object)[inverse]
+        return np.array([self._known[token] for token in distinct.tolist()], object)[np.searchsorted(distinct, ids)]
 
     def _text(self, token: int) -> str:
         piece = self._tokenizer.convert_ids_to_tokens(token) if token < self._size else None

@@ -1,5 +1,6 @@
 """The one place that uses xarray's lazy indexing, which its guide to backends documents but its API does not list."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,10 @@ import numpy as np
 import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
+
+from ..room import require_memory
+
+_UNCHECKED_BYTES = 16 << 20  # asking what is free would slow small reads down
 
 
 class OuterArray(BackendArray, ABC):
@@ -30,8 +35,13 @@ class OuterArray(BackendArray, ABC):
         return self._read_outer(key.tuple)
 
     def _read_outer(self, key: tuple[int | slice | np.ndarray, ...]) -> np.ndarray:
-        picks = [_pick(part, size) for part, size in zip(key, self.shape, strict=True)]
-        shape = [len(pick) for pick, part in zip(picks, key, strict=True) if isinstance(part, slice) or np.ndim(part)]
+        parts = list(zip(key, self.shape, strict=True))
+        kept = (range(size)[part] if isinstance(part, slice) else part for part, size in parts)
+        shape = [len(part) for part in kept if isinstance(part, range | np.ndarray) and getattr(part, "ndim", 1)]
+        if (size := math.prod(shape) * self.dtype.itemsize) > _UNCHECKED_BYTES:
+            remedy = "Select a part first, or work on it in chunks, with .chunk() or wb.shuffled_batches."
+            require_memory(size, f"An array of the shape {tuple(shape)}", remedy)
+        picks = [_pick(part, size) for part, size in parts]
         return self.read(picks).reshape(shape) if all(shape) else np.empty(shape, self.dtype)
 
 

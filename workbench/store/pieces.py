@@ -3,12 +3,14 @@
 A piece is a Dataset of consecutive whole samples, in the layout of docs/data-layout.md.
 """
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
 import xarray as xr
 
+from ..room import require_memory
 from .precision import check_dtype, round_to, widen
 from .schema import RAGGED_DIM, Schema
 
@@ -18,6 +20,12 @@ def concat(pieces: Sequence[xr.Dataset]) -> xr.Dataset:
     if not pieces:
         raise ValueError("There is nothing to join: no pieces were given.")
     schema = reduce(Schema.merged, map(Schema.of, pieces))
+    if len(pieces) > 1:
+        rows = sum(piece.sizes[schema.row_dim] for piece in pieces)
+        sizes = (
+            math.prod(schema.shape(n, rows)) * np.dtype(schema.fields[n].dtype).itemsize for n in schema.row_fields
+        )
+        require_memory(sum(sizes), f"Joining {rows:,} rows", "Capture fewer, or into a store with to=.")
     return schema.dataset({name: _join(schema, name, pieces) for name in schema.row_fields})
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from ..room import require_memory
 from .lazy import OuterArray, is_in_memory, picks_all
 from .samples import Samples, coordinate
 
@@ -20,6 +21,13 @@ def pad(acts: xr.Dataset) -> xr.Dataset:
     samples = Samples.of(coordinate(acts, "sample").values)
     rows = samples.rows()
     positions, columns = np.unique(coordinate(acts, "position").values[rows], return_inverse=True)
+    in_memory = (each for each in acts.variables.values() if "token" in each.dims and is_in_memory(each))
+    cell_bytes = 8 + sum(each.nbytes // max(1, len(rows)) for each in in_memory)  # 8 for the grid
+    require_memory(
+        len(samples.ids) * len(positions) * cell_bytes,
+        f"Padding {len(samples.ids):,} samples to {len(positions):,} positions",
+        "Select fewer first, as with wb.select(position=slice(64)).",
+    )
     grid = np.full((len(samples.ids), len(positions)), -1)
     grid[samples.groups(), columns] = rows
     coords = _sample_coords(acts, samples) | {"position": xr.Variable("position", positions)}
@@ -30,6 +38,8 @@ def pad(acts: xr.Dataset) -> xr.Dataset:
 
 def mean(acts: xr.Dataset) -> xr.Dataset:
     samples = Samples.of(coordinate(acts, "sample").values)
+    values = sum(x.size // max(1, x.sizes["token"]) for x in acts.data_vars.values() if "token" in x.dims)
+    require_memory(4 * values * len(samples.ids), f"Pooling {len(samples.ids):,} samples", "Select fewer layers first.")
     variables = {name: _mean(acts.variables[name], samples) for name in acts.data_vars}
     return xr.Dataset(variables, _sample_coords(acts, samples), acts.attrs)
 

@@ -12,9 +12,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ..room import require_disk, require_memory
 from .errors import StoreError
 from .hdf5 import Column, Places, text_column, write_columns
-from .lazy import OuterArray, outer_index
+from .lazy import OuterArray, is_in_memory, outer_index
 from .manifest import FORMAT_VERSION, check_version
 from .precision import presented_dtype, raw_dtype, widen
 from .schema import Field, plain_attrs
@@ -27,6 +28,7 @@ _TIME_UNITS = {"D": "days", "s": "seconds", "ms": "milliseconds", "us": "microse
 def write_single(file: Path, dataset: xr.Dataset, columns: Mapping[str, Column] | None = None) -> None:
     """`columns` holds the stored form of those variables for which the caller has chosen it."""
     stored, fields, described = dict(columns or {}), {}, {}
+    _require_room(file, dataset, stored)
     for name, variable in dataset.variables.items():
         if not all(isinstance(each, str) for each in (name, *variable.dims)):
             raise TypeError(f"Names and dims must be text, but {name!r} has the dims {variable.dims}.")
@@ -49,6 +51,15 @@ def write_single(file: Path, dataset: xr.Dataset, columns: Mapping[str, Column] 
         return attrs | {"format_version": FORMAT_VERSION, _CONTENTS: json.dumps(contents)}
 
     write_columns(file, stored, fields, with_contents)
+
+
+def _require_room(file: Path, dataset: xr.Dataset, columns: Mapping[str, Column]) -> None:
+    """Text is left out: its size is not known until it is encoded."""
+    numbers = [x for name, x in dataset.variables.items() if name not in columns and x.dtype.kind in "biufcmM"]
+    size = sum(x.nbytes for x in numbers) + sum(column.stored.nbytes for column in columns.values())
+    require_disk(size, file.parent, "This array", "Free some, or keep a part of it.")
+    unread = sum(x.nbytes for x in numbers if not is_in_memory(x))
+    require_memory(unread, "Reading this array, to save it,", "Use run.store or run.memmap for it.")
 
 
 def _checked(attrs: Mapping[Any, Any], owner: Hashable) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..room import require_disk
 from .checkpoint import File, Stored
 from .recipes import Recipe
 from .streamer import Weight
@@ -23,6 +24,7 @@ class TemporaryFolder:
         weakref.finalize(self, shutil.rmtree, self._path, ignore_errors=True)
 
     def store(self, tensor: Tensor) -> Stored:
+        _require_room(tensor.nbytes)
         path = Path(self._path, str(next(self._names)))
         path.write_bytes(_bytes(tensor).data)
         file = File(path)
@@ -33,12 +35,20 @@ class TemporaryFolder:
 def spill(weights: list[Weight], device: torch.device) -> None:
     """Move weights that are in no checkpoint one tier down: to host memory from a GPU, else to a temporary folder."""
     folder = TemporaryFolder() if weights and device.type == "cpu" else None
+    if folder is not None:
+        _require_room(sum(weight.recipe.meta.nbytes for weight in weights))
     for weight in weights:
         values = weight.recipe.source.cpu().contiguous()
         raw = _bytes(values)
         weight.checksum = raw[: len(raw) // 8 * 8].view(np.uint64).sum().tobytes()
         source = values if folder is None else folder.store(values)
         weight.recipe, weight.sources = Recipe(weight.recipe.meta, source), [source]
+
+
+def _require_room(size: int) -> None:
+    require_disk(
+        size, tempfile.gettempdir(), "A temporary copy of weights", "Start Python with TMPDIR on a larger disk."
+    )
 
 
 def _bytes(tensor: Tensor) -> np.ndarray:

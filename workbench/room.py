@@ -1,0 +1,54 @@
+"""Refuse work that cannot fit in memory or on disk, before it starts, with the size that it would need.
+
+Linux grants memory that it does not have and kills the process later, so trying is no way to find out. Callers count
+only what they are sure to hold: what passes may still run out, but what is refused would have.
+"""
+
+import functools
+import os
+import shutil
+from pathlib import Path
+
+import psutil
+
+_OVERRIDE = "WORKBENCH_FREE_MEMORY"
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # cgroups 2 and 1
+
+
+def free_memory() -> int:
+    """The bytes that this process can take without swapping, or passing its container's limit."""
+    if stated := os.environ.get(_OVERRIDE):
+        from dask.utils import parse_bytes  # here, so that browsing a store does not load Dask
+
+        try:
+            return parse_bytes(stated)
+        except ValueError:
+            raise ValueError(f"{_OVERRIDE} is a size such as '40GB', not {stated!r}.") from None
+    available = psutil.virtual_memory().available
+    if (limit := _container_limit()) is None:
+        return available
+    own = psutil.Process().memory_info()
+    return max(0, min(available, limit - (own.rss - own.shared)))  # mapped files give way
+
+
+def require_memory(needed: int, what: str, remedy: str, free: int | None = None) -> None:
+    """`what` begins the message. `free` is for memory other than the host's."""
+    free = free_memory() if free is None else free
+    if needed > free:
+        raise MemoryError(f"{what} needs {_size(needed)} of memory, with {_size(free)} free. {remedy}")
+
+
+def require_disk(needed: int, folder: str | os.PathLike[str], what: str, remedy: str) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise OSError(f"{what} needs {_size(needed)} on the disk of {folder}, with {_size(free)} free. {remedy}")
+
+
+@functools.cache
+def _container_limit() -> int | None:
+    texts = (file.read_text().strip() for file in map(Path, _CONTAINER_LIMITS) if os.access(file, os.R_OK))
+    return next((int(text) for text in texts if text != "max"), None)
+
+
+def _size(count: int) -> str:
+    units = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+    return next((f"{count / scale:,.1f} {unit}" for unit, scale in units if count >= scale), f"{count} bytes")
