@@ -7,19 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import xarray as xr
-from torch import nn
 
-from ..anatomy.parallel import keep_in_step, whole
 from ..ranks import on_first
 from ..store import StoreWriter
 
 _TOPIC = "capture"
-
-
-def check_request(client: Any, *destination: Any) -> None:
-    if client is not None:
-        raise ValueError("A model that is split over ranks cannot also go to Dask workers. Leave client= out.")
-    keep_in_step(destinations=destination)
 
 
 @dataclass(frozen=True)
@@ -47,14 +39,3 @@ def shared_writer(to: Any, settings: dict[str, Any], **options: Any) -> Iterator
 
         yield SharedWriter(*on_first(_TOPIC, begin), own)
         on_first(_TOPIC, stack.close)
-
-
-class Gathered(nn.Module):
-    """Gives a model's weights whole, one at a time, so that a store resumes on any number of ranks."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def parameters(self, recurse: bool = True) -> Iterator[Any]:
-        return map(whole, super().parameters(recurse))

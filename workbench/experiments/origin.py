@@ -1,16 +1,17 @@
 """Where a result came from. A store records it, and resumes only with the same."""
 
 import json
+from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ..anatomy.parallel import is_split, whole
 from ..anatomy.probing import transformer_in
 from ..hooks.hook import digest
 from ..hooks.scope import active_wiring
-from ..weights.streamed import Streamed
+from ..weights.hashing import hash_of, is_plain
 from .layout import Layout
 
 
@@ -47,16 +48,20 @@ def as_attrs(found: dict[str, Any]) -> dict[str, str]:
 
 
 def weights_digest(model: nn.Module) -> str:
-    """Tells a model from its own fine-tune. The bits are summed as integers, which gives the same on any device."""
-    sums: list[Any] = []
-    for weight in model.parameters():
-        if isinstance(weight, Streamed):
-            sums.append(weight.weight.fingerprint())
-        elif not weight.is_meta and type(weight.data) is torch.Tensor:
-            bits = weight.data.reshape(-1).view(torch.uint8)
-            words = bits.view(torch.int32) if len(bits) % 4 == 0 else bits
-            sums.append(int(words.sum(dtype=torch.int32)))
-    return digest(repr(sums).encode())
+    """Tells a model from an edit or fine-tune of it, however it is placed. Every rank of a split model must ask."""
+    tensors: Iterable[Tensor] = (*model.parameters(), *_buffers(model))
+    if is_split(model):  # other ranks that hold shards, as under FSDP, may be doing something else
+        tensors = map(whole, tensors)
+    return digest(*(hash_of(x.data).encode() for x in tensors if is_plain(x.data)))
+
+
+def _buffers(model: nn.Module) -> Iterator[Tensor]:
+    """But for the rotary frequencies that transformers sets by the length of the last input."""
+    for module in model.modules():
+        follows_input = any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope"))
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            if not follows_input or name.endswith("original_inv_freq"):
+                yield buffer
 
 
 _VERSIONS = {name: version(name) for name in ("precompute-workbench", "torch", "transformers")}
