@@ -1,12 +1,14 @@
 """Two one-thread workers against one, on a cluster of local processes: `python benchmarks/cluster.py`.
 
-Each job has run before it is timed, so the workers hold the model. The time is that of the whole call.
+Each job has run before it is timed, so the workers hold the model. The time is that of the whole call. One cluster is
+up at a time, since each idle process of Dask takes about 3% of a core.
 """
 
 import argparse
 import itertools
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -22,14 +24,13 @@ from harness import MODELS, Result, check_equal, print_table, race
 import workbench as wb
 
 
-def local_client(stack: ExitStack, workers: int, **options: Any) -> Client:
+def local_client(stack: ExitStack, workers: int) -> Client:
     cluster = LocalCluster(
         n_workers=workers,
         threads_per_worker=1,
         host="127.0.0.1",
         dashboard_address=None,
         scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-        **options,
     )
     return stack.enter_context(Client(stack.enter_context(cluster), set_as_default=False))
 
@@ -84,17 +85,22 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    with ExitStack() as stack:
-        folder, rows = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
-        sides = {"no client": None, "one worker": local_client(stack, 1), "two workers": local_client(stack, 2)}
-        model = wb.load(MODELS["GPT-2"])
-        for job, client in itertools.product(jobs(model, folder / "first", 0.06).values(), sides.values()):
-            job(client)
-        for name, job in jobs(model, folder, options.scale).items():
-            results = race({side: partial(timed, job, client) for side, client in sides.items()}, options.repeats)
-            check_equal(results, 1e-3)
-            seconds = [result.seconds for result in results.values()]
-            rows.append([name, *(f"{each:.1f} s" for each in seconds), f"{seconds[1] / seconds[2]:.2f}x"])
+    model, sides = wb.load(MODELS["GPT-2"]), {"no client": 0, "one worker": 1, "two workers": 2}
+    results: defaultdict[str, dict[str, Result]] = defaultdict(dict)
+    for side, workers in sides.items():
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            client = local_client(stack, workers) if workers else None
+            for job in jobs(model, folder / "first", 0.06).values():
+                job(client)
+            calls = {name: partial(timed, job, client) for name, job in jobs(model, folder, options.scale).items()}
+            for name, result in race(calls, options.repeats).items():
+                results[name][side] = result
+    rows = []
+    for name, by_side in results.items():
+        check_equal(by_side, 1e-3)
+        seconds = [result.seconds for result in by_side.values()]
+        rows.append([name, *(f"{each:.1f} s" for each in seconds), f"{seconds[1] / seconds[2]:.2f}x"])
     print_table("GPT-2, one thread a process", ["", *sides, "two over one"], rows)
 
 

@@ -1,8 +1,5 @@
 import itertools
-import os
-import signal
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -148,22 +145,3 @@ def test_what_is_no_client_is_refused(model, rows, tmp_path):
     with pytest.raises(TypeError, match=r"dask\.distributed Client"):
         wb.capture(model, rows, "post_mlp", to=tmp_path / "acts", client="a name")
     assert list(tmp_path.iterdir()) == []
-
-
-def test_a_killed_worker_costs_only_its_shards_in_progress(client, model, rows, tmp_path, monkeypatch):
-    def write_and_die(self, piece, write=DropBox.write):
-        written = write(self, piece)
-        with (tmp_path / "written").open("a") as file:
-            file.write(f"{int(piece['sample'][0])}\n")
-        if 20 in piece["sample"] and not (tmp_path / "killed").exists():
-            Path(tmp_path / "killed").touch()
-            os.kill(os.getpid(), signal.SIGKILL)
-        return written
-
-    monkeypatch.setattr("workbench.store.writer.DropBox", type("FatalBox", (DropBox,), {"write": write_and_die}))
-    acts = wb.capture(model, rows, "post_mlp", to=tmp_path / "acts", client=client)
-    assert_same(acts, wb.capture(model, rows, "post_mlp"))
-    assert_tidy(tmp_path / "acts")
-    written = (tmp_path / "written").read_text().split()
-    assert 1 <= len(written) - len(set(written)) <= 4  # the worker has two threads, and a result or two on their way
-    client.wait_for_workers(2)

@@ -1,3 +1,4 @@
+import importlib
 import sys
 
 import numpy as np
@@ -10,6 +11,20 @@ from tests.tiny import random_ids
 
 IDS = random_ids(12, 10)
 SCALE, SEEN = 1.0, []
+CELL = """
+class Coder(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).relu()
+coder, direction = Coder(64, 64), acts["post_mlp"].mean("token")
+functions = [
+    lambda x, ctx: coder(x) if Coder else x,
+    lambda x, ctx: x + torch.tensor(table["strength"].values[ctx.samples.numpy()].astype("f"))[:, None, None],
+    lambda x, ctx: x * len(table.loc[3, "text"]) / len(table.values),
+    lambda x, ctx: x + torch.tensor(acts["post_mlp"].sel(layer=0).mean("token").values),
+    lambda x, ctx: x + torch.tensor(acts["post_mlp"].values[0, 0] + acts.wb.select(sample=1)["post_mlp"].values[0, 0]),
+    lambda x, ctx: x + torch.tensor(direction.sel(layer=0).values),
+]
+"""
 
 
 def logits(model, **options):
@@ -34,6 +49,26 @@ def test_attached_and_passed_hooks_hold_on_workers_in_their_order(client, model,
             xr.testing.assert_allclose(logits(model, hooks=hooks, client=client), logits(model, hooks=hooks), atol=1e-4)
 
 
+def test_a_module_of_the_users_goes_as_it_is_now(client, model, tmp_path, monkeypatch):
+    (tmp_path / "study").mkdir()
+    (tmp_path / "study" / "settings.py").write_text("import study\nSCALE = 1.0\ndef scaled(x): return x * SCALE")
+    monkeypatch.syspath_prepend(tmp_path)
+    client.run(lambda: sys.path.append(str(tmp_path)))
+    importlib.import_module("study.settings").SCALE = 3.0
+    study = sys.modules["study"]
+    hook = wb.Hook("post_attn", lambda x, _: study.settings.scaled(x) + study.settings.SCALE)
+    xr.testing.assert_allclose(logits(model, hooks=hook, client=client), logits(model, hooks=hook), atol=1e-4)
+
+
+def test_a_notebooks_hook_may_read_tables_stores_and_objects(client, model, tmp_path):
+    (tmp_path / "prompts.csv").write_text("text,strength\n" + "".join(f"p{n},{n}\n" for n in range(12)))
+    notebook = {"__name__": "__main__", "torch": torch, "table": wb.read_prompts(tmp_path / "prompts.csv")}
+    notebook["acts"] = wb.capture(model, IDS, "post_mlp", 0, to=tmp_path / "acts")
+    exec(CELL, notebook)
+    hooks = [wb.Hook("post_mlp", fn, layers=0) for fn in notebook["functions"]]
+    xr.testing.assert_allclose(logits(model, hooks=hooks, client=client), logits(model, hooks=hooks), atol=1e-4)
+
+
 def test_logs_and_assigned_entries_come_back(client, model):
     def early(x, ctx):
         ctx.context["early"] = x * ctx.context["share"]
@@ -54,7 +89,7 @@ def test_logs_and_assigned_entries_come_back(client, model):
 
 
 def test_state_that_would_stay_on_a_worker_is_an_error(client, model, tmp_path):
-    seen, total = [], torch.zeros(())
+    seen, total, table = [], torch.zeros(()), xr.DataArray([0.0, 0.0], {"layer": [0, 1]})
 
     def count(x, ctx):
         ctx.context["calls"] = ctx.context.get("calls", 0) + 1
@@ -62,17 +97,20 @@ def test_state_that_would_stay_on_a_worker_is_an_error(client, model, tmp_path):
     def add_up(x, ctx):
         total.add_(x.sum())
 
-    for fn in (lambda x, _: seen.append(x), lambda x, _: SEEN.append(1), count, add_up):
+    def fill(x, ctx):
+        table.loc[ctx.layer] = 1
+
+    for fn in (lambda x, _: seen.append(x), lambda x, _: SEEN.append(1), count, add_up, fill):
         with pytest.raises(ValueError, match=r"would be lost.*ctx\.log"):
-            logits(model, hooks=wb.Hook("post_mlp", fn), client=client, to=tmp_path / "acts")
+            wb.capture(model, IDS, "logits", hooks=wb.Hook("post_mlp", fn), client=client, to=tmp_path / "acts")
         assert not (tmp_path / "acts").exists()
     with pytest.raises(ValueError, match="would be lost"):
-        logits(model, metric=lambda x: seen.append(1) or x[:, -1, 0], client=client)
+        wb.capture(model, IDS, "logits", metric=lambda x: seen.append(1) or x[:, -1, 0], client=client)
     with (
         model.lm_head.register_forward_hook(lambda module, args, output: seen.append(output)),
         pytest.raises(ValueError, match="would be lost"),
     ):
-        logits(model, client=client)
+        wb.capture(model, IDS, "logits", client=client)
 
 
 def test_random_hooks_follow_the_clients_seed_and_differ_between_tasks(client, model):

@@ -20,7 +20,7 @@ IDS = random_ids(16, 12)
 
 
 def same_on_workers(client, model, **options):
-    acts = wb.capture(model, IDS, "logits", client=client, batch_tokens=24, **options)
+    acts = wb.capture(model, IDS, "logits", client=client, **options)
     xr.testing.assert_allclose(acts, wb.capture(model, IDS, "logits", **options), atol=2e-5)
     return acts
 

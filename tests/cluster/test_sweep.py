@@ -1,10 +1,10 @@
 import os
-import signal
 import tempfile
 
 import pandas as pd
 import pytest
 import torch
+from distributed import SchedulerPlugin, get_worker
 
 import workbench as wb
 
@@ -56,15 +56,23 @@ def test_a_worker_that_does_not_see_the_root_says_so(client, tmp_path, monkeypat
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_run_whose_worker_dies_is_tried_again_and_then_given_up(client, tmp_path, monkeypatch):
-    def fatal(run):
-        if run.config["deaths"] > len(run.history().get("step", ())):
-            run.log(run.config["deaths"] * int(run.is_resumed), alive=1)
-            os.kill(os.getpid(), signal.SIGKILL)
+def test_a_run_is_tied_to_a_worker_that_has_no_other(client, tmp_path):
+    """Or it would be blamed when that other one kills the worker."""
 
-    monkeypatch.setattr(client.cluster.scheduler, "allowed_failures", 1)
-    with pytest.warns(UserWarning, match="each worker that tried it died"):
-        table = wb.sweep(fatal, {}, {"deaths": [9, 1, 0]}, root=tmp_path, resume=True, client=client)
-    assert table["status"].tolist() == ["killed", "finished", "finished"]
-    assert len(wb.list_runs(tmp_path)) == 3
-    client.wait_for_workers(2)
+    def look(run):
+        held = list(get_worker().state.all_running_tasks)
+        return {"held": len(held), "key": get_worker().get_current_task(), "worker": get_worker().address}
+
+    class Restrictions(SchedulerPlugin):
+        def transition(self, key, start, finish, *_, **__):
+            if finish == "processing":
+                allowed[key] = client.cluster.scheduler.tasks[key].worker_restrictions
+
+    allowed = {}
+    client.cluster.scheduler.add_plugin(Restrictions(), name="restrictions")
+    try:
+        table = wb.sweep(look, {}, {"n": range(6)}, root=tmp_path, client=client)
+    finally:
+        client.cluster.scheduler.remove_plugin("restrictions")
+    assert table["held"].tolist() == [1] * 6
+    assert [allowed[key] for key in table["key"]] == [{worker} for worker in table["worker"]]

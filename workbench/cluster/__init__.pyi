@@ -1,6 +1,5 @@
-from .jobs import on_workers as on_workers
+from .jobs import Workers as Workers
 from .pickling import Parcel as Parcel
-from .tasks import KilledWorker as KilledWorker
 from .tasks import Tasks as Tasks
+from .tasks import WorkersDiedError as WorkersDiedError
 from .tasks import alone as alone
-from .tasks import threads_of as threads_of

@@ -3,21 +3,23 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
+import xarray as xr
 from distributed import Client
 from torch import Tensor, nn
 
 from ..anatomy.internals import _users_hooks, has_torch_hooks, write_count
 from ..anatomy.probing import forked_random_state, input_device
 from ..hooks.scope import active_scopes
+from ..weights.hashing import hash_of, is_plain
 from ..weights.offload import streamer_of
 from .carried_hooks import KEPT_STATE, CarriedHooks, Effects, KeptStateError
-from .models import Holder, Shipment, Shipper, hash_of, is_plain
+from .models import Holder, Shipment, Shipper
 from .pickling import Parcel, dumps
-from .tasks import Call, Tasks, alone
+from .tasks import Call, Tasks, alone, threads_of
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -25,40 +27,42 @@ Result = TypeVar("Result")
 _holder = Holder()
 
 
-@contextmanager
-def on_workers(
-    client: Client,
-    name: str,
-    model: nn.Module,
-    work: Callable[[Item, Callable[..., None]], Result],
-    items: Iterable[Item],
-    metric: Any = None,
-) -> Iterator[Iterator[Result]]:
-    """Gives `work(item, check)` for each item, in order. Leaving the block ends the tasks that are under way.
+class Workers:
+    """A cluster's workers, with the model as it is now. One that cannot go there is refused at once."""
 
-    Where `work` refers to the model or a part of it, that is the worker's copy. It should call `check` now and then.
-    `metric` is the user's, which like a hook must keep no state.
-    """
-    scopes = [scope for scope in active_scopes() if scope.wiring(model).sites]
-    hooks, device = CarriedHooks.of(scopes), input_device(model).type
-    is_watched = bool(hooks.users_functions) or has_torch_hooks(model)
-    shipper = Shipper(model)
-    job = _Job(
-        work,
-        hooks,
-        metric,
-        torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
-        int(torch.randint(1 << 62, ())) if is_watched else None,
-    )
-    remote = _Remote(shipper.shipment, Parcel.of(job, "the hooks and the metric", _names_in(model)))
+    def __init__(self, client: Client, model: nn.Module) -> None:
+        self._client, self._model, self._shipper = client, model, Shipper(model)
+        self.threads = threads_of(client)
 
-    def results(tasks: Tasks) -> Iterator[Result]:
-        for result, effects in tasks.in_order(enumerate(items)):
-            effects.apply_to(scopes)
-            yield result
+    @contextmanager
+    def map(
+        self, name: str, work: Callable[[Item, Callable[..., None]], Result], items: Iterable[Item], metric: Any
+    ) -> Iterator[Iterator[Result]]:
+        """Gives `work(item, check)` for each item, in order. Leaving the block ends the tasks that are under way.
 
-    with Tasks(client, name, remote, shipper.values) as tasks:
-        yield results(tasks)
+        Where `work` refers to the model or a part of it, that is the worker's copy. It should call `check` now and
+        then. `metric` is the user's, which like a hook must keep no state.
+        """
+        model = self._model
+        scopes = [scope for scope in active_scopes() if scope.wiring(model).sites]
+        hooks, device = CarriedHooks.of(scopes), input_device(model).type
+        is_watched = bool(hooks.users_functions) or has_torch_hooks(model)
+        job = _Job(
+            work,
+            hooks,
+            metric,
+            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
+            int(torch.randint(1 << 62, ())) if is_watched else None,
+        )
+        remote = _Remote(self._shipper.shipment, Parcel.of(job, "the hooks and the metric", _names_in(model)))
+
+        def results(tasks: Tasks) -> Iterator[Result]:
+            for result, effects in tasks.in_order(enumerate(items)):
+                effects.apply_to(scopes)
+                yield result
+
+        with Tasks(self._client, name, remote, self._shipper.values) as tasks:
+            yield results(tasks)
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,7 @@ class _Job:
     metric: Any
     autocast: torch.dtype | None
     seed: int | None  # only where a user's function runs in the pass, and may draw random numbers
+    unread: dict[int, xr.Variable] = field(default_factory=dict)  # by id: indexes, and what came as a name of a file
 
     def run(self, model: nn.Module, number: int, item: Any, call: Call) -> tuple[Any, Effects]:
         with ExitStack() as stack:
@@ -89,7 +94,19 @@ class _Job:
             reached.append(
                 [[x for x in vars(part).values() if isinstance(x, Tensor | list)] for part in model.modules()]
             )
-        return hashlib.sha256(dumps(reached, lambda x: names(x) or (hash_of(x) if is_plain(x) else None))).digest()
+        return hashlib.sha256(dumps(reached, lambda x: names(x) or self._content(x))).digest()
+
+    def _content(self, value: Any) -> Any:
+        """Of an array. Merely to read an xarray object changes its pickle, since it fills caches."""
+        if isinstance(value, xr.Dataset):
+            return dict(value.variables), value.attrs
+        if isinstance(value, xr.DataArray):
+            return value.variable, dict(value.coords.variables)
+        if isinstance(value, xr.Variable):
+            if isinstance(value, xr.IndexVariable) or not value._in_memory:
+                self.unread[id(value)] = value
+            return value.dims, value.attrs, None if id(value) in self.unread else value.data
+        return hash_of(value) if is_plain(value) else None
 
 
 class _Remote:

@@ -6,11 +6,8 @@ the hash is the same, and asks the client for the others. So no list of possible
 """
 
 import gc
-import hashlib
 import logging
 import secrets
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -21,6 +18,7 @@ from torch import Tensor, nn
 
 from ..anatomy import anatomy_of
 from ..anatomy.internals import has_torch_hooks
+from ..anatomy.parallel import is_split
 from ..anatomy.probing import (
     agree,
     is_probing,
@@ -32,17 +30,17 @@ from ..anatomy.probing import (
     undisturbed,
 )
 from ..loading import offload
+from ..weights.checkpoint import Stored
+from ..weights.hashing import bytes_of, hash_of, is_plain
 from ..weights.offload import streamer_of
 from ..weights.report import Offloading
 from ..weights.streamed import Streamed
-from ..weights.streamer import Weight
 from .pickling import Parcel
 from .tasks import Call, LackingError
 
 _LEFT_BEHIND = -1
 _VERSIONS = {name: version(name).partition("+")[0] for name in ("precompute-workbench", "torch", "transformers")}
 
-_streamed_hashes: WeakKeyDictionary[Weight, str] = WeakKeyDictionary()  # those cannot change, and are slow to read
 _loads: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 
 
@@ -75,6 +73,8 @@ class Shipper:
     """The client's side: a model's `shipment`, and the `values` that workers ask for."""
 
     def __init__(self, model: nn.Module) -> None:
+        if is_split(model):
+            raise ValueError("A model that is split over ranks cannot also go to Dask workers. Leave client= out.")
         if has_torch_hooks(nn.Identity()):
             raise ValueError(
                 "A global torch hook (register_module_forward_hook) belongs to this process, and cannot go to workers. "
@@ -86,12 +86,13 @@ class Shipper:
             raise ValueError(
                 "A model that reads only its active neurons cannot go to workers. Load it without neurons=."
             )
+        output = _output(model) if anatomy_of(model).blocks else None  # first, since a pass may write to buffers
         tensors = _tensors_of(model)
         numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
         structure = Parcel.of(
             model, "the model", lambda x: _LEFT_BEHIND if type(x) is Offloading else numbers.get(id(x))
         )
-        self._tensors = dict(zip(hashes := _hashes(tensors), tensors, strict=True))
+        self._tensors = dict(zip(hashes := list(map(hash_of, tensors)), tensors, strict=True))
         places = [
             _Place(name, x.dtype, tuple(x.shape), x.device, isinstance(x, nn.Parameter), x.requires_grad)
             for name, x in zip(hashes, tensors, strict=True)
@@ -103,12 +104,12 @@ class Shipper:
             None if loader is None else Parcel.of(loader, "the options that the model was loaded with"),
             _loads.setdefault(transformer, secrets.token_hex(8)),
             {} if streamer is None else {"memory": offloading.budget, "device": streamer.device, "draft": False},
-            _output(model) if anatomy_of(model).blocks else None,
+            output,
             _VERSIONS,
         )
 
     def values(self, name: str) -> memoryview:
-        return _bytes_of(self._tensors[name])
+        return bytes_of(self._tensors[name])
 
 
 class Holder:
@@ -142,7 +143,9 @@ class Holder:
         """Make the stock hold all of the shipment's tensors, and nothing else."""
         places = {place.hash: place for place in shipment.places}
         self._model, self._stock = None, {name: x for name, x in self._stock.items() if name in places}
-        gc.collect()  # a model is full of cycles, and its memory is needed now
+        if self._built_from:
+            self._built_from = ()
+            gc.collect()  # a model is full of cycles, and its memory is needed now
         lacking = places.keys() - self._stock.keys() - call.supplies.keys()
         if shipment.loader is not None and lacking & self._in_checkpoint.get(shipment.load, lacking):
             found = _load(shipment.loader, shipment.offloading)
@@ -195,13 +198,10 @@ class Holder:
 def _load(loader: Parcel, offloading: dict[str, Any]) -> dict[str, Tensor]:
     try:
         tensors = _tensors_of(loader.open()(**offloading, neurons=None, progress=False))
-    except (
-        OSError,
-        ValueError,
-    ) as error:  # such as a deleted folder, or a gated model
+    except (OSError, ValueError) as error:  # such as a deleted folder, or a gated model
         logging.getLogger(__name__).warning("The client must send all weights, since loading failed: %s", error)
         return {}
-    return {name: tensor.detach() for name, tensor in zip(_hashes(tensors), tensors, strict=True)}
+    return {hash_of(tensor): tensor.detach() for tensor in tensors}
 
 
 def _apart_from_file(tensor: Tensor) -> Tensor:
@@ -211,8 +211,9 @@ def _apart_from_file(tensor: Tensor) -> Tensor:
 
 def _can_be_read(tensor: Tensor) -> bool:
     try:
-        if isinstance(tensor, Streamed):
-            tensor.weight.fingerprint()
+        for source in tensor.weight.sources if isinstance(tensor, Streamed) else ():
+            if isinstance(source, Stored):
+                source.part(0, 1).read()
     except OSError:  # its file was replaced
         return False
     return True
@@ -232,36 +233,3 @@ def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def _tensors_of(model: nn.Module) -> list[Tensor]:
     return list(filter(is_plain, _named_tensors(model).values()))
-
-
-def is_plain(value: Any) -> bool:
-    """Whether it is a tensor that its bytes describe. Quantised and sparse ones pickle themselves."""
-    if type(value) not in (nn.Parameter, Tensor, Streamed):
-        return False
-    return value.layout == torch.strided and value.numel() > 0 and not (value.is_meta or value.is_quantized)
-
-
-def _hashes(tensors: Iterable[Tensor]) -> list[str]:
-    with ThreadPoolExecutor(8) as pool:
-        # Streamed weights go one at a time, to stay near the budget.
-        found = [_streamed_hash(x) if isinstance(x, Streamed) else pool.submit(hash_of, x) for x in tensors]
-    return [each if isinstance(each, str) else each.result() for each in found]
-
-
-def _streamed_hash(tensor: Streamed) -> str:
-    if tensor.recipe.cast_source() is None:  # a slice or transpose
-        return hash_of(tensor)
-    if tensor.weight not in _streamed_hashes:
-        _streamed_hashes[tensor.weight] = hash_of(tensor)
-    return _streamed_hashes[tensor.weight]
-
-
-def hash_of(tensor: Tensor) -> str:
-    found = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
-    found.update(_bytes_of(tensor))
-    return found.hexdigest()
-
-
-def _bytes_of(tensor: Tensor) -> memoryview:
-    values = tensor.copy_of_values() if isinstance(tensor, Streamed) else tensor
-    return values.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data

@@ -1,7 +1,7 @@
 """Pack objects for a worker so that it runs the user's code as that stands now, and the libraries' own.
 
 cloudpickle names whatever can be imported. A worker would then read a user's module afresh, without the globals that
-were set since, or not find it. So functions and classes from outside the installed packages go by value.
+were set since, or not find it. So modules, functions and classes from outside the installed packages go by value.
 """
 
 import functools
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 
@@ -23,6 +23,7 @@ Refer = Callable[[Any], Any]  # an object's stand-in, or None to pickle the obje
 # These count as installed wherever they lie.
 _LIBRARIES = {"workbench", "torch", "transformers", "transformers_modules", "peft", "accelerate", "xarray", "dask"}
 _CACHED_FUNCTION = type(functools.cache(len))
+_OF_THE_IMPORT = {"__builtins__", "__loader__", "__spec__"}
 _TORCH_HOOKS = "torch.utils.hooks"
 
 _lock = threading.RLock()  # cloudpickle has one list of modules for the process
@@ -79,10 +80,12 @@ class _Pickler(cloudpickle.Pickler):
         self._refer = refer
         self._library_globals: dict[int, tuple[ModuleType, str]] = {}
 
-    def persistent_id(self, value: Any) -> Any:
-        return None if self._refer is None else self._refer(value)
-
     def reducer_override(self, value: Any) -> Any:
+        # Not `persistent_id`, which would also be asked about each string of a tokenizer's vocabulary.
+        if self._refer is not None and (stand_in := self._refer(value)) is not None:
+            return _stood_in_for, (stand_in,)
+        if isinstance(value, ModuleType) and _is_users(value):
+            return ModuleType, (value.__name__,), {k: x for k, x in vars(value).items() if k not in _OF_THE_IMPORT}
         if isinstance(value, FunctionType | type | _CACHED_FUNCTION):
             return self._reduce_code(value)
         if id(value) in self._library_globals and not isinstance(value, ModuleType):
@@ -109,9 +112,13 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
         self._resolve = resolve
 
-    def persistent_load(self, stand_in: Any) -> Any:
-        assert self._resolve is not None
-        return self._resolve(stand_in)
+    def find_class(self, module: str, name: str) -> Any:
+        is_stand_in = (module, name) == (__name__, _stood_in_for.__name__)
+        return self._resolve if is_stand_in else super().find_class(module, name)
+
+
+def _stood_in_for(stand_in: Any) -> NoReturn:
+    raise pickle.UnpicklingError(f"Only Parcel.open can find the object for {stand_in!r}.")
 
 
 def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
@@ -120,7 +127,8 @@ def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
 
 @functools.cache
 def _is_users(module: ModuleType) -> bool:
-    file = Path(getattr(module, "__file__", None) or "")
+    folders = vars(module).get("__path__") or ()  # a package may have no __init__.py
+    file = Path(vars(module).get("__file__") or next((f"{folder}/__init__.py" for folder in folders), ""))
     return module.__name__ == "__main__" or not (
         file.suffix != ".py"
         or module.__name__.partition(".")[0] in _LIBRARIES

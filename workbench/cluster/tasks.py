@@ -13,14 +13,14 @@ import platform
 import queue
 import secrets
 import threading
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import dask
-from distributed import Client, Future, get_worker
-from distributed import KilledWorker as KilledWorker
+from distributed import Client, Future, KilledWorker, get_worker
 
 from .pickling import Parcel
 
@@ -29,6 +29,7 @@ _MESSAGE_BYTES = 64 << 20
 _CALLS_KEPT = 8  # a client that was killed never says that its call is over
 _DELIVERIES_LOST = 3
 _LOOK_SECONDS = 1.0  # between looks for new workers
+_FETCH_SECONDS = 60  # for the result of a task that only its own worker could make again
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 _calls: dict[str, "Call"] = {}
@@ -41,6 +42,10 @@ class LackingError(Exception):
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__(names)
         self.names = names
+
+
+class WorkersDiedError(RuntimeError):
+    """Every worker that tried a task died."""
 
 
 @dataclass
@@ -66,11 +71,11 @@ def alone() -> Iterator[None]:
         yield
 
 
-def threads_of(client: Any) -> list[int]:
-    """Of each worker there is now. A cluster that has none yet counts as one thread."""
+def threads_of(client: Any) -> int:
+    """Of all workers that there are now. A cluster that has none yet counts as one thread."""
     if not isinstance(client, Client) or client.asynchronous:
         raise TypeError(f"`client` is a dask.distributed Client that is not asynchronous, not {client!r}.")
-    return list(client.nthreads().values()) or [1]
+    return sum(client.nthreads().values()) or 1
 
 
 class Tasks:
@@ -83,6 +88,7 @@ class Tasks:
         work: Callable[[Any, Call], Any],
         supply: Callable[[str], memoryview] | None = None,
     ) -> None:
+        threads_of(client)  # refuses what is no client
         self._client, self._name, self._id = client, name, secrets.token_hex(8)
         self._work, self._supply = pickle.dumps(Parcel.of(work, f"the {name}")), supply
         self._done: queue.SimpleQueue[Future] = queue.SimpleQueue()
@@ -100,46 +106,21 @@ class Tasks:
             alive = [worker for worker in self._client.nthreads() if worker in self._supplied]
             self._client.run(_forget, self._id, workers=alive, on_error="ignore")
 
-    def __len__(self) -> int:
-        return len(self._running)
-
-    def submit(self, number: int, item: Any) -> None:
-        """Lower numbers run first."""
-        self._submit(_Task(self._id, number, Parcel.of(item, f"a part of the {self._name}")))
-
-    def next_done(self) -> tuple[int, Any, BaseException | None] | None:
-        """A task that has ended: its number, and its result or its error. None if there was none for a moment."""
-        while True:
-            try:
-                future = self._done.get(timeout=_LOOK_SECONDS)
-            except queue.Empty:
-                return None
-            task = self._running.pop(future)
-            try:
-                result = future.result()
-            except Exception as error:
-                return task.number, None, error
-            if not isinstance(result, _Request):
-                return task.number, result, None
-            if task.submitted > self._supplied.get(result.worker, -1):  # else it may have been answered already
-                self._deliver(result)
-            self._submit(task)
-
     def in_order(self, items: Iterable[Any]) -> Generator[Any, None, None]:
         """The results. An error, of a task or of `items`, comes after all the results before it."""
         ended: dict[int, tuple[Any, BaseException | None]] = {}
         pending, submitted, is_open = iter(items), 0, True
         for number in itertools.count():
             while number not in ended:
-                threads = sum(threads_of(self._client))
+                threads = threads_of(self._client)
                 # A second task a thread hides the way there and back. Finished ones may pile up behind a slow one.
-                while is_open and len(self) < 2 * threads and submitted - number < 16 * threads:
+                while is_open and len(self._running) < 2 * threads and submitted - number < 16 * threads:
                     try:
-                        self.submit(submitted, next(pending))
+                        self._submit(self._task(submitted, next(pending)))
                     except Exception as fault:
                         ended[submitted], is_open = (None, fault), False
                     submitted += 1
-                if number not in ended and (found := self.next_done()):
+                if number not in ended and (found := self._next_done()):
                     done, result, error = found
                     ended[done], is_open = (result, error), is_open and error is None
             result, error = ended.pop(number)
@@ -149,10 +130,69 @@ class Tasks:
                 raise error
             yield result
 
+    def one_a_worker(self, items: Iterable[Any]) -> Generator[tuple[int, Any], None, None]:
+        """Each item's number and its result or `WorkersDiedError`, as it ends. For work that may kill its process.
+
+        Dask blames a death on every task that the worker had, and moves them on together. So each task is tied to a
+        worker that has no other, and is tried again from here.
+        """
+        waiting, deaths = deque(self._task(*each) for each in enumerate(items)), Counter[int]()
+        busy: dict[int, _Task] = {}
+        while waiting or busy:
+            if not (workers := self._client.nthreads()):
+                self._client.submit(int, pure=False).result()  # an adaptive cluster starts a worker only for a task
+            for task in [task for task in busy.values() if task.worker not in workers]:
+                for future in [future for future, its in self._running.items() if its is task]:
+                    del self._running[future]
+                    future.cancel()
+                deaths[task.number] += 1
+                if deaths[task.number] > dask.config.get("distributed.scheduler.allowed-failures"):
+                    yield (
+                        busy.pop(task.number).number,
+                        WorkersDiedError(f"Each worker that tried the {self._name} died."),
+                    )
+                else:
+                    waiting.appendleft(busy.pop(task.number))
+            for worker in list(workers.keys() - {task.worker for task in busy.values()})[: len(waiting)]:
+                task = waiting.popleft()
+                busy[task.number], task.worker = task, worker
+                self._submit(task)
+            if not busy or (found := self._next_done()) is None:
+                continue
+            number, result, error = found
+            if error is None:
+                yield busy.pop(number).number, result
+            elif isinstance(error, KilledWorker):  # of workers that come back at the same address
+                yield busy.pop(number).number, WorkersDiedError(error)
+            elif busy[number].worker in self._client.nthreads():
+                raise error
+
+    def _next_done(self) -> tuple[int, Any, BaseException | None] | None:
+        """A task that has ended: its number, and its result or its error. None if there was none for a moment."""
+        while True:
+            try:
+                future = self._done.get(timeout=_LOOK_SECONDS)
+            except queue.Empty:
+                return None
+            if (task := self._running.pop(future, None)) is None:
+                continue
+            try:
+                result = future.result(None if task.worker is None else _FETCH_SECONDS)
+            except Exception as error:
+                return task.number, None, error
+            if not isinstance(result, _Request):
+                return task.number, result, None
+            if task.submitted > self._supplied.get(result.worker, -1):  # else it may have been answered already
+                self._deliver(result)
+            self._submit(task)
+
+    def _task(self, number: int, item: Any) -> "_Task":
+        return _Task(self._id, number, Parcel.of(item, f"a part of the {self._name}"))
+
     def _submit(self, task: "_Task") -> None:
         task.submitted = next(self._clock)
         key = f"{self._name}-{secrets.token_hex(16)}"
-        future = self._client.submit(_run, task, key=key, priority=-task.number)
+        future = self._client.submit(_run, task, key=key, priority=-task.number, workers=task.worker)
         self._running[future] = task
         future.add_done_callback(self._done.put)
 
@@ -178,6 +218,7 @@ class _Task:
 
     def __init__(self, call: str, number: int, item: Parcel) -> None:
         self.call, self.number, self.item, self.submitted = call, number, item, 0
+        self.worker: str | None = None  # the only one that may run it
 
 
 @dataclass(frozen=True)

@@ -21,16 +21,15 @@ if TYPE_CHECKING:
 
 class OnWorkers:
     def __init__(self, client: "Client", job: Job, metric: AnyMetric | None) -> None:
-        self._client, self._job, self._metric = client, job, metric
-        self._threads = sum(cluster.threads_of(client))
+        self._workers, self._job, self._metric = cluster.Workers(client, job.reader.engine.model), job, metric
 
     def pieces(self) -> list[xr.Dataset]:
         pieces: list[xr.Dataset] = []
-        self._run(self._job.windows(threads=self._threads), None, lambda piece, _: pieces.append(piece))
+        self._run(self._job.windows(threads=self._workers.threads), None, lambda piece, _: pieces.append(piece))
         return pieces
 
     def write(self, writer: StoreWriter, stored: xr.Dataset | None) -> None:
-        windows = self._job.windows(writer.samples, writer.digest, stored, threads=self._threads)
+        windows = self._job.windows(writer.samples, writer.digest, stored, threads=self._workers.threads)
         with writer.drop_box() as box:
             self._run(windows, box, lambda written, digest: writer.adopt(box, written, digest))
 
@@ -57,7 +56,7 @@ class OnWorkers:
 
         with (
             self._job.reporting() as advance,
-            cluster.on_workers(self._client, "capture", model, work, items(), self._metric) as results,
+            self._workers.map("capture", work, items(), self._metric) as results,
         ):
             for result in results:
                 tokens, digest = under_way.popleft()

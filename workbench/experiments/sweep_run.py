@@ -19,6 +19,7 @@ from ..engine.reruns import _WHOLE_LOGITS_TOKENS, Baseline, Pair, Sites, baselin
 from ..engine.sweeps import Advance
 from ..hooks.scope import Hooks, for_this_call
 from ..progress import Progress, reporting
+from .origin import approximation
 from .sweep_plan import Sweep
 
 if TYPE_CHECKING:
@@ -49,8 +50,10 @@ def run(
     bar = reporting(progress, "patch", 1.0, bar_format="{l_bar}{bar}| {elapsed}<{remaining}")
     with for_this_call(hooks, model), evaluating(model), bar as advance:
         if client is None:
-            return sweep.labelled(*_scores(model, sweep, method, batch_tokens, advance))
-        return sweep.labelled(*_scores_from_workers(client, model, sweep, method, batch_tokens, advance))
+            scores = _scores(model, sweep, method, batch_tokens, advance)
+        else:
+            scores = _scores_from_workers(client, model, sweep, method, batch_tokens, advance)
+    return sweep.labelled(*scores).assign_attrs(approximation(model))
 
 
 def _engine(model: nn.Module, sweep: Sweep, method: Method, batch_tokens: int | None) -> Engine:
@@ -81,10 +84,10 @@ def _advance(advance: Advance, share: float, done: float) -> None:
 def _scores_from_workers(
     client: "Client", model: nn.Module, sweep: Sweep, method: Method, batch_tokens: int | None, advance: Advance
 ) -> Scores:
-    threads = sum(cluster.threads_of(client))
+    workers = cluster.Workers(client, model)
     groups = _groups(sweep, _engine(model, sweep, method, batch_tokens).batch_tokens)
     # Every part of a group repeats its clean and corrupt run, so there are just enough to keep all threads busy.
-    count = 1 if len(groups) >= 4 * threads else threads // math.gcd(len(groups), threads)
+    count = 1 if len(groups) >= 4 * workers.threads else workers.threads // math.gcd(len(groups), workers.threads)
     parts = [(*cells, group) for group in groups for cells in _dealt_cells(sweep, method.apart, count)]
     without_pairs = replace(sweep, pairs=[])
 
@@ -95,7 +98,7 @@ def _scores_from_workers(
 
     scores, unpatched = _blank(sweep)
     items: Any = ((part[:-1], [sweep.pairs[i] for i in part[-1]]) for part in parts)
-    with cluster.on_workers(client, "patch", model, work, items, sweep.metric) as results:
+    with workers.map("patch", work, items, sweep.metric) as results:
         for part, (some, their_unpatched) in zip(parts, results, strict=True):
             scores[np.ix_(*part)], unpatched[:, part[-1]] = some, their_unpatched
             advance(some.size / scores.size)

@@ -6,17 +6,16 @@ import socket
 import sys
 import tempfile
 import warnings
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pandas as pd
 from tqdm.auto import tqdm
 
-from .. import cluster
+from .. import cluster, ranks
 from .config import as_dict, flattened, name_of, recorded
 from .credentials import HIDDEN
 from .listing import list_runs
@@ -27,6 +26,8 @@ from .values import encoded
 
 if TYPE_CHECKING:
     from distributed import Client
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -73,10 +74,12 @@ def sweep(
     `fn` reads `run.config` and `run.repeat`. If it returns a dict, its numbers and texts join the table, and its
     arrays are saved. A failure is recorded, and the sweep goes on. Started again, it skips finished and running runs.
     The others get a new attempt or, with `resume=True`, are reopened. With a Dask `client`, each of its workers makes
-    one run at a time.
+    one run at a time. The ranks of a split model make each run together.
     """
     if repeats < 1:
         raise ValueError(f"repeats must be at least 1, not {repeats}.")
+    if client is not None and ranks.has_joined():
+        raise ValueError("Each rank of a split model would give the whole sweep to the workers. Leave client= out.")
     configs = _combinations(base_config, grid)
     names: dict[str, dict[str, Any]] = {}
     for config in configs:  # a bad value is refused before any work
@@ -89,14 +92,14 @@ def sweep(
     root = Path(root).expanduser().resolve()
     cases = [_Case(config, repeat, root / name, resume) for name, config in names.items() for repeat in range(repeats)]
     here = ((number, _attempt(fn, case)) for number, case in enumerate(cases))
-    paths = {}
+    paths, is_quiet = {}, not progress or ranks.is_follower()
     with closing(here if client is None else _on_workers(client, fn, cases, root)) as outcomes:
-        for number, outcome in tqdm(outcomes, "sweep", len(cases), unit="run", delay=1, disable=not progress):
+        for number, outcome in tqdm(outcomes, "sweep", len(cases), unit="run", delay=1, disable=is_quiet):
             paths[number] = outcome.path
             if outcome.failure is not None:
                 warnings.warn(outcome.failure, stacklevel=2)
     order = {str(paths[number]): number for number in range(len(cases))}
-    table = list_runs(pd.DataFrame({"path": list(order)}))
+    table = _as_rank_0_sees(lambda: list_runs(pd.DataFrame({"path": list(order)})))
     return table.sort_values("path", key=lambda column: column.map(order), ignore_index=True)
 
 
@@ -104,8 +107,7 @@ def _on_workers(
     client: "Client", fn: Callable[[Run], Any], cases: list[_Case], root: Path
 ) -> Generator[tuple[int, _Outcome], None, None]:
     """Each case's number and outcome, as it ends."""
-    cluster.threads_of(client)
-    parcel, waiting = cluster.Parcel.of(fn, "the sweep's function", _refuse_attached_hooks), deque(enumerate(cases))
+    parcel = cluster.Parcel.of(fn, "the sweep's function", _refuse_attached_hooks)
     root.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=root, prefix=".sweep-") as file:
         sign = Path(file.name)
@@ -120,17 +122,11 @@ def _on_workers(
                 return _attempt(parcel.open(), case)
 
         with cluster.Tasks(client, "sweep", work) as tasks:
-            while waiting or len(tasks):
-                # No run waits on a busy worker, where it would be blamed for a crash of the one before it.
-                for _ in range(min(len(waiting), len(cluster.threads_of(client)) - len(tasks))):
-                    tasks.submit(*waiting.popleft())
-                if (done := tasks.next_done()) is None:
-                    continue
-                number, outcome, error = done
-                if isinstance(error, cluster.KilledWorker) and (path := cases[number].latest("killed")):
+            for number, outcome in tasks.one_a_worker(cases):
+                if isinstance(outcome, cluster.WorkersDiedError):
+                    if (path := cases[number].latest("killed")) is None:
+                        raise outcome
                     outcome = _Outcome(path, f"The run {path} failed: each worker that tried it died.")
-                elif error is not None:
-                    raise error
                 yield number, outcome
 
 
@@ -167,8 +163,16 @@ def _set(config: dict[str, Any], key: str, value: Any) -> None:
         raise ValueError(f"The grid sets {key!r}, but {outer!r} is {config[outer]!r} in the config, and has no keys.")
 
 
+def _as_rank_0_sees(look: Callable[[], T]) -> T:
+    """Ranks that looked at the disk by themselves would do so at different times, and go different ways."""
+    return ranks.on_first("sweep", look) if ranks.has_joined() else look()
+
+
 def _attempt(fn: Callable[[Run], Any], case: _Case) -> _Outcome:
-    if done := case.latest("finished", "running"):
+    # If `fn` is the first to load the split model, a run that is under way may be another rank's, waiting for this one.
+    may_join = not ranks.has_joined() and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    statuses = ["finished"] if may_join else ["finished", "running"]
+    if done := _as_rank_0_sees(lambda: case.latest(*statuses)):
         return _Outcome(done)
     run = Run(case.config, case.home.parent, case.resume, repeat=case.repeat)
     try:
