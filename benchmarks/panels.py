@@ -1,13 +1,24 @@
-"""The panels, timed in Chromium against a real JupyterLab: `python benchmarks/panels.py`. It needs the test extra."""
+"""The panels, timed in Chromium against a real JupyterLab: `python benchmarks/panels.py`. It needs the test extra.
+
+With `--kernel`, it times the kernel's side of each action instead, on the small and ten-times inputs of scaling.py.
+"""
 
 import json
 import statistics
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
+from typing import Any
 
+import pandas as pd
+import scaling
 from harness import HERE, print_table
 from playwright.sync_api import Page, expect, sync_playwright
+
+from workbench_widgets import ArtifactBrowser, Dashboard, Workbench
 
 sys.path.insert(0, str(HERE.parent))
 import bootstrap
@@ -151,7 +162,49 @@ def measure(page: Page, lab: Lab) -> list[list[str]]:
     return [*rows, ["training with a dashboard on show", f"{slowdown:+.1%}", "the browser shares the cores"]]
 
 
-if __name__ == "__main__":
+def actions(x: scaling.Inputs) -> Iterator[scaling.Case]:
+    panel, text = Workbench(x.model), x.model.tokenizer.decode(x.long)
+    tab, file = panel.from_file, x.path().with_suffix(".csv")
+    x.table.to_csv(file, index=False)
+    tab.new_tokens.value = 2
+
+    def done(action: Any, *args: Any, **options: Any) -> None:
+        action(*args, **options)
+        panel.wait()
+
+    def browse(root: Path) -> None:
+        with closing(ArtifactBrowser(root)) as browser:
+            browser.wait()
+
+    def follow(root: Path) -> None:
+        with closing(Dashboard(root)) as dashboard:
+            while not dashboard.legend.tree:  # it is drawn after the charts
+                assert not dashboard.errors.text, dashboard.errors.text
+                time.sleep(0.002)
+
+    yield "Generate, after 50 tokens", lambda: done(panel.generate, prompt=text, new_tokens=1)
+    yield "Save to a run, 50 tokens", lambda: x.in_a_run(panel.save)
+    yield "Generate, 10 new tokens", lambda: done(panel.generate, prompt="A", new_tokens=10 * x.times)
+    panel.show_tab("Prompts file")
+    tab.path.value = str(x.csv)
+    yield "Prompts file: show 10,000 rows", lambda: done(tab.preview)
+    yield "Prompts file: Generate, 100 rows", lambda: done(panel.run_file, file)
+    yield "Prompts file: Capture, 100 rows", lambda: done(panel.run_file, file, capture=True)
+    panel.show_tab("Patching")
+    pairs = {"clean": "John gave it to", "corrupt": "Mary gave it to", "correct": " Mary", "wrong": " John"}
+    pd.DataFrame([pairs] * 4 * x.times).to_csv(file := x.path().with_suffix(".csv"), index=False)
+    panel.patching.file.value = str(file)
+    yield "Patch, a file of 4 pairs", lambda: done(panel.patch)
+    panel.close()
+    yield "open the browser on 100 runs", lambda: browse(x.runs)
+    yield "open a dashboard on 100 runs", lambda: follow(x.runs)
+    yield "open a dashboard on 5,000 steps", lambda: follow(x.run.path)
+
+
+if __name__ == "__main__" and "--kernel" in sys.argv:
+    with tempfile.TemporaryDirectory() as home:
+        scaling.compare([actions], Path(home), [])
+elif __name__ == "__main__":
     with tempfile.TemporaryDirectory() as home, running_lab(Path(home)) as server, sync_playwright() as playwright:
         expect.set_options(timeout=600_000)
         browser = playwright.chromium.launch(executable_path=bootstrap.find_chromium())

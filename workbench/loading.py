@@ -177,7 +177,7 @@ def _from_pretrained(
         )
     else:
         if not is_placed and "device_map" not in options:
-            _require_room(name, config, dtype, torch.device(placement), source["trust_remote_code"], options)
+            _require_room(name, config, dtype, torch.device(placement), source, options)
         model = _class_for(config).from_pretrained(name, dtype=dtype, **source, **options).eval()
     if not Path(name).is_dir():
         # The hub's cache keeps each commit's files in a folder named after it.
@@ -188,18 +188,20 @@ def _from_pretrained(
 
 
 def _require_room(
-    name: str, config: Any, dtype: Any, device: torch.device, trust_remote_code: bool, options: dict[str, Any]
+    name: str, config: Any, dtype: Any, device: torch.device, source: dict[str, Any], options: dict[str, Any]
 ) -> None:
     """The size is that of a model without values, so nothing is downloaded for one that cannot be held."""
     is_quantised = getattr(config, "quantization_config", None) or {"quantization_config", "gguf_file"} & set(options)
     if is_quantised or not (device.type == "cpu" or (device.type == "cuda" and torch.cuda.is_available())):
         return
-    config, kind = copy.deepcopy(config), _class_for(config)
-    config.update({key: value for key, value in options.items() if hasattr(config, key)})
+    kind = _class_for(config)
+    # A model writes into its config, and keywords may change its sizes.
+    config = copy.deepcopy(options.get("config")) or AutoConfig.from_pretrained(name, **source, **options)
     with torch.device("meta"):
         is_auto = not issubclass(kind, PreTrainedModel)
-        empty = kind.from_config(config, trust_remote_code=trust_remote_code) if is_auto else kind(config)
-    dtype = (config.dtype or torch.bfloat16) if dtype == "auto" else dtype
+        empty = kind.from_config(config, trust_remote_code=source["trust_remote_code"]) if is_auto else kind(config)
+    if dtype == "auto" or isinstance(dtype, dict):  # where it is not known, the narrowest
+        dtype = (dtype == "auto" and config.dtype) or torch.bfloat16
     dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
     free = None
     if device.type == "cuda":

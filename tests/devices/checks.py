@@ -402,7 +402,7 @@ def rank_0_writes_the_store():
 @check
 def lack_of_memory_on_one_rank_stops_all():
     memory = psutil.virtual_memory()._replace(available=10 if RANK else 1 << 30)
-    with mock.patch("psutil.virtual_memory", return_value=memory), pytest.raises(OSError, match="free memory"):
+    with mock.patch("psutil.virtual_memory", return_value=memory), pytest.raises(MemoryError, match="10 bytes free"):
         wb.capture(models()[0], TEXTS, "post_act")
 
     def allocate(x, _):

@@ -107,6 +107,6 @@ def _summary(logits: Tensor, top_k: int, targets: Tensor | None) -> dict[str, Te
         found |= {
             "target_logit": own[:, 0],
             "target_prob": (own - total).exp()[:, 0],
-            "target_rank": (logits > own).sum(-1),
+            "target_rank": logits.gt_(own).sum(-1).long(),  # in place, as floats: bools sum ten times slower
         }
     return {name: x.cpu() for name, x in found.items()}

@@ -118,7 +118,8 @@ class Placed:
         if not math.prod(shape):
             return np.empty(shape, raw)
         try:
-            return np.memmap(self.file, raw, mode, offset, (math.prod(shape),)).reshape(shape)
+            # Given a Path, NumPy would resolve it, which takes longer than the mapping.
+            return np.memmap(str(self.file), raw, mode, offset, (math.prod(shape),)).reshape(shape)
         except (ValueError, FileNotFoundError) as error:
             raise _damaged(self.file) from error
 
