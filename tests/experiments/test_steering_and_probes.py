@@ -119,7 +119,7 @@ def test_a_probe_of_many_rows_reads_only_those_it_draws(llama, tmp_path, monkeyp
         wb.probe(acts, "rare", max_rows=20)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=200_000))
     with pytest.raises(MemoryError, match="max_rows=97,"):
-        wb.probe(acts, "token_id", max_rows=None)
+        wb.probe(acts, "token_id")
     assert wb.probe(acts, "token_id", max_rows=97).attrs["rows"] == 97
 
 

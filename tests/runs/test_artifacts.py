@@ -127,3 +127,11 @@ def test_a_reader_follows_the_index_as_it_grows(run):
         assert len(reader.artifacts) == version
         run.save("x", version)
         assert reader.load("x") == version
+
+
+def test_a_runs_repr_lists_what_it_holds_as_text(tmp_path):
+    with wb.Run({"note": "<b>"}, root=tmp_path) as run:
+        run.log(0, loss=1.0)
+        run.save("spectrum", np.zeros(3))
+    page = wb.open_run(run.path)._repr_html_()
+    assert all(f"<td>{text}</td>" in page for text in ("finished", "&lt;b&gt;", "loss", "spectrum"))

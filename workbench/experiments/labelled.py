@@ -31,7 +31,7 @@ def labelled_rows(acts: Any, label: str, variable: str | None) -> tuple[xr.DataA
     if isinstance(acts, xr.Dataset):
         if variable not in acts.data_vars and (variable is not None or len(acts.data_vars) != 1):
             raise ValueError(f"The capture holds {list(acts.data_vars)}. Name one of them with variable=.")
-        acts = acts[variable or next(iter(acts.data_vars))]
+        acts = acts[variable or next(iter(acts.data_vars))].assign_attrs(mark_of(acts))
     if not isinstance(acts, xr.DataArray):
         raise TypeError(f"Expected a capture or the path of a store, not a {type(acts).__name__}.")
     rows = "token" if "token" in acts.dims else "sample"
@@ -41,3 +41,8 @@ def labelled_rows(acts: Any, label: str, variable: str | None) -> tuple[xr.DataA
             f"The capture has no label {label!r}, only {labels}. Add it with capture(..., labels={{name: values}})."
         )
     return acts, rows, acts[label].values
+
+
+def mark_of(acts: xr.Dataset | xr.DataArray) -> dict[str, str]:
+    """What is derived from an approximate capture is approximate too."""
+    return {"approximate": acts.attrs["approximate"]} if "approximate" in acts.attrs else {}

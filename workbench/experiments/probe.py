@@ -15,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 
 from ..hooks.hook import Indices, integers
 from ..progress import Progress, reporting
-from .labelled import labelled_rows
+from .labelled import labelled_rows, mark_of
 
 _COPIES = 4  # of one layer's values, that fitting holds at once
 
@@ -30,7 +30,7 @@ def probe(
     folds: int = 5,
     groups: str = "sample",
     penalty: float = 1.0,
-    max_rows: int | None = 100_000,
+    max_rows: int | None = None,
     seed: int = 0,
     progress: Progress = True,
 ) -> xr.Dataset:
@@ -44,7 +44,7 @@ def probe(
     the `baseline` of ignoring the activations, and the `weights` and `intercept` of a probe fitted to all rows,
     in the activations' own units. With two classes, they are those of the second against the first.
 
-    Of more rows than `max_rows`, so many are drawn at random, and only those are read. None takes all.
+    With `max_rows`, at most so many rows are drawn at random, and only those are read.
     """
     array, rows, targets = labelled_rows(acts, label, variable)
     task = task or ("regress" if targets.dtype.kind == "f" else "classify")
@@ -104,6 +104,7 @@ def probe(
         | ({"class": classes} if outputs else {}),
         {"label": label, "variable": str(array.name), "rows": len(targets), "total_rows": total_rows},
     )
+    result.attrs |= mark_of(array)
     result["score"].attrs["measure"] = "R²" if classes is None else "accuracy"
     return (
         result

@@ -13,7 +13,8 @@ from ..hooks.hook import Hook, Indices
 from ..hooks.scope import Hooks, as_context
 from .generate import generate
 from .inputs import Prompts
-from .labelled import label_coords, labelled_rows
+from .labelled import label_coords, labelled_rows, mark_of
+from .origin import approximation
 from .token_text import TokenTexts
 
 _ROWS_AT_ONCE = 4096
@@ -42,7 +43,7 @@ def difference_of_means(
         means.append(
             sum(array.isel({rows: part}).sum(rows, dtype=float, skipna=False) for part in parts) / chosen.sum()
         )
-    return (means[0] - means[1]).astype(np.float32)
+    return (means[0] - means[1]).astype(np.float32).assign_attrs(mark_of(array))
 
 
 def steering_sweep(
@@ -87,6 +88,7 @@ def steering_sweep(
             "token_text": (dims, texts.reshape(*shape, steps)),
         },
         {"prompt": np.arange(len(samples)), "strength": strengths, "step": np.arange(steps)} | labels,
+        approximation(model),
     )
 
 

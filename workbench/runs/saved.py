@@ -2,6 +2,7 @@
 
 import html
 import os
+import textwrap
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, fields
@@ -115,6 +116,9 @@ class SavedRun:
     def _repr_html_(self) -> str:
         info = self.info
         rows = [("status", info["status"]), ("step", info["step"]), *flattened(Record.read(self.path).config).items()]
+        artifacts = self.artifacts["name"].unique()
+        held = {"error": info["error"], "series": ", ".join(self.series), "artifacts": ", ".join(artifacts)}
+        rows += [(key, textwrap.shorten(text, 300, placeholder=" …")) for key, text in held.items() if text]
         cells = (f"<tr><th>{html.escape(key)}</th><td>{html.escape(str(value))}</td></tr>" for key, value in rows)
         caption = f"<caption>{html.escape(self.label)}</caption>"
         return f'<table class="tex2jax_ignore mathjax_ignore">{caption}{"".join(cells)}</table>'
