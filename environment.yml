@@ -20,6 +20,7 @@ dependencies:
   - matplotlib-base>=3.9
   - filelock>=3.16
   - psutil>=5.9
+  - python-xxhash>=3.4
   - tqdm>=4.66
   - lazy-loader>=0.4
   - jupyterlab>=4.3

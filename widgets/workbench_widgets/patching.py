@@ -66,7 +66,7 @@ class Patching(Tab):
         sweeps = [name for name, (variable, _) in _SWEEPS.items() if variable in bench.description.variables]
         self.sweep = field(ipywidgets.Dropdown(description="Sweep", options=sweeps), 145)
         self.method = field(ipywidgets.Dropdown(description="Method", options=["exact", "attribution"]), 100)
-        hint = "none, or a file with the columns clean, corrupt, correct"
+        hint = "optional; with columns clean, corrupt, correct"
         self.file = field(ipywidgets.Text(description="Pairs file", placeholder=hint), 360)
         self.file.observe(self._show_prompts, "value")
         self.aligned = Markup(self.errors)

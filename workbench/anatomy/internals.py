@@ -24,7 +24,7 @@ def _package(hook: Any) -> str:
     return (getattr(getattr(hook, "func", hook), "__module__", None) or "").partition(".")[0]
 
 
-def _users_hooks(model: nn.Module) -> list[tuple[dict[int, Any], int]]:
+def users_hooks(model: nn.Module) -> list[tuple[dict[int, Any], int]]:
     tables: list[Any] = [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
     for module in model.modules():
         tables += [module._forward_pre_hooks, module._forward_hooks]
@@ -33,7 +33,7 @@ def _users_hooks(model: nn.Module) -> list[tuple[dict[int, Any], int]]:
 
 def has_torch_hooks(model: nn.Module) -> bool:
     """Whether the user watches this model with torch's own hooks, which could tell that a shortcut was taken."""
-    return bool(_users_hooks(model))
+    return bool(users_hooks(model))
 
 
 class _Muted:
@@ -53,7 +53,7 @@ def torch_hooks_muted(model: nn.Module) -> Iterator[None]:
     thread, muted = threading.get_ident(), []
     try:
         with _lock:
-            for table, key in _users_hooks(model):
+            for table, key in users_hooks(model):
                 hook = table[key] = table[key] if isinstance(table[key], _Muted) else _Muted(table[key])
                 hook.threads.append(thread)
                 muted.append((table, key, hook))

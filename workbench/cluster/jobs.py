@@ -11,7 +11,7 @@ import xarray as xr
 from distributed import Client
 from torch import Tensor, nn
 
-from ..anatomy.internals import _users_hooks, has_torch_hooks, write_count
+from ..anatomy.internals import has_torch_hooks, users_hooks, write_count
 from ..anatomy.probing import forked_random_state, input_device
 from ..hooks.scope import active_scopes
 from ..weights.hashing import hash_of, is_plain
@@ -86,7 +86,7 @@ class _Job:
 
     def state(self, model: nn.Module) -> bytes:
         """A hash of all that the user's functions can reach."""
-        torch_hooks, names = [table[key] for table, key in _users_hooks(model)], _names_in(model)
+        torch_hooks, names = [table[key] for table, key in users_hooks(model)], _names_in(model)
         reached = [self.hooks.users_functions, [pctx.context for pctx in self.hooks.contexts], self.metric, torch_hooks]
         if self.seed is not None:
             reached.append([write_count(weight) for weight in model.parameters()])

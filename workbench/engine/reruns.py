@@ -24,7 +24,7 @@ from .token_rows import from_rows, to_rows
 
 Sites = dict[Point, Site]
 
-_WHOLE_LOGITS_TOKENS = 4096  # a user's function gets all samples of one length at once, up to this many tokens
+WHOLE_LOGITS_TOKENS = 4096  # a user's function gets all samples of one length at once, up to this many tokens
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ def baselines(
 
     def step(start: int) -> tuple[int, Callable[[], Baseline]]:
         room = engine.packed_tokens if packs[start] else engine.batch_tokens
-        room = max(room, _WHOLE_LOGITS_TOKENS) if scorer.reads_all_positions and not engine.has_shrunk else room
+        room = max(room, WHOLE_LOGITS_TOKENS) if scorer.reads_all_positions and not engine.has_shrunk else room
         stop, room = start + 1, room - len(rows[start].ids)
         while stop < len(rows) and (room := room - len(rows[stop].ids)) >= 0:
             if not packs[stop] and len(rows[stop].ids) != len(rows[start].ids):

@@ -15,7 +15,7 @@ from torch import nn
 from .. import cluster
 from ..anatomy.probing import evaluating
 from ..engine.engine import Engine
-from ..engine.reruns import _WHOLE_LOGITS_TOKENS, Baseline, Pair, Sites, baselines
+from ..engine.reruns import WHOLE_LOGITS_TOKENS, Baseline, Pair, Sites, baselines
 from ..engine.sweeps import Advance
 from ..hooks.scope import Hooks, for_this_call
 from ..progress import Progress, reporting
@@ -109,7 +109,7 @@ def _groups(sweep: Sweep, batch_tokens: int) -> list[np.ndarray]:
     """The pairs' indices in groups of about a batch. A user's metric gets the same rows together as in one process."""
     lengths = [len(pair.corrupt) for pair in sweep.pairs]
     is_users = sweep.scorer.reads_all_positions
-    room = max(batch_tokens, _WHOLE_LOGITS_TOKENS) if is_users else batch_tokens
+    room = max(batch_tokens, WHOLE_LOGITS_TOKENS) if is_users else batch_tokens
     groups: list[list[int]] = []
     tokens = 0
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):

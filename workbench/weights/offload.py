@@ -173,18 +173,17 @@ def _budget(memory: int | str, device: torch.device, held: int) -> int:
 
 def _weight(name: str, parameter: Tensor, owners: Owners) -> Weight:
     is_table = all(isinstance(module, nn.Embedding) for module, _ in owners)
-    checksum = b""
     if isinstance(parameter, Streamed) and parameter.recipe.cast_source() is None:  # a slice or transpose of one
         parameter = parameter.detach().clone()
     if isinstance(parameter, Streamed):
-        recipe, alignment, checksum = parameter.weight.recipe, parameter.weight.alignment, parameter.weight.checksum
+        recipe, alignment = parameter.weight.recipe, parameter.weight.alignment
     elif isinstance(parameter, Unread):
         # transformers leaves a weight where the file has it, unless it has to convert it.
         recipe, source = parameter.recipe, parameter.recipe.cast_source()
         alignment = source.offset % ALIGNMENT if source is not None and source.meta.dtype == parameter.dtype else 0
     else:
         recipe, alignment = Recipe(parameter.detach().to("meta"), parameter.detach()), parameter.data_ptr() % ALIGNMENT
-    return Weight(name, recipe, alignment, is_table and recipe.cast_source() is not None, checksum)
+    return Weight(name, recipe, alignment, is_table and recipe.cast_source() is not None)
 
 
 def _holds_experts(parameter: Tensor, owners: Owners) -> bool:

@@ -6,12 +6,12 @@ import tempfile
 import weakref
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..room import require_disk
 from .checkpoint import File, Stored
+from .hashing import bytes_of
 from .recipes import Recipe
 from .streamer import Weight
 
@@ -26,7 +26,7 @@ class TemporaryFolder:
     def store(self, tensor: Tensor) -> Stored:
         _require_room(tensor.nbytes)
         path = Path(self._path, str(next(self._names)))
-        path.write_bytes(_bytes(tensor).data)
+        path.write_bytes(bytes_of(tensor))
         file = File(path)
         file.keeps = self
         return Stored(file, 0, tensor.to("meta"))
@@ -39,8 +39,6 @@ def spill(weights: list[Weight], device: torch.device) -> None:
         _require_room(sum(weight.recipe.meta.nbytes for weight in weights))
     for weight in weights:
         values = weight.recipe.source.cpu().contiguous()
-        raw = _bytes(values)
-        weight.checksum = raw[: len(raw) // 8 * 8].view(np.uint64).sum().tobytes()
         source = values if folder is None else folder.store(values)
         weight.recipe, weight.sources = Recipe(weight.recipe.meta, source), [source]
 
@@ -49,7 +47,3 @@ def _require_room(size: int) -> None:
     require_disk(
         size, tempfile.gettempdir(), "A temporary copy of weights", "Start Python with TMPDIR on a larger disk."
     )
-
-
-def _bytes(tensor: Tensor) -> np.ndarray:
-    return tensor.reshape(-1).view(torch.uint8).numpy()

@@ -45,7 +45,6 @@ class Weight:
     recipe: Recipe  # over Stored tensors, or tensors in host memory
     alignment: int
     is_lookup: bool
-    checksum: bytes = b""  # of one that is in no checkpoint, where an edit may have changed any row
     draft: tuple[tuple[int, ...], LowBit] | None = None  # with the strides of the view that it stands for
     is_routed: bool = False  # a stack of experts, which are brought one by one
     is_expert: bool = False  # one of those
@@ -78,11 +77,6 @@ class Weight:
         if stored is None or stored.dtype != self.recipe.meta.dtype or not self.recipe.meta.is_contiguous():
             return False
         return device.type != "cpu" or self.alignment == getattr(source, "offset", 0) % ALIGNMENT
-
-    def fingerprint(self) -> bytes:
-        """The first row of each source, which tells it from a fine-tune without reading it all."""
-        rows = (source.part(0, 1).read() if isinstance(source, Stored) else source[:1] for source in self.sources)
-        return self.checksum + b"".join(row.view(torch.uint8).numpy().tobytes() for row in rows)
 
     @property
     def stored_bytes(self) -> int:
