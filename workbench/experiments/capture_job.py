@@ -223,6 +223,7 @@ def _require_pass(reader: Reader, sample: Sample, table: int) -> None:
     backward = reader.objective is not None
     require_pass(
         reader.engine.model,
+        reader.engine.anatomy,
         reader.sites,
         len(sample.ids),
         f"The capture, with the pass over sample {sample.number} ({len(sample.ids):,} tokens),",

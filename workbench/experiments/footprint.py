@@ -5,7 +5,6 @@ from collections.abc import Collection
 
 from torch import nn
 
-from ..anatomy import anatomy_of
 from ..anatomy.probing import input_device
 from ..anatomy.sites import Anatomy
 from ..anatomy.variables import BEFORE_BLOCKS, IN_BLOCKS, SCORES, Point, V
@@ -14,6 +13,7 @@ from ..room import require_memory
 
 def require_pass(
     model: nn.Module,
+    anatomy: Anatomy,
     points: Collection[Point],
     length: int,
     what: str,
@@ -26,7 +26,7 @@ def require_pass(
     """For a pass over `length` tokens that keeps `copies` of each point, and fills `result` bytes."""
     needed = result
     if input_device(model).type == "cpu":  # a GPU that runs out raises an error of its own
-        anatomy, itemsize = anatomy_of(model), float_size(model)
+        itemsize = float_size(model)
         kept = copies * sum(_width(anatomy, point, length) for point in points)
         saved = _saved_for_backward(anatomy, points) if backward else 0
         passing = length * max(_passing_bytes(anatomy, point, length, itemsize) for point in points)
@@ -35,7 +35,7 @@ def require_pass(
 
 
 def float_size(model: nn.Module) -> int:
-    return min((weight.element_size() for weight in model.parameters() if weight.is_floating_point()), default=4)
+    return next((weight.element_size() for weight in model.parameters() if weight.is_floating_point()), 4)
 
 
 def _width(anatomy: Anatomy, point: Point, keys: int) -> int:

@@ -100,4 +100,4 @@ class Settings:
         # The loss is worked out from recorded logits.
         points = {Point(V.LOGITS) if point.variable == V.UNREDUCED_LOSS else point for point in layout.sites}
         what = f"The pass over prompt {longest.number} ({len(longest.ids):,} tokens)"
-        require_pass(self.model, points, len(longest.ids), what, "Shorten it, or capture fewer layers.")
+        require_pass(self.model, layout.anatomy, points, len(longest.ids), what, "Shorten it, or capture fewer layers.")
