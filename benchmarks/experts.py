@@ -24,7 +24,7 @@ def main() -> None:
             workers = {"workbench": ours, "accelerate": peer}
             race({name: worker.decode("Hello", 2, True) for name, worker in workers.items()}, 1)
             prompt = "The lighthouse had stood empty for thirty years"
-            own, other = race({name: w.decode(prompt, NEW_TOKENS, True) for name, w in workers.items()}, 1).values()
+            own, other = race({name: w.decode(prompt, NEW_TOKENS, True) for name, w in workers.items()}, 3).values()
     assert own.value == other.value
     times = [
         f"{own.seconds / NEW_TOKENS:.3f}",

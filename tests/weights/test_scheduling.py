@@ -1,6 +1,7 @@
 import os
 import threading
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -108,7 +109,7 @@ def test_a_scan_that_the_page_cache_cannot_hold_goes_around_it(tmp_path, monkeyp
     save_file(values, tmp_path / "weights")
     stored, flags, open_file = tensors_of(tmp_path / "weights"), [], os.open
     monkeypatch.setattr(os, "open", lambda path, how: flags.append(how & os.O_DIRECT) or open_file(path, how))
-    monkeypatch.setattr(slots.PageCache, "_holds", lambda *_: False)
+    monkeypatch.setattr(slots, "in_page_cache", lambda *_: False)
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 18_000}))
     (slot,) = slots.make_slots(1, 16384, CPU)
 
@@ -119,3 +120,13 @@ def test_a_scan_that_the_page_cache_cannot_hold_goes_around_it(tmp_path, monkeyp
 
     assert list(map(is_direct, values)) == [False, False, True, True]  # there is room for two
     assert list(map(is_direct, values)) == [True] * 4  # and they were evicted
+
+
+@pytest.mark.parametrize("is_cached", [True, False])
+@pytest.mark.parametrize("rows", [[], [0], [1, 2, 3, 7, 8], [0, 150, 299], range(300)])
+def test_rows_are_read_alone_however_they_lie(rows, is_cached, tmp_path, monkeypatch):
+    table = torch.arange(300 * 7).view(300, 7).bfloat16()
+    save_file({"table": table}, tmp_path / "table.safetensors")
+    monkeypatch.setattr("workbench.weights.checkpoint.in_page_cache", lambda *_: is_cached)
+    found = tensors_of(tmp_path / "table.safetensors")["table"].rows(np.array(rows, np.int64))
+    assert torch.equal(found, table[list(rows)])

@@ -1,12 +1,12 @@
 """Tensors in safetensors files, read in place."""
 
 import json
+import mmap
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
+_PROBES = 16  # of the rows that are wanted, to ask the page cache about
+_CLOSE = 8  # rows at most so far apart are gathered from a mapping, which saves a system call for each
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -82,19 +84,43 @@ class Stored:
         return Stored(self.file, self.offset + start * self.meta[0].nbytes, self.meta[start:stop])
 
     def rows(self, indices: np.ndarray) -> Tensor:
-        """Just these entries of the first axis. Neighbours are read together."""
-        size, firsts = self.meta[0].nbytes, np.flatnonzero(np.diff(indices, prepend=-2) != 1)
-        raw, offsets = np.empty(len(indices) * size, np.uint8), (self.offset + indices[firsts] * size).tolist()
-        bounds = [*(firsts * size).tolist(), len(raw)]
-        runs = [(raw[start:stop], offset) for (start, stop), offset in zip(pairwise(bounds), offsets, strict=True)]
+        """Just these entries of the first axis, which ascend."""
+        size, result = self.meta[0].nbytes, self.meta.new_empty(len(indices), *self.meta.shape[1:], device="cpu")
+        if not result.numel():
+            return result
+        raw, offsets = result.view(len(indices), -1).view(torch.uint8).numpy(), self.offset + indices * size
         with self.file.opened() as descriptor:
-            if hasattr(os, "posix_fadvise"):  # the disk works on all at once, and on nothing else
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-                for run, offset in runs:
-                    os.posix_fadvise(descriptor, offset, len(run), os.POSIX_FADV_WILLNEED)
-            for run, offset in runs:
-                read_into(descriptor, run, offset)
-        return as_tensor(raw, self.meta.new_empty(len(indices), *self.meta.shape[1:]))
+            if not in_page_cache(descriptor, offsets[:: -(-len(offsets) // _PROBES)].tolist()):
+                firsts = np.flatnonzero(np.diff(indices, prepend=-2) != 1)  # of runs; the disk works on all at once
+                for offset, count in zip(offsets[firsts].tolist(), np.diff([*firsts, len(raw)]).tolist(), strict=True):
+                    os.posix_fadvise(descriptor, offset, count * size, os.POSIX_FADV_WILLNEED)
+            if indices[-1] - indices[0] < _CLOSE * len(indices):
+                pages, values = self.part(int(indices[0]), int(indices[-1]) + 1).mapped(descriptor)
+                pages.madvise(mmap.MADV_RANDOM)
+                np.take(values.reshape(-1, size), indices - indices[0], 0, raw, "clip")
+            else:
+                for row, offset in zip(raw, offsets.tolist(), strict=True):
+                    read_into(descriptor, row, offset)
+        return result
+
+    def mapped(self, descriptor: int) -> tuple[mmap.mmap, np.ndarray]:
+        """Its pages, and its bytes among them."""
+        lead = self.offset % mmap.ALLOCATIONGRANULARITY
+        pages = mmap.mmap(descriptor, lead + self.meta.nbytes, prot=mmap.PROT_READ, offset=self.offset - lead)
+        return pages, np.frombuffer(pages, np.uint8, offset=lead)
+
+
+def in_page_cache(descriptor: int, offsets: Iterable[int]) -> bool:
+    """Whether these bytes are. From here on, the descriptor reads nothing ahead."""
+    if not hasattr(os, "RWF_NOWAIT"):
+        return True  # there is no telling, and no advice or direct reading either
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+    try:
+        return all(os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT) for offset in offsets)
+    except BlockingIOError:
+        return False
+    except OSError:  # a file system that cannot tell, such as one in memory
+        return True
 
 
 def read_into(descriptor: int, buffer: np.ndarray, offset: int, needed: int | None = None) -> None:

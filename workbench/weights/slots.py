@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
-from .checkpoint import Stored, as_tensor, read_into
+from ..room import free_memory
+from .checkpoint import Stored, as_tensor, in_page_cache, read_into
 
 Source = Stored | Tensor  # on disk, or in host memory
 
@@ -41,24 +41,13 @@ class PageCache:
 
     def __init__(self) -> None:
         self._admitted: dict[Stored, float] = {}  # when
-        self._room = psutil.virtual_memory().available * 0.8
+        self._room = free_memory() * 0.8
 
     def serves(self, stored: Stored) -> bool:
         """Whether to read this tensor through the cache."""
         with stored.file.opened() as descriptor:
-            return self._holds(stored, descriptor) or self._admits(stored)
-
-    def _holds(self, stored: Stored, descriptor: int) -> bool:
-        if not hasattr(os, "RWF_NOWAIT"):
-            return True  # there is no telling, and no direct reading either
-        probe, size = bytearray(1), stored.meta.nbytes
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # a miss must not start reading ahead
-        try:
-            return all(os.preadv(descriptor, [probe], stored.offset + size * i // 8, os.RWF_NOWAIT) for i in _PROBED)
-        except BlockingIOError:
-            return False
-        except OSError:  # a file system that cannot tell, such as one in memory
-            return True
+            probes = (stored.offset + stored.meta.nbytes * eighth // 8 for eighth in _PROBED)
+            return in_page_cache(descriptor, probes) or self._admits(stored)
 
     def _admits(self, stored: Stored) -> bool:
         now, since = time.monotonic(), self._admitted.get(stored)
@@ -185,11 +174,9 @@ def _read_pages(stored: Stored, pages: np.ndarray, lead: int, through_cache: boo
 
 
 def _mapped(stored: Stored) -> Tensor:
-    lead = stored.offset % mmap.ALLOCATIONGRANULARITY
     with stored.file.opened() as descriptor:
-        pages = mmap.mmap(descriptor, lead + stored.meta.nbytes, prot=mmap.PROT_READ, offset=stored.offset - lead)
+        pages, raw = stored.mapped(descriptor)
         _prefer_huge_pages(pages)
-        raw = np.frombuffer(pages, np.uint8, offset=lead)
         np.bitwise_or.reduce(raw[:: _PAGE * 4])  # take the page faults here, and not in the computation
     return as_tensor(raw, stored.meta)
 

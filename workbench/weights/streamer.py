@@ -209,13 +209,15 @@ class Streamer:
             with self._lock:
                 places = cache.places[piece]
                 missing = np.flatnonzero(places < 0)
-                if len(missing) == len(piece):
-                    rows = fetched = self._read_rows(table, piece).clone()  # to lie in memory as gathered rows do
-                else:
-                    rows = cache.pool.index_select(0, torch.from_numpy(places.clip(0)).to(self.device))
-                    rows[torch.from_numpy(missing)] = fetched = self._read_rows(table, piece[missing])
+                rows = fetched = self._read_rows(table, piece[missing])
+                if len(held := np.flatnonzero(places >= 0)):
+                    both = torch.cat([fetched, cache.pool.index_select(0, self._indices(places[held]))])
+                    rows = both.index_select(0, self._indices(np.argsort(np.concatenate([missing, held]))))
                 cache.offer(piece[missing], fetched)
-            yield torch.from_numpy(piece).to(self.device), rows
+            yield self._indices(piece), rows
+
+    def _indices(self, numbers: np.ndarray) -> Tensor:
+        return torch.from_numpy(numbers).to(self.device)
 
     @contextmanager
     def _in_a_slot(self, weight: Weight, upcoming: Callable[[], list[Weight]]) -> Iterator[Tensor]:
