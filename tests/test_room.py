@@ -54,6 +54,7 @@ CALLS = {
     "logits": lambda model: wb.capture(model, LONG, "logits", tokens="last"),
     "loss": lambda model: wb.capture(model, LONG, "unreduced_loss"),
     "gradients": lambda model: wb.capture(model, LONG, "attn_probs", tokens="last", metric=wb.logit(3)),
+    "patch": lambda model: wb.patch(model, LONG, LONG[::-1], "attn_probs", "layer", metric=wb.logit(3)),
     "generation": lambda model: wb.generate(model, LONG, capture="attn_probs", layers=1, max_new_tokens=2),
 }
 
@@ -127,6 +128,15 @@ def test_the_lens_and_the_predictor(llama, free):
         wb.fit_predictor(llama, acts)
 
 
+def test_sweeps_and_attribution(llama, free):
+    pairs, over = (random_ids(50, 10), random_ids(50, 10, seed=1)), ["layer", "position", "neuron"]
+    free(700_000)
+    with pytest.raises(MemoryError, match=r"192,000 scores.*needs 798\.7 kB"):
+        wb.patch(llama, *pairs, "post_act", over, metric=wb.logit(3), method="attribution")
+    with pytest.raises(MemoryError, match=r"sample 1 \(250 tokens\) needs 1\.2 MB"):
+        wb.attribute_logits(llama, [[3], LONG], wb.logit(3))
+
+
 def test_a_run_is_left_as_it_was(free, free_disk, tmp_path):
     with wb.Run({}, tmp_path) as run:
         run.save("x", xr.DataArray(np.ones(1000)))
@@ -135,8 +145,9 @@ def test_a_run_is_left_as_it_was(free, free_disk, tmp_path):
         with pytest.raises(MemoryError, match=r"8\.0 kB.*run\.store"):
             run.save("x", run.load("x"))
         free_disk(7999)
-        with pytest.raises(OSError, match=r"needs 8\.0 kB on the disk of"):
-            run.save("x", np.ones(1000))
+        for call in (lambda: run.save("x", np.ones(1000)), lambda: run.memmap("x", 2000)):
+            with pytest.raises(OSError, match=r"needs 8\.0 kB on the disk of"):
+                call()
         assert len(run.artifacts) == 2
 
 

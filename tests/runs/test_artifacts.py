@@ -94,7 +94,7 @@ def test_a_memmap_refuses_what_it_would_change(run):
     for dtype, value in (("float16", 1e6), ("uint8", 300), ("int32", 0.5)):
         with pytest.raises(ValueError, match="'m'"):
             run.memmap("m", 2, dtype=dtype)[0] = value
-    with pytest.raises(OSError, match="GB free"):
+    with pytest.raises(OSError, match=r"needs 4,000\.0 TB on the disk"):
         run.memmap("huge", (10**8, 10**7))
 
 

@@ -25,6 +25,7 @@ from ..engine.scoring import Scorer, gradients_of
 from ..hooks.context import HookContext
 from ..hooks.hook import sites_of
 from ..hooks.scope import Hooks, for_this_call
+from .footprint import require_pass
 from .inputs import Inputs
 from .labelled import label_coords
 from .metrics import NextTokenMetric
@@ -54,6 +55,8 @@ def attribute_logits(model: nn.Module, inputs: Any, metric: NextTokenMetric, *, 
     labels = label_coords(given, ("layer", "head", "total", "heads", "biases", *_PART_OF.values()))
     rows = sorted((Row(sample.number, sample.ids) for sample in given), key=lambda row: len(row.ids))
     scorer = metric.scorer(model, len(rows))
+    what = f"The pass over sample {rows[-1].sample} ({len(rows[-1].ids):,} tokens)"
+    require_pass(model, anatomy, sites, len(rows[-1].ids), what, "Shorten it.", copies=2)  # values and gradients
 
     layers, count = len(anatomy.blocks), len(rows)
     heads = max((anatomy.widths[point][0] for point in sites if point.variable == V.ATTN_WEIGHTED_VALUES), default=0)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
-import psutil
 import xarray as xr
 from sklearn.base import clone
 from sklearn.dummy import DummyClassifier, DummyRegressor
@@ -15,6 +14,7 @@ from sklearn.preprocessing import StandardScaler
 
 from ..hooks.hook import Indices, integers
 from ..progress import Progress, reporting
+from ..room import free_memory, require_memory
 from .labelled import labelled_rows, mark_of
 
 _COPIES = 4  # of one layer's values, that fitting holds at once
@@ -67,12 +67,9 @@ def probe(
         array = array.sel(layer=list(chosen))
     features = [dim for dim in array.dims if dim not in ("layer", rows)]
     by_layer = [array.isel(layer=index) for index in range(array.sizes["layer"])] if has_layers else [array]
-    if (needed := _COPIES * by_layer[0].nbytes) > (available := psutil.virtual_memory().available):
-        fitting = len(targets) * available // needed // 2  # with room to spare
-        raise MemoryError(
-            f"Probing {len(targets):,} rows of one layer needs {needed / 1e9:.1f} GB of memory, and "
-            f"{available / 1e9:.1f} GB are free. Pass max_rows={fitting}, or pool first."
-        )
+    needed = _COPIES * by_layer[0].nbytes
+    fitting = len(targets) * free_memory() // max(1, needed) // 2  # with room to spare
+    require_memory(needed, f"Probing {len(targets):,} rows of one layer", f"Pass max_rows={fitting}, or pool first.")
 
     grouped = np.unique(labelled_rows(array, groups, None)[2], return_inverse=True)[1]
     try:

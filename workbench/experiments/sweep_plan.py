@@ -1,5 +1,6 @@
 """From the arguments of a patching sweep to its pairs and cells, and from its scores to a labelled array."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,7 @@ from ..engine.scoring import Scorer
 from ..engine.sweeps import Cells
 from ..hooks.hook import Indices, in_range, integers
 from ..prompts.table import PAIR_NAMES
+from .footprint import require_pass
 from .inputs import Inputs, Sample
 from .labelled import label_coords
 from .metrics import AnyMetric, scorer_for
@@ -73,7 +75,12 @@ class Sweep:
         )
         layer_cells = [{point: site} for point, site in sites.items()] if "layer" in over else [sites]
         scorer = scorer_for(metric, model, len(pairs))
-        return cls(variable, over, pairs, metric, scorer, cells, layer_cells, texts, labels)
+        sweep = cls(variable, over, pairs, metric, scorer, cells, layer_cells, texts, labels)
+        count = math.prod(sweep.shape)
+        what = f"A sweep of {count:,} scores, on prompts of up to {longest:,} tokens,"
+        remedy = "Narrow layers, positions, heads or neurons, or pass fewer or shorter pairs."
+        require_pass(model, anatomy_of(model), sites, longest, what, remedy, copies=2, result=4 * count)  # both runs
+        return sweep
 
     @property
     def sites(self) -> Sites:

@@ -119,7 +119,7 @@ def _refuse(lines: list[str], column: str | None, separators: str, header_line: 
     )
 
 
-def _rows(lines: list[str], header: Header, quotes: bool) -> Iterator[tuple[int, list[str]]]:
+def _rows(lines: list[str], header: Header, quotes: bool) -> Iterator[tuple[int, tuple[str, ...]]]:
     """Each row that is not empty, with the line where it starts."""
     body, separator = lines[header.line :], header.separator
     first = next((line for line in body if line.strip(f"{separator} \r\n")), "")
@@ -136,7 +136,7 @@ def _rows(lines: list[str], header: Header, quotes: bool) -> Iterator[tuple[int,
             row = [cell.replace(_UNSEEN, joint) for cell in cells] if is_spaced else cells
             is_header_again = row == header.cells and len(header.names) > 1  # where files were joined
             if any(row) and body[start].strip(blank) and not is_header_again:
-                yield header.line + start + 1, row
+                yield header.line + start + 1, tuple(row)  # lists would set off full garbage collections
             start = reader.line_num
     except csv.Error:
         raise ValueError(
@@ -146,15 +146,15 @@ def _rows(lines: list[str], header: Header, quotes: bool) -> Iterator[tuple[int,
         ) from None
 
 
-def _columns(header: Header, places: list[int], rows: list[list[str]]) -> dict[str, Sequence[str]]:
+def _columns(header: Header, places: list[int], rows: list[tuple[str, ...]]) -> dict[str, Sequence[str]]:
     width = max(index for index, name in enumerate(header.cells, 1) if name)
     is_even = len(set(map(len, rows))) == 1  # then empty cells at the ends are no sign of a prompt that was split
     for place, row in zip(places, rows, strict=True):
         is_long = (len(row) > len(header.cells) and not is_even) or "".join(row[width:]).strip()
         if is_long or len(row) < width:
             raise ValueError(
-                f"Line {place} has {len(row)} cell{'s' * (len(row) > 1)}, {reprlib.repr(row)}, and the header in line "
-                f"{header.line} names {len(header.names)}. "
+                f"Line {place} has {len(row)} cell{'s' * (len(row) > 1)}, {reprlib.repr(list(row))}, and the header "
+                f"in line {header.line} names {len(header.names)}. "
                 + (
                     f"Put a text that holds {header.separator!r} in double quotes, or name the further column."
                     if is_long

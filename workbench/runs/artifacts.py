@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
 import xarray as xr
 
 from ..store import StoreError, open_store
@@ -97,8 +96,6 @@ class Artifacts:
         else:
             kind, dataset = _as_dataset(name, value)
             artifact = self.planned(name, kind)
-            if dataset.nbytes > psutil.virtual_memory().total // 2:
-                raise MemoryError(f"{name!r} has {dataset.nbytes / 1e9:,.1f} GB. Use run.store or run.memmap for it.")
             try:
                 write_single(self.path(artifact), dataset)
             except (TypeError, ValueError) as error:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from ..room import require_disk
 from ..store.hdf5 import Column
 from ..store.lazy import OuterArray, outer_index
 from ..store.precision import STORAGE_DTYPES, round_to
@@ -44,12 +45,10 @@ def blank(
 
 
 def create(file: Path, dataset: xr.Dataset, columns: dict[str, Column], start_from: Path | None) -> None:
-    size, free = sum(column.stored.nbytes for column in columns.values()), shutil.disk_usage(file.parent).free
-    if size > free:
-        raise OSError(f"This array needs {size / 1e9:,.1f} GB, and {file.parent} has {free / 1e9:,.1f} GB free.")
     if start_from is None:
         write_single(file, dataset, columns)
     else:
+        require_disk(start_from.stat().st_size, file.parent, "A copy of the last version", "Free some.")
         shutil.copyfile(start_from, file)
 
 

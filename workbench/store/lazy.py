@@ -36,11 +36,11 @@ class OuterArray(BackendArray, ABC):
 
     def _read_outer(self, key: tuple[int | slice | np.ndarray, ...]) -> np.ndarray:
         parts = list(zip(key, self.shape, strict=True))
-        kept = (range(size)[part] if isinstance(part, slice) else part for part, size in parts)
-        shape = [len(part) for part in kept if isinstance(part, range | np.ndarray) and getattr(part, "ndim", 1)]
-        if (size := math.prod(shape) * self.dtype.itemsize) > _UNCHECKED_BYTES:
+        kept = ((part, size) for part, size in parts if isinstance(part, slice) or np.ndim(part))
+        shape = [len(range(size)[part]) if isinstance(part, slice) else np.size(part) for part, size in kept]
+        if (needed := math.prod(shape) * self.dtype.itemsize) > _UNCHECKED_BYTES:
             remedy = "Select a part first, or work on it in chunks, with .chunk() or wb.shuffled_batches."
-            require_memory(size, f"An array of the shape {tuple(shape)}", remedy)
+            require_memory(needed, f"An array of the shape {tuple(shape)}", remedy)
         picks = [_pick(part, size) for part, size in parts]
         return self.read(picks).reshape(shape) if all(shape) else np.empty(shape, self.dtype)
 

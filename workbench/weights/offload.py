@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import psutil
 import torch
 from dask.utils import parse_bytes
 from torch import Tensor, nn
@@ -18,6 +17,7 @@ from ..anatomy.caches import PlainCache
 from ..anatomy.overrides import keep_wrapped
 from ..anatomy.probing import transformer_in
 from ..progress import Progress, reporting
+from ..room import free_memory
 from .drafts import draft_size
 from .neurons import SparseMlps
 from .plan import Candidate, Plan, make_plan, with_draft
@@ -161,7 +161,7 @@ def _can_draft(model: nn.Module, owners: list[Owners]) -> bool:
 
 def _budget(memory: int | str, device: torch.device, held: int) -> int:
     if memory == "auto":
-        free = psutil.virtual_memory().available if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
+        free = free_memory() if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
         return int((free + held) * _SHARE_OF_FREE)
     try:
         return parse_bytes(memory)
