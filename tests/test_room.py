@@ -1,8 +1,8 @@
 """What cannot fit is refused before the work, with its size, and what fits is not. The free amounts are made up."""
 
+import gc
 import re
 import tempfile
-import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
@@ -32,14 +32,11 @@ def free_disk(monkeypatch):
 
 
 def peak_of(call):
-    """The most that torch held at once, plus the most that NumPy did."""
-    tracemalloc.start()
-    try:
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-            call()
-            of_numpy = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    """The most that torch held at once, plus the result, which is NumPy's."""
+    gc.collect()  # or what earlier calls left would be freed during this one
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        result = call()
+    of_numpy = getattr(result, "activations", result).nbytes
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return of_numpy + int(np.cumsum([event.nbytes() for event in events if event.name() == "[memory]"]).max())
 
