@@ -287,6 +287,14 @@ def test_a_stream_may_reuse_its_buffer(llama):
     assert acts["token_id"].values.tolist() == random_ids(3, 4).flatten().tolist()
 
 
+def test_a_change_that_touches_no_weight_stops_a_resume(tmp_path):
+    model = tiny_model("llama")
+    wb.capture(model, ROWS[:2], "post_mlp", to=tmp_path / "acts")
+    model.model.layers[1].self_attn.scaling *= 2
+    with pytest.raises(ValueError, match="other values than the store holds"):
+        wb.capture(model, ROWS, "post_mlp", to=tmp_path / "acts", resume=True)
+
+
 def test_a_random_hook_may_be_resumed_and_one_that_reads_other_data_may_not(llama, tmp_path):
     shift = [1.0]
     noisy, shifting = (

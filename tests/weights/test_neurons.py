@@ -152,6 +152,7 @@ def test_results_are_marked_and_a_store_does_not_mix_them(llama, tmp_path):
             wb.attribute_logits(each, IDS[0], metric),
         ]
         assert ["top_k=24" in result.attrs.get("approximate", "") for result in results] == [each is model] * 9
+    assert wb.capture(model, [*IDS, IDS[0]], "post_mlp", to=tmp_path / "True", resume=True).sizes["token"] == 27
     assert "approximate" in repr(model.offloading)
     with pytest.raises(ValueError, match="approximate"):
         wb.capture(dense, IDS, "post_mlp", to=tmp_path / "True", resume=True)

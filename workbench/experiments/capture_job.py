@@ -31,6 +31,7 @@ from .layout import GRADIENT, Layout, Table
 # A window ends at either limit. A kill loses the work on one window at most.
 _WINDOW_BYTES = 64 << 20
 _WINDOW_TOKENS = 1 << 15
+_TIPPED_NEURONS = 0.1  # the relative change where another batch's rounding picks other active neurons
 _LEAST_SHARE = 512  # tokens for one task on a worker
 _LESS = "capture fewer layers or tokens."
 TO_DISK = f"Write it to disk with to=, or {_LESS}"
@@ -150,12 +151,10 @@ class Job:
         return ((window, note(window)) for window in ([list(samples)] if at_once else self._windows(samples, threads)))
 
     def _check_same_values(self, sample: Sample, stored: xr.Dataset) -> None:
-        """Only its results tell whether a function does what it did: it may read any object."""
-        engine = self.reader.engine
-        if not engine.wiring.sites and not engine.has_torch_hooks and self.reader.objective is None:
-            return
+        """Only results tell whether all is as it was: a hook may read any object, and an adapter be switched off."""
         dtype = getattr(torch, stored.attrs["storage_dtype"])
-        limit = max(5 * tolerance(engine.model), 2 * torch.finfo(dtype).eps)
+        tipped = _TIPPED_NEURONS * ("approximate" in stored.attrs)
+        limit = max(5 * tolerance(self.reader.engine.model), 2 * torch.finfo(dtype).eps, tipped)
 
         def same(new: xr.Dataset, old: xr.Dataset) -> bool:
             old = old.isel({dim: slice(size) for dim, size in new.sizes.items()})
@@ -166,8 +165,8 @@ class Job:
         is_random = not same(now, self._compute([sample]))
         if not is_random and not same(now, stored.wb.select(sample=sample.number)):
             raise ValueError(
-                f"Cannot resume: sample {sample.number} now gives other values than the store holds, so the hooks or "
-                "the metric do something else than before. Use the same, or overwrite=True."
+                f"Cannot resume: sample {sample.number} now gives other values than the store holds, so the model, "
+                "the hooks or the metric do something else than before. Use the same, or overwrite=True."
             )
 
     def _windows(self, samples: Iterator[Sample], threads: int) -> Iterator[list[Sample]]:
