@@ -232,7 +232,7 @@ def test_memory_stays_flat_on_a_long_stream(llama, tmp_path, monkeypatch):
 def test_a_result_too_large_is_refused_before_any_work(llama, tmp_path, monkeypatch):
     counts = count_tokens(llama, monkeypatch)
     monkeypatch.setattr("shutil.disk_usage", lambda _: type("Usage", (), {"free": 1000}))
-    with pytest.raises(OSError, match="on the disk of .*acts, with 1.0 kB free"):
+    with pytest.raises(OSError, match=r"on the disk of .*acts, with 1\.0 kB free"):
         wb.capture(llama, ROWS, "post_mlp", to=tmp_path / "acts")
     with pytest.raises(ValueError, match=r"Sample 5 has 257 tokens.*max_length=256"):
         wb.capture(llama, [*ROWS, [3] * 257], "post_mlp")
