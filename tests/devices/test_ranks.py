@@ -1,4 +1,4 @@
-"""One launch of two CPU ranks runs all of `checks.py`. Each test reads how one check went on each rank."""
+"""One launch of two CPU ranks runs `checks.py`. Each test reads how one check went on each rank."""
 
 import json
 import os
