@@ -197,7 +197,7 @@ class Holder:
 
 def _load(loader: Parcel, offloading: dict[str, Any]) -> dict[str, Tensor]:
     try:
-        tensors = _tensors_of(loader.open()(**offloading, neurons=None, progress=False))
+        tensors = _tensors_of(loader.open()(**offloading))
     except (OSError, ValueError) as error:  # such as a deleted folder, or a gated model
         logging.getLogger(__name__).warning("The client must send all weights, since loading failed: %s", error)
         return {}

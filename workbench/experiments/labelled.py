@@ -9,6 +9,7 @@ import xarray as xr
 
 from .. import store
 from .inputs import Sample
+from .layout import label_values
 
 
 def label_coords(samples: Sequence[Sample], taken: Collection[str], dim: str = "sample") -> dict[str, xr.Variable]:
@@ -20,8 +21,7 @@ def label_coords(samples: Sequence[Sample], taken: Collection[str], dim: str = "
                 f"The result has a {name!r} of its own. Rename the table's column, with "
                 f".rename(columns={{{name!r}: 'my_{name}'}}), or drop it."
             )
-        values = [sample.labels[name] for sample in samples]
-        coords[name] = store.label_variable(dim, np.array(values, object if isinstance(values[0], str) else None))
+        coords[name] = store.label_variable(dim, label_values(name, [sample.labels[name] for sample in samples]))
     return coords
 
 

@@ -77,9 +77,7 @@ def steering_sweep(
     out = generate(model, [sample.ids for sample in samples for _ in strengths], pctx, **options)
     steps, shape = max(map(len, out.token_ids)), (len(samples), len(strengths))
     ids = np.array([new + [-1] * (steps - len(new)) for new in out.token_ids])
-    texts = np.where(
-        ids >= 0, TokenTexts(getattr(model, "tokenizer", None))(ids.clip(0).ravel()).reshape(ids.shape), ""
-    )
+    texts = TokenTexts(getattr(model, "tokenizer", None)).padded(ids)
     dims = ("prompt", "strength", "step")
     return xr.Dataset(
         {

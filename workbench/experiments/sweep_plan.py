@@ -133,7 +133,7 @@ class Sweep:
             ids = np.array(
                 [[row[at] if -len(row) <= at < len(row) else -1 for row in rows] for at in self.cells.positions]
             )
-            texts = np.where(ids >= 0, self.token_texts(ids.clip(0).ravel()).reshape(ids.shape), "")
+            texts = self.token_texts.padded(ids)
             found |= {
                 f"{prefix}token_id": (("position", "sample"), ids),
                 f"{prefix}token_text": (("position", "sample"), texts),

@@ -22,6 +22,10 @@ class TokenTexts:
             self._known[token] = self._text(token).replace("\0", "␀")
         return np.array([self._known[token] for token in distinct.tolist()], object)[np.searchsorted(distinct, ids)]
 
+    def padded(self, ids: np.ndarray) -> np.ndarray:
+        """With "" where an id is -1."""
+        return np.where(ids >= 0, self(ids.clip(0)), "")
+
     def _text(self, token: int) -> str:
         piece = self._tokenizer.convert_ids_to_tokens(token) if token < self._size else None
         if piece is None:

@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
+PIECE = 4 << 20  # bytes of a weight that are read at once, where it is not needed whole
 _PROBES = 16  # of the rows that are wanted, to ask the page cache about
 _CLOSE = 8  # rows at most so far apart are gathered from a mapping, which saves a system call for each
 _DTYPES = {
@@ -82,6 +83,12 @@ class Stored:
     def part(self, start: int, stop: int) -> "Stored":
         """A run of entries of the first axis."""
         return Stored(self.file, self.offset + start * self.meta[0].nbytes, self.meta[start:stop])
+
+    def pieces(self) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of the first axis, each with its values."""
+        step = max(1, PIECE // self.meta[0].nbytes)
+        for start in range(0, len(self.meta), step):
+            yield slice(start, start + step), self.part(start, start + step).read()
 
     def rows(self, indices: np.ndarray) -> Tensor:
         """Just these entries of the first axis, which ascend."""

@@ -16,8 +16,6 @@ from .recipes import Recipe
 from .streamed import Streamed
 from .streamer import Weight
 
-_PIECE_BYTES = 8 << 20
-
 _of_offloaded: WeakKeyDictionary[Weight, str] = WeakKeyDictionary()  # those cannot change, and are slow to read
 
 
@@ -52,9 +50,8 @@ def _pieces(recipe: Recipe) -> Iterator[Tensor]:
     """An offloaded weight's values, in host memory. An embedding or a stack of experts may exceed the budget."""
     meta, source = recipe.meta, recipe.cast_source()
     if isinstance(source, Stored) and meta.ndim:
-        step = max(1, _PIECE_BYTES // meta[0].nbytes)
-        for start in range(0, len(meta), step):
-            yield source.part(start, start + step).read().to(meta.dtype)
+        for _, piece in source.pieces():
+            yield piece.to(meta.dtype)
     elif meta.ndim == 3 and None not in (experts := [recipe.select(index) for index in range(len(meta))]):
         for expert in filter(None, experts):
             yield from _pieces(expert)

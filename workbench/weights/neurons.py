@@ -74,15 +74,19 @@ class _Input:
 class _Output:
     predictor: Predictor
     at_rest: Tensor  # the product when all neurons are
+    _rests: dict[torch.dtype, tuple[Tensor, Tensor]] = field(default_factory=dict)  # and by how much each may be missed
 
     def __call__(self, weight: Weight, module: Any, dense: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        resting, change = self.predictor.resting, x.detach() - self.predictor.rest
+        if x.dtype not in self._rests:
+            resting = self.predictor.resting
+            spelled = self.predictor.mlp.in_every_spelling(resting.to(x.dtype))
+            self._rests[x.dtype] = spelled[:, None], _ROUNDING * resting.abs().prod(0)
+        rests, rounding = self._rests[x.dtype]
         # A neuron at rest that is not recognised only costs its row.
-        misses = x.detach() - self.predictor.mlp.in_every_spelling(resting.to(x.dtype))[:, None]
-        moved = ~(misses.abs_() <= _ROUNDING * resting.abs().prod(0)).any(0)
+        moved = ~((x.detach() - rests).abs_() <= rounding).any(0)
 
         def product(x: Tensor) -> Tensor:
-            result = self.at_rest.repeat(len(x), 1)
+            result, change = self.at_rest.repeat(len(x), 1), x - self.predictor.rest
             for indices, rows in weight.streamer.neuron_rows(weight, moved.any(0)):
                 result += (change[:, indices] * moved[:, indices]).to(rows.dtype) @ rows
             return result

@@ -18,9 +18,10 @@ from ..anatomy.overrides import keep_wrapped
 from ..anatomy.probing import transformer_in
 from ..progress import Progress, reporting
 from ..room import free_memory
+from .checkpoint import PIECE
 from .drafts import draft_size
 from .neurons import SparseMlps
-from .plan import Candidate, Plan, make_plan, with_draft
+from .plan import ALIGNMENT, Candidate, Plan, make_plan, with_draft
 from .predictor import ActiveNeurons
 from .recipes import Deferred, Recipe
 from .report import Offloading
@@ -28,7 +29,7 @@ from .skeleton import Unread, skeleton
 from .slots import size_in_slot
 from .spill import spill
 from .streamed import Streamed
-from .streamer import ALIGNMENT, PIECE, Streamer, Weight, whole
+from .streamer import Streamer, Weight, whole
 
 _SHARE_OF_FREE = 0.7  # the rest is for activations and the KV cache
 

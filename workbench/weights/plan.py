@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+# A CPU's kernels round differently by where a matrix starts within this many bytes. Weights keep their place in it.
+ALIGNMENT = 64
 _MOST_SLOTS = 4  # one in use, and enough reads in flight to keep a disk busy
-_SLACK = 64  # to align a cache in
 _WORTH_A_DRAFT = 0.4  # the share of the weights that would be streamed
 
 
@@ -80,7 +81,7 @@ def make_plan(candidates: Sequence[Candidate], fixed: int, budget: int) -> Plan:
     dense = frozenset(i for i in everything if not candidates[i].is_cached)  # every token needs these, so they go first
     rest = [i for i in sorted(dense - plan.resident) if not candidates[i].is_lookup]
     share, credit, resident = room / max(1, sum(candidates[i].size for i in rest)), 0.0, set(plan.resident)
-    cached = sum(c.size + _SLACK for c in candidates if c.is_cached)
+    cached = sum(c.size + ALIGNMENT for c in candidates if c.is_cached)
     # A token reads one row of a lookup table, so those stay only with room that no cache can use.
     tables = [i for i in sorted(dense) if candidates[i].is_lookup]
     for first_round, i in [*((True, i) for i in rest), *((False, i) for i in rest + tables)]:

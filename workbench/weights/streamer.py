@@ -22,17 +22,13 @@ import torch
 from torch import Tensor
 
 from ..anatomy.probing import is_probing
-from .checkpoint import Stored
+from .checkpoint import PIECE, Stored
 from .drafts import LowBit
 from .lockstep import is_in_lockstep, wait_for_turn
-from .plan import Plan
+from .plan import ALIGNMENT, Plan
 from .recipes import Recipe
 from .row_cache import RowCache
 from .slots import Slot, Source, make_slots
-
-# A CPU's kernels round differently by where a matrix starts within this many bytes. Weights keep their place in it.
-ALIGNMENT = 64
-PIECE = 4 << 20
 
 # Only weights whose names start with one of these will be needed.
 only_needed: ContextVar[tuple[str, ...]] = ContextVar("only_needed", default=("",))
@@ -375,10 +371,8 @@ def whole(weight: Weight, device: torch.device) -> Tensor:
     target = placed(torch.empty(weight.recipe.meta.nbytes + ALIGNMENT, dtype=torch.uint8, device=device), weight)
     source = weight.recipe.cast_source()
     if isinstance(source, Stored):  # in pieces, so that the stored form never takes as much memory again
-        for start, piece in zip(
-            range(0, len(target), step := max(1, PIECE // target[0].nbytes)), target.split(step), strict=True
-        ):
-            piece.copy_(source.part(start, start + len(piece)).read())
+        for rows, values in source.pieces():
+            target[rows].copy_(values)
     else:
         weight.recipe.fill(target, lambda part: part.read() if isinstance(part, Stored) else part)
     return target
