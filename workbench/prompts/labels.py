@@ -1,4 +1,7 @@
-"""A column as a label: all numbers, all booleans or all text, and text wherever a number would lose something."""
+"""A column as a label: all numbers, all booleans or all text, and text wherever a number would lose something.
+
+A missing label is "" among texts, and NaN among numbers. Booleans of which some are missing become 1.0, 0.0 and NaN.
+"""
 
 import json
 import math
@@ -7,6 +10,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,18}")
@@ -17,10 +21,10 @@ _TRUTHS = {"true": True, "false": False}
 
 
 def from_cells(cells: Sequence[str], separator: str) -> Sequence[Any]:
-    """The cells of a CSV file, which are all text. An empty one among numbers is NaN."""
+    """The cells of a CSV file, which are all text. An empty one is a missing label."""
     distinct = set(cells)
-    if all(cell.lower() in _TRUTHS for cell in distinct):
-        return [_TRUTHS[cell.lower()] for cell in cells]
+    if all(cell.lower() in _TRUTHS for cell in distinct if cell):
+        return from_values([_TRUTHS.get(cell.lower()) for cell in cells])
     if all(map(_WHOLE.fullmatch, distinct)):
         return from_values(list(map(int, cells)))
     distinct.discard("")
@@ -40,15 +44,32 @@ def from_cells(cells: Sequence[str], separator: str) -> Sequence[Any]:
 
 
 def from_values(values: Sequence[Any]) -> Sequence[Any]:
-    """Values that have types of their own. A missing one is NaN among numbers, and empty among texts."""
+    """Values that have types of their own. None, NaN and pandas' NA are missing labels."""
     kinds = set(map(type, values))
     if kinds in ({str}, {bool}, {float}) or (kinds == {int} and min(values) >= -(2**63) and max(values) < 2**63):
         return values
     values = [None if _is_missing(value) else value for value in values]
     present = [value for value in values if value is not None]
-    if present and all(type(x) is float or (type(x) in (int, Decimal) and _is_float(str(x))) for x in present):
+    if present and (set(map(type, present)) == {bool} or all(map(_fits_float, present))):
         return [math.nan if value is None else float(value) for value in values]
     return list(map(_as_text, values))
+
+
+def exact_array(numbers: Sequence[bool | int | float]) -> np.ndarray:
+    """The numbers as one array. It holds their texts if numpy would round an integer, or has no type for it."""
+    array = np.array(numbers)
+    if array.dtype.kind in "bi" or all(isinstance(x, float) or abs(x) <= 2**53 for x in numbers):
+        return array
+    return np.array([_as_text(None if _is_missing(x) else x) for x in numbers], object)
+
+
+def are_missing(labels: np.ndarray) -> np.ndarray:
+    """For each label, whether it is missing."""
+    return pd.isna(labels) | (labels == "")
+
+
+def _fits_float(value: Any) -> bool:
+    return type(value) is float or (type(value) in (int, Decimal) and _is_float(str(value)))
 
 
 def _is_float(text: str) -> bool:
