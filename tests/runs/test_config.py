@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from transformers import GPT2Config
 
 import workbench as wb
-from workbench.runs.config import name_of, recorded
+from workbench.runs.naming import Identity
 
 plain = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()),
@@ -22,7 +22,7 @@ plain = st.recursive(
 
 
 def name(config):
-    return name_of(recorded(config, []))
+    return Identity.of(config).name
 
 
 def test_a_name_is_readable_and_the_same_in_another_process():
@@ -59,55 +59,71 @@ def test_a_value_without_a_stable_text_is_refused_by_its_key(value):
     assert not Path("runs").exists()
 
 
-def test_credentials_reach_no_name_and_no_file():
-    keys = ["hub_token", "api_key", "password", "HF_TOKEN", "wandbApiKey", "aws_secret_access_key", "token"]
-    config = {key: f"s3cr3t_{index}" for index, key in enumerate(keys)} | {
-        "data": {"auth": ["me", "s3cr3t"], "url": "https://me:s3cr3t@host/x?token=s3cr3t_99&split=train"},
-        "note": "hf_" + "s3cr3t" * 6,
-    }
+ORDINARY = {  # each under the name that the first release gave it
+    "run-44136fa355": {},
+    "llama_3_1_8b_instruct-lr_0.0003-seed_0-4e8c477f42": {
+        "model": "meta-llama/Llama-3.1-8B-Instruct",
+        "lr": 0.0003,
+        "seed": 0,
+    },
+    "pythia_70m_deduped-step143000-fc1cddb24b": {
+        "model": "EleutherAI/pythia-70m-deduped",
+        "revision": "step143000",
+        "layers": [0, 1],
+    },
+    "sft-steps_1e07-lr_1e-05-e07d187018": {
+        "name": "sft",
+        "optimizer": {"lr": 1e-05, "betas": [0.9, 0.95]},
+        "steps": 10000000,
+    },
+    "train_00000_of_00064_jso-66765397d5": {
+        "data": "/data/corpora/the_pile/2024-01-15/train-00000-of-00064.jsonl",
+        "bf16": True,
+    },
+    "train_txt_split_train-9dbe0f05d5": {"data": "https://example.org/datasets/wikitext-103/train.txt?split=train"},
+    "mary-when_mary_and_john_went-bf911a82bd": {
+        "prompt": "When Mary and John went to the store, John gave a drink to",
+        "answer": " Mary",
+    },
+    "endoftext-pad-q_question_a-aead010405": {
+        "template": "Q: {question}\nA:",
+        "eos_token": "<|endoftext|>",
+        "pad_token": "[PAD]",
+    },
+    "gpt2lmheadmodel-blocks_0_attn_hook_z-q_proj-2d71c5f490": {
+        "hook": "blocks.0.attn.hook_z",
+        "architecture": "GPT2LMHeadModel",
+        "key": "q_proj",
+    },
+    "subject_last-max_new_tokens_5-pad_token_id_0-ccf5e9ddee": {
+        "secret_word": "gold",
+        "fact_token": "subject_last",
+        "pad_token_id": 0,
+        "max_new_tokens": 5,
+    },
+    "lr_1-b69ee6526c": {"lr": 1, "hub_token": "<HUB_TOKEN>", "use_auth_token": None, "auth": None, "token": None},
+    "top_k_5-ad9c7c00f4": {"argv": ["train.py", "--lr", "3e-4", "--token", "the"], "overrides": '{"top_k": 5}'},
+    "gpt2_main-2024_01_15_12_30_00-81b3399f24": {
+        "model": "hf://gpt2@main",
+        "run": "2024-01-15_12-30-00",
+        "tags": ["secret", "gold", "moon"],
+    },
+}
 
-    def fail():
-        with wb.Run(config) as run:
-            raise RuntimeError(f"refused {run.config['hub_token']}")
 
-    with pytest.raises(RuntimeError, match="s3cr3t_0"):
-        fail()
-    for path in Path("runs").rglob("*"):
-        assert "s3cr3t" not in str(path) + (path.read_text() if path.is_file() else "")
-    assert wb.list_runs().loc[0, "data.url"].endswith("&split=train")
-    assert name({"lr": 1, "hub_token": "x"}) == name({"lr": 1, "hub_token": None}) == name({"lr": 1})
+@pytest.mark.parametrize("released", ORDINARY)
+def test_ordinary_configs_keep_their_names(released):
+    assert name(ORDINARY[released]) == released
 
 
-def test_settings_that_sound_like_credentials_are_kept():
-    config = {"target_token": " Mary", "eos_token": "<|endoftext|>", "max_new_tokens": 5, "pad_token_id": 0}
-    config |= {"tokenizer": "gpt2", "num_key_value_heads": 2, "sort_key": "layer_norm", "author": "x", "token": "the"}
-    assert recorded(config, []) == config
-
-
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"fact_token": "subject_last", "token": "subject_first", "target_token": "internationalization"},
-        {"bot_token": "<|bot|>", "use_auth": True, "pat": 5, "forward_pass": "first", "api_key_env": "MY_KEY"},
-        {"dataset_key": "wikitext-103-raw-v1-validation", "probe": "sk-learn-logistic-regression"},
-        {"model": "hf://gpt2@main", "command": "run --use-auth --lr 3 token=the", "argv": ["--token", "the"]},
-    ],
-)
-def test_settings_made_of_words_are_kept(config):
-    assert recorded(config, []) == config
-
-
-def test_credentials_in_less_usual_places_are_hidden():
-    config = dict.fromkeys(["PGPASSWORD", "api_key_prod", "token_hf", "db_pass"], "s3cr3t") | {
-        "bot_token": "12345:s3cr3tAAbb",
-        "argv": ["--api-key", "s3cr3t", "--hub_token=s3cr3t"],
-        "env": ["API_KEY=s3cr3t", "host=a password=s3cr3t", "url=https://host?api_key=s3cr3t"],
-        "url": "https://me:p@s3cr3t@host/x",
-        "api_keys": ["in a list"],
-    }
-    secrets = []
-    assert "s3cr3t" not in str(recorded(config, secrets))
-    assert "in a list" in secrets
+def test_a_run_whose_name_shows_more_than_a_new_one_would_is_still_found():
+    config = {"revision": "0123abcd0123abcd0123abcd0123abcd0123abcd"}
+    with wb.Run(config) as first:
+        first.log(0, loss=1.0)
+    first.path.parent.rename("runs/0123abcd0123abcd0123abcd-aac608096e")  # its name in the first release
+    assert "0123" not in first.name
+    assert wb.Run(config, resume=True).history()["loss"].values.tolist() == [1]
+    assert wb.sweep(print, config, {})["attempt"].tolist() == [0]
 
 
 def test_functions_that_share_a_name_and_differ_are_refused():

@@ -72,6 +72,9 @@ def test_a_result_may_hold_gaps_dicts_and_datasets():
         wb.sweep(lambda run: run.close() or {"score": 1}, {}, {"a": [2]})
 
 
-def test_a_grid_over_a_credential_is_refused():
+def test_a_grid_over_a_credential_is_refused_and_one_over_a_doubtful_value_is_run():
     with pytest.raises(ValueError, match="taken for a credential"):
-        wb.sweep(print, {}, {"secret": ["gold", "moon"]})
+        wb.sweep(print, {}, {"api_key": ["one", "two"]})
+    table = wb.sweep(lambda run: {"guess": run.config["secret"]}, {}, {"secret": ["gold", "moon"]})
+    assert table[["secret", "guess"]].values.tolist() == [["<hidden>", "gold"], ["<hidden>", "moon"]]
+    assert table["name"].nunique() == 2

@@ -11,9 +11,9 @@ from ..store import StoreError, open_store
 from ..store.errors import unknown_name
 from ..store.manifest import write_atomically
 from ..store.single import Contents, write_single
-from .config import slug
 from .journal import Journal, read_lines
 from .memmap import open_memmap
+from .naming import slug
 from .record import now
 from .values import labelled
 

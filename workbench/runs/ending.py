@@ -6,7 +6,8 @@ import threading
 import traceback
 from types import FrameType
 
-from .credentials import HIDDEN, scrubbed
+from .credentials import Secrecy
+from .hiding import Hider, without
 
 Ending = tuple[str, str | None]  # the status, and the error's text
 
@@ -17,9 +18,7 @@ def ending_by(error: BaseException | None, secrets: list[str]) -> Ending:
     if isinstance(error, KeyboardInterrupt):
         return "interrupted", None
     text = "".join(traceback.format_exception_only(error)).strip()
-    for secret in sorted(filter(None, secrets), key=len, reverse=True):
-        text = text.replace(secret, HIDDEN)
-    return "failed", scrubbed(text)
+    return "failed", Hider(Secrecy.MAYBE).text(without(text, secrets))
 
 
 def script_frame() -> FrameType | None:

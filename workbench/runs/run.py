@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from .. import ranks
 from . import memmap
-from .config import as_dict, name_of, recorded
+from .config import as_dict
 from .ending import ending_by, ending_of_script, script_frame
 from .follower import Follower, Shared
 from .log import LogReader
+from .naming import Identity
 from .record import Record
 from .saved import SavedRun, attempts_in
 from .writer import Writer
@@ -50,9 +51,9 @@ class Run(SavedRun):
     def __init__(
         self, config: Any, root: str | os.PathLike[str] = "runs", resume: bool = False, *, repeat: int = 0
     ) -> None:
-        self._secrets: list[str] = []
-        record = Record(recorded(own := as_dict(config), self._secrets), repeat)
-        home = Path(root).expanduser().resolve() / name_of(record.config)
+        identity = Identity.of(own := as_dict(config))
+        self._secrets, record = identity.secrets, Record(identity.stored, repeat)
+        home = identity.home(Path(root).expanduser().resolve())
         self.watched_steps: int | None = None
         self._session: Writer | None = None
         self._mapped: set[str] = set()

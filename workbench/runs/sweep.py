@@ -1,6 +1,7 @@
 """A run for each combination of settings."""
 
 import itertools
+import json
 import os
 import socket
 import sys
@@ -16,9 +17,11 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from .. import cluster, ranks
-from .config import as_dict, flattened, name_of, recorded
-from .credentials import HIDDEN
+from .config import as_dict, flattened, plain
+from .credentials import Secrecy
+from .hiding import HIDDEN, Hider, without
 from .listing import list_runs
+from .naming import Identity
 from .record import standing
 from .run import Run
 from .saved import attempts_in
@@ -81,16 +84,15 @@ def sweep(
     if client is not None and ranks.has_joined():
         raise ValueError("Each rank of a split model would give the whole sweep to the workers. Leave client= out.")
     configs = _combinations(base_config, grid)
-    names: dict[str, dict[str, Any]] = {}
+    root, homes = Path(root).expanduser().resolve(), dict[Path, dict[str, Any]]()
     for config in configs:  # a bad value is refused before any work
-        earlier = names.setdefault(name_of(kept := recorded(config, [])), config)
-        if earlier is not config and HIDDEN in repr(kept) and repr(earlier) != repr(config):
+        earlier = homes.setdefault(Identity.of(config).home(root), config)
+        if earlier is not config and _credentials(earlier) != _credentials(config):
             raise ValueError(
                 f"Something in the grid over {list(grid)} is taken for a credential, so its runs would share a name. "
                 "If it is a setting, rename it."
             )
-    root = Path(root).expanduser().resolve()
-    cases = [_Case(config, repeat, root / name, resume) for name, config in names.items() for repeat in range(repeats)]
+    cases = [_Case(config, repeat, home, resume) for home, config in homes.items() for repeat in range(repeats)]
     here = ((number, _attempt(fn, case)) for number, case in enumerate(cases))
     paths, is_quiet = {}, not progress or ranks.is_follower()
     with closing(here if client is None else _on_workers(client, fn, cases, root)) as outcomes:
@@ -101,6 +103,13 @@ def sweep(
     order = {str(paths[number]): number for number in range(len(cases))}
     table = _as_rank_0_sees(lambda: list_runs(pd.DataFrame({"path": list(order)})))
     return table.sort_values("path", key=lambda column: column.map(order), ignore_index=True)
+
+
+def _credentials(config: dict[str, Any]) -> list[str]:
+    """The texts in a config that are surely credentials."""
+    hider = Hider(Secrecy.SURELY)
+    hider.value(plain(config))
+    return hider.secrets
 
 
 def _on_workers(
@@ -181,21 +190,35 @@ def _attempt(fn: Callable[[Run], Any], case: _Case) -> _Outcome:
             if isinstance(result, Mapping) and result:
                 if run.is_closed:
                     raise RuntimeError("fn closed its run, so its result cannot be kept. Leave the closing to sweep.")
-                record.result = _kept(run, result)
+                record.result = _kept(run, _without_credentials(flattened(dict(result)), case.config))
     except Exception as error:
         return _Outcome(run.path, f"The run {run.label} failed: {run.info['error'] or error}")
     return _Outcome(run.path)
 
 
-def _kept(run: Run, result: Mapping[Any, Any]) -> dict[str, Any]:
+def _without_credentials(result: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """Settings that a result repeats become what is stored of them. Other texts lose only what is surely secret."""
+    given, stored = flattened(config), flattened(Identity.of(config).stored)
+    credentials, found = _credentials(config), dict(result)
+    for name, value in result.items():
+        key = name.removeprefix("config.")
+        is_repeated = key in given and isinstance(value, str | list | tuple) and repr(value) == repr(given[key])
+        if is_repeated and HIDDEN in str(kept := stored.get(key, HIDDEN)):
+            found[name] = kept if isinstance(kept, str) else json.dumps(kept)
+        elif isinstance(value, str):
+            found[name] = Hider(Secrecy.SURELY).text(without(value, credentials))
+    return found
+
+
+def _kept(run: Run, result: dict[str, Any]) -> dict[str, Any]:
     """The numbers and texts. All else is saved."""
-    plain = {}
-    for name, value in flattened(dict(result)).items():
+    singles = {}
+    for name, value in result.items():
         if value is None or (isinstance(value, dict) and not value):
             continue
         is_single = isinstance(value, int | float | str) or getattr(value, "ndim", None) == 0
         if is_single and not isinstance(entry := encoded(name, value), dict):
-            plain[name] = entry
+            singles[name] = entry
         else:
             run.save(name, value)
-    return plain
+    return singles

@@ -1,0 +1,180 @@
+"""Taking credentials out of plain data, wherever they stand: under keys, in lists, in URLs and inside texts."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote, unquote
+
+from .credentials import Secrecy, looks_random, may_name_one, secrecy, secrecy_beside, words_of
+
+HIDDEN = "<hidden>"
+
+_KNOWN_FORM = re.compile(
+    r"\b(?:hf_[A-Za-z0-9]{20,}|sk-(?=[\w-]*[A-Z\d])(?=[\w-]*\w{16})[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w+"
+    r"|xox[a-z]-[\w-]{10,}|AKIA[0-9A-Z]{16})|(?<=Bearer )[\w.+/=-]{16,}"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*?(?:-----END [A-Z ]*-----|\Z)"
+)
+_NAME = re.compile(
+    r"""(?<![\w-])(?:(?P<flag>-[\w-]+) +(?![-=])"""
+    r"""|(?P<item>[A-Z-][\w-]+)\\*["'], *(?=\\*["'](?!--))"""  # a printed list: ['--api-key', ...]
+    r"""|(?P<key>[\w-]+)(?:[ \t]*(?P<colon>:)(?!//)|\\*["']?[ \t]*[=:](?!//))[ \t]*)"""
+)
+_VALUE = re.compile(
+    r"""(\\*["'])(?P<quoted>(?:\\.|[^\\])*?)\1|(?P<listed>\[[^][]*\]|\([^()]*\)|\{[^{}]*\})"""
+    r"""|(?P<bare>(?:(?:Bearer|Basic|Token) )?[^\s&;]*[^\s&;,"'})])"""
+)
+_REST_OF_HEADER = re.compile(r"""(?P<bare>[^\n"']+)""")
+_LOGIN = re.compile(r"(?<![\w/:.<>-])[\w.-]+:([^\s/@]+)(?=@[\w-]+[.:(])")  # me:password@host.org, with no scheme
+_TOKEN = re.compile(r"[\w+/.~-]{20,}", re.ASCII)
+_IDENTIFIERS = {"revision", "rev", "commit", "sha", "hash", "checksum", "md", "digest", "fingerprint", "id", "uuid"}
+
+_URL = re.compile(r"""(?<![A-Za-z0-9+])([A-Za-z][A-Za-z0-9+]*)://((?:<hidden>|[^\s"<>])*[^\s"<'),.]|<hidden>)""")
+_URL_PASSWORD = re.compile(r"^([^\s/:@]*:)([^\s/@]+)(?=@(?!sha256:))")
+_VERSIONED = {"hf", "s3", "gs", "gcs", "az", "abfs", "abfss", "wasbs", "ssh"}  # in these, name@x is no login
+_PLAIN_PARAMETERS = {"split", "subset", "config", "revision", "version", "format", "download", "raw", "sslmode"}
+
+
+@dataclass
+class Hider:
+    """Replaces all that is a credential to at least the degree `least`, and notes in `secrets` what it replaced."""
+
+    least: Secrecy
+    secrets: list[str] = field(default_factory=list)
+
+    def value(self, value: Any, key: str = "") -> Any:
+        """A copy of data that JSON can hold. `key` is the key that it stands under."""
+        if isinstance(value, dict):
+            return self._dict(value)
+        if isinstance(value, list):
+            return self._list(value, key)
+        return self.text(value, key) if isinstance(value, str) else value
+
+    def _hide(self, value: Any) -> str:
+        if isinstance(value, dict | list):
+            for item in value.values() if isinstance(value, dict) else value:
+                self._hide(item)
+        elif isinstance(value, str | int):
+            self.secrets.append(str(value))
+        return HIDDEN
+
+    def _dict(self, entries: dict[str, Any]) -> dict[str, Any]:
+        # In {"name": "API_KEY", "value": ...}, the value's name is another entry.
+        names = [item for key, item in entries.items() if key.lower() in ("name", "key") and isinstance(item, str)]
+        found = {}
+        for key, item in entries.items():
+            beside = [secrecy_beside(name, item) for name in names if key.lower() == "value"]
+            shown = self.text(key)
+            while shown != key and (shown in found or shown in entries):
+                shown += "'"
+            is_hidden = max([secrecy(key, item), *beside]) >= self.least
+            found[shown] = self._hide(item) if is_hidden else self.value(item, key)
+        return found
+
+    def _list(self, items: list[Any], key: str) -> list[Any]:
+        found = []
+        for before, item in zip([None, *items], items, strict=False):
+            # A name and its value are ["--api-key", ...] on a command line, or a pair such as a header.
+            is_named = isinstance(before, str) and isinstance(item, str) and not item.startswith("--")
+            is_named = is_named and re.fullmatch(r"[\w-]+" if len(items) == 2 else r"-[\w-]+|[A-Z_]+_[A-Z]+", before)
+            if is_named and secrecy_beside(before, item) >= self.least:
+                found.append(self._hide(item))
+            else:
+                found.append(self.value(item, f"{key} {before}" if is_named else key))
+        return found
+
+    def text(self, text: str, key: str = "") -> str:
+        """The text with `<hidden>` for each credential in it. `key` is the key that it stands under."""
+        if (data := _as_json(text)) is not None:
+            hidden = self.value(data, key)
+            if json.dumps(hidden) != json.dumps(data):
+                return json.dumps(hidden, ensure_ascii=False)
+        text = _URL.sub(lambda url: f"{url[1]}://{self._address(url[1], url[2], key)}", text)
+        text = _KNOWN_FORM.sub(lambda found: self._hide(found[0]), self._assignments(text))
+        if self.least is Secrecy.SURELY:
+            return text
+        text = _LOGIN.sub(lambda login: login[0].removesuffix(login[1]) + self._hide(login[1]), text)
+        return _TOKEN.sub(lambda token: self._hide(token[0]) if _is_opaque(token, key) else token[0], text)
+
+    def _assignments(self, text: str) -> str:
+        """Hide the values in `password=x`, `"api_key": "x"`, `Authorization: x` and `--token x`."""
+        kept, done = [], 0
+        for found in _NAME.finditer(text):
+            name, is_prose = found["flag"] or found["item"] or found["key"], found["colon"] is not None
+            if found.start() < done or not may_name_one(name):
+                continue
+            is_header = is_prose and name.lower().endswith(("authorization", "cookie"))
+            if not (value := (_REST_OF_HEADER if is_header else _VALUE).match(text, found.end())):
+                continue
+            start, end = value.span(value.lastgroup or 0)
+            given = text[start:end]
+            if is_prose and given.rstrip(".").isalpha() and secrecy(name, given) < Secrecy.SURELY:  # "The secret: gold"
+                continue
+            if given.lower() not in ("", "true", "false", "none", "null") and secrecy_beside(name, given) >= self.least:
+                kept += [text[done:start], self._hide(given)]
+                done = end
+        return "".join([*kept, text[done:]])
+
+    def _address(self, scheme: str, address: str, key: str) -> str:
+        """What follows `://` in a URL. Only what is plainly no secret is kept in a file."""
+        if self.least is Secrecy.SURELY:
+            return _URL_PASSWORD.sub(lambda login: login[1] + self._hide(login[2]), address)
+        login, at, rest = address.rpartition("@")
+        is_before_host = scheme not in _VERSIONED and "@" in address.partition("/")[0]
+        if at and (":" in login or is_before_host):  # a password may hold any character, also / and @
+            self._hide([login, *re.split("[:@]", login)[1:]])
+            return f"{HIDDEN}@{self._hide(rest) if re.search('[?#]', login) else self._location(rest, key)}"
+        return self._location(address, key)
+
+    def _location(self, location: str, key: str) -> str:
+        location, mark, fragment = location.partition("#")
+        location, question, query = location.partition("?")
+        host, slash, path = location.partition("/")
+        if path and {"hook", "hooks", "webhook", "webhooks"} & set(words_of(f"{key} {location}")):
+            self._hide(path.rpartition("/")[2])
+            path = self._hide(path)
+        parts = re.split(r"([/;])", host + slash + path)
+        location = "".join(self._hide(part) if _is_odd(part) else part for part in parts)
+        query = "&".join(map(self._parameter, query.split("&"))) if query else ""
+        return location + question + query + mark + (fragment and self._hide(fragment))
+
+    def _parameter(self, parameter: str) -> str:
+        name, equals, value = parameter.partition("=")
+        if not equals or _is_odd(name):
+            return self._hide(parameter)
+        return parameter if name in _PLAIN_PARAMETERS and not _is_odd(value) else f"{name}={self._hide(value)}"
+
+
+def _as_json(text: str) -> Any:
+    """The dict or list that a text spells, or None."""
+    try:
+        return json.loads(text) if text.lstrip().startswith(("{", "[")) else None
+    except ValueError:
+        return None
+
+
+def _is_odd(part: str) -> bool:
+    """Whether a part of a URL is anything but words and short numbers."""
+    return looks_random(part, 10) or re.search(r"[A-Za-z0-9]{20}|\d{12}", part) is not None
+
+
+def _is_opaque(token: re.Match[str], key: str) -> bool:
+    """Whether it is long and random, and is neither a file's path nor a hash that is called one."""
+    if not looks_random(token[0], 20):
+        return False
+    if looks_random(re.sub(r"(?<![A-Za-z0-9])[0-9a-f-]{20,}(?![A-Za-z0-9])", "", token[0]), 20):
+        return True
+    before = token.string[max(token.start() - 12, 0) : token.start()]
+    return not ("/" in token[0] or before.endswith("@") or _IDENTIFIERS & set(words_of(f"{key} {before}")))
+
+
+def without(text: str, secrets: Iterable[str]) -> str:
+    """The text with `<hidden>` for these secrets and their long parts, also where a repr or a URL escapes them."""
+    wholes = set(secrets)
+    parts = {part for whole in wholes for part in re.findall(r"[\w-]{8,}", whole) if not part.isalpha()}
+    forms = {form for x in wholes | parts for form in (x, repr(x)[1:-1], unquote(x), quote(x, "", errors="replace"))}
+    forms.discard("")
+    # A short one is hidden only as a word of its own, or else "1" would be cut from every number.
+    patterns = [re.escape(x) if len(x) > 5 else rf"(?<!\w){re.escape(x)}(?!\w)" for x in sorted(forms, key=len)]
+    return re.sub("|".join(reversed(patterns)), HIDDEN, text) if patterns else text
