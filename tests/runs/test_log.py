@@ -1,13 +1,10 @@
 import subprocess
 import sys
-import tempfile
 
 import numpy as np
 import pytest
 import torch
 import xarray as xr
-from hypothesis import given
-from hypothesis import strategies as st
 
 import workbench as wb
 from workbench.runs import writer
@@ -57,36 +54,6 @@ def test_a_bad_value_is_refused_by_name_with_the_rest_of_its_call(run, value):
         run.log(1, other=2, loss=value)
     run.log(2, other="may be text")
     assert run.history()["step"].values.tolist() == [0, 2]
-
-
-def test_a_resume_hides_the_abandoned_steps_and_keeps_them():
-    with wb.Run({}) as run:
-        for step in range(10):
-            run.log(step, loss=step, old=1)
-    with wb.Run({}, resume=True) as run:
-        assert run.history().sizes["step"] == 10
-        run.log(6, loss=60)
-        run.log(2, accuracy=0.5)  # a late evaluation of an early checkpoint
-    assert run.history()["loss"].values.tolist() == [0, 1, 2, 3, 4, 5, 60]
-    assert run.history("old").sizes["step"] == 6
-    records = run.records("loss")
-    assert records.values.tolist() == [*range(10), 60]
-    assert records["step"][records["hidden"]].values.tolist() == [6, 7, 8, 9]
-    assert (run.attempt, wb.Run({}).attempt, run.info["last"]["loss"]) == (0, 1, 60)
-
-
-@given(st.lists(st.lists(st.tuples(st.integers(0, 12), st.floats(allow_nan=False) | st.integers(0, 9)), max_size=8)))
-def test_history_equals_a_dict(sessions):
-    expected = {}
-    with tempfile.TemporaryDirectory() as root, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writer, "_JOURNAL_BYTES", 100)
-        for entries in sessions[:4]:
-            start = min((step for step, _ in entries), default=99)
-            expected = {step: value for step, value in expected.items() if step < start} | dict(entries)
-            with wb.Run({}, root, resume=True) as run:
-                for step, value in entries:
-                    run.log(step, x=value)
-                assert (run.history()["x"].to_series().to_dict() if expected else {}) == expected
 
 
 def test_values_that_change_shape_or_labels_at_each_step_share_a_variable(run):

@@ -14,9 +14,9 @@ import xarray as xr
 from ..store.errors import unknown_name
 from ..store.lazy import OuterArray, outer_index
 from .log import Chunk
+from .resumes import abandoned_from
 
 REPEAT = "repeat"
-_NEVER = np.iinfo(np.int64).max
 
 
 @dataclass(frozen=True)
@@ -42,16 +42,8 @@ def by_name(chunks: Iterable[Chunk], names: str | Iterable[str] | None = None) -
 
 def current(chunks: Sequence[Chunk], names: str | Iterable[str] | None = None) -> dict[str, list[Part]]:
     """For each name, the rows that no resume has abandoned and no later value of the same step has replaced."""
-    firsts: dict[int, int] = {}
-    for chunk in sorted(chunks, key=lambda chunk: (chunk.segment, chunk.lines[0])):
-        firsts.setdefault(chunk.segment[0], chunk.steps[0])
-    found = {}
+    ends, found = abandoned_from(chunks), {}
     for name, own in by_name(chunks, names).items():
-        # A session's first step abandons all from there on. A lower one that comes later does so for its own name.
-        starts = dict(firsts)
-        for chunk in own:
-            starts[chunk.segment[0]] = min(starts[chunk.segment[0]], chunk.steps.min())
-        ends = {s: min((step for later, step in starts.items() if later > s), default=_NEVER) for s in starts}
         steps, order = np.concatenate([chunk.steps for chunk in own]), _order(own)
         kept = np.concatenate([chunk.steps < ends[chunk.segment[0]] for chunk in own])
         order = order[kept[order]]

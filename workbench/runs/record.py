@@ -38,7 +38,9 @@ class Record:
             data = json.loads(file.read_bytes())
             if data.pop("format") != _FORMAT:
                 raise ValueError
-            check_version(f"The run {folder}", data.pop("format_version"))
+            check_version(f"The run {folder}", format_version := data.pop("format_version"))
+            if format_version == 1 and len(data["sessions"]) > 1:
+                data["step"] = data["last"] = None  # they left out all that an evaluation in a resumed run had hidden
             return cls(**data)
         except (FileNotFoundError, NotADirectoryError):
             raise FileNotFoundError(f"There is no run at {folder}. wb.list_runs(root) gives the paths.") from None

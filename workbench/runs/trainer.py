@@ -4,7 +4,6 @@ import inspect
 import sys
 import threading
 import traceback
-import warnings
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,7 +16,7 @@ from .watch import Watcher
 class RunCallback(TrainerCallback):
     def __init__(self, watcher: Watcher) -> None:
         self._watcher, self._watching = watcher, ExitStack()
-        self._would_hide = watcher.run.is_resumed and bool(watcher.run.series)
+        self._is_before_resuming = watcher.run.is_resumed
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._watching.close()
@@ -39,7 +38,7 @@ class RunCallback(TrainerCallback):
         self._watcher.run.writer.closing.callback(self._watching.close)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._would_hide = False
+        self._is_before_resuming = False
         self._watcher.begin_step(state.global_step + 1)  # it also counts the steps that a gradient scaler skips
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -47,12 +46,9 @@ class RunCallback(TrainerCallback):
         run, step = self._watcher.run, state.global_step
         if run.is_closed:  # an evaluation may come after the run's end
             return
-        # Before its first step, the Trainer counts 0 or the checkpoint's step. Neither abandons anything.
-        if self._would_hide and step <= (run.info["step"] or 0):
-            message = f"{', '.join(logs)} not kept: at step {step}, that would hide the resumed run's history."
-            warnings.warn(message, stacklevel=1)
-        else:
-            run.log(step, logs)
+        if self._is_before_resuming:  # training logs the epoch too, so an evaluation that did would look like training
+            logs.pop("epoch", None)
+        run.log(step, logs)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._watching.close()

@@ -1,0 +1,97 @@
+import tempfile
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import workbench as wb
+from workbench.runs import writer
+
+
+def session(*entries, root="runs"):
+    with wb.Run({}, root, resume=True) as run:
+        for step, values in entries:
+            run.log(step, values)
+    return run
+
+
+def steps(run, name):
+    return run.history(name)["step"].values.tolist()
+
+
+def test_a_resume_hides_the_abandoned_steps_and_keeps_them():
+    session(*((step, {"loss": step, "old": 1}) for step in range(10)))
+    run = session((6, {"loss": 60}), (2, {"accuracy": 0.5}))  # with a late evaluation of an early checkpoint
+    assert run.history()["loss"].values.tolist() == [0, 1, 2, 3, 4, 5, 60]
+    assert run.history("old").sizes["step"] == 6
+    records = run.records("loss")
+    assert records.values.tolist() == [*range(10), 60]
+    assert records["step"][records["hidden"]].values.tolist() == [6, 7, 8, 9]
+    assert (run.attempt, wb.Run({}).attempt, run.info["last"]["loss"]) == (0, 1, 60)
+
+
+@pytest.mark.parametrize("name", ["accuracy", "val_loss"])
+def test_an_evaluation_that_training_logged_at_every_step_hides_nothing(name):
+    session((0, {name: 0}), *((step, {name: step, "loss": step}) for step in range(1, 5)))
+    run = session((2, {name: 20}))
+    assert (steps(run, "loss"), run.history()[name].values.tolist()) == ([1, 2, 3, 4], [0, 1, 20, 3, 4])
+
+
+def test_evaluations_at_more_steps_than_training_logged_hide_no_training():
+    session((0, {"reward": 1}), (9, {"reward": 2}))
+    for _ in range(2):
+        run = session(*((step, {"score": step}) for step in range(10)))
+    assert steps(run, "reward") == [0, 9]
+
+
+def test_a_second_phase_with_a_loss_of_its_own_is_resumed():
+    session(*((step, {"pretrain/loss" if step < 20 else "tune/loss": 1}) for step in range(25)))
+    run = session((22, {"tune/loss": 2}))
+    assert (steps(run, "pretrain/loss"), steps(run, "tune/loss")) == (list(range(20)), [20, 21, 22])
+
+
+@given(st.lists(st.lists(st.tuples(st.integers(0, 12), st.floats(allow_nan=False) | st.integers(0, 9)), max_size=8)))
+def test_one_series_equals_a_dict(sessions):
+    expected = {}
+    with tempfile.TemporaryDirectory() as root, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(writer, "_JOURNAL_BYTES", 100)
+        for entries in sessions[:4]:
+            start = min((step for step, _ in entries), default=99)
+            expected = {step: value for step, value in expected.items() if step < start} | dict(entries)
+            with wb.Run({}, root, resume=True) as run:
+                for step, value in entries:
+                    run.log(step, x=value)
+                assert (run.history()["x"].to_series().to_dict() if expected else {}) == expected
+
+
+evaluations = st.lists(st.tuples(st.integers(0, 30), st.sampled_from(["probe", "val_loss", "test"])), max_size=2)
+sessions = st.tuples(evaluations, st.none() | st.tuples(st.integers(0, 15), st.integers(1, 6)), evaluations)
+
+
+@given(st.sampled_from(["loss", "reward"]), st.lists(sessions, min_size=1, max_size=3))
+def test_all_views_equal_an_oracle_that_is_told_which_sessions_train(main, later):
+    """A session evaluates, may train for some steps from a checkpoint, and evaluates again."""
+    shown, logged = {}, []
+    with tempfile.TemporaryDirectory() as root:
+        for before, training, after in [([], (0, 12), []), *later]:
+            entries = list(before)
+            if training:
+                start, length = training
+                shown = {key: value for key, value in shown.items() if key[0] < start}
+                for step in range(start, start + length):
+                    entries += [(step, name) for name in [main, "lr"] + ["probe"] * (step % 4 == 0)]
+            numbered = list(enumerate(entries + after, len(logged)))
+            logged += numbered
+            shown |= {key: number for number, key in numbered}
+            run = session(*((step, {name: number}) for number, (step, name) in numbered), root=root)
+        row, together = wb.list_runs(root).iloc[0], wb.histories(root).isel(run=0)
+        assert set(run.history()) == set(together) == set(run.info["last"]) == {name for _, name in shown}
+        assert run.info["step"] == row["step"] == max(step for step, _ in shown)
+        for name in together:
+            expected = {step: number for (step, own), number in shown.items() if own == name}
+            assert run.history(name)[name].to_series().to_dict() == expected
+            assert together[name].to_series().dropna().to_dict() == expected
+            assert run.info["last"][name] == row[name] == expected[max(expected)]
+            records = run.records(name)
+            assert records.values.tolist() == [number for number, (_, own) in logged if own == name]
+            assert set(records[~records["hidden"]].values) == set(expected.values())
