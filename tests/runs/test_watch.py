@@ -110,6 +110,56 @@ def test_the_first_nan_is_marked_between_recorded_steps(run, where):
     assert run.first_non_finite == {"step": 3, "layer": 2, "where": where}
 
 
+def train_scaled(model, optimizer, scaler, overflows, passes, unscale=False):
+    """A pass whose number is in `overflows` has infinite gradients. Its batch is used again, as if it had not been."""
+    for number in range(passes):
+        ids = random_ids(2, 6, seed=sum(earlier not in overflows for earlier in range(number)))
+        scaler.scale(model(ids, labels=ids).loss * (torch.inf if number in overflows else 1)).backward()
+        if unscale:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(("fused", "unscale"), [(True, False), (True, True), (False, False)])
+def test_a_scalers_overflows_are_no_steps_and_its_scale_is_not_in_the_statistics(run, fused, unscale):
+    model = tiny_model("llama")
+    plain, expected = copy.deepcopy(model), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=fused)
+    with run.watch(model, optimizer, every=1, stats="gradients"):
+        train_scaled(model, optimizer, torch.amp.GradScaler("cpu"), {0, 1, 3}, 6, unscale)
+    optimizer = torch.optim.SGD(plain.parameters(), 0.1)
+    for step in range(3):
+        ids = random_ids(2, 6, seed=step)
+        plain(ids, labels=ids).loss.backward()
+        expected.append(torch.cat([weight.grad.flatten() for weight in plain.model.layers[1].parameters()]).norm())
+        optimizer.step()
+        optimizer.zero_grad()
+    assert run.first_non_finite is None
+    assert run.history()["step"].values.tolist() == [0, 1, 2]
+    np.testing.assert_allclose(run.history()["gradients/norm"].sel(layer=1), expected, 1e-4)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_real_nan_is_marked_while_a_scaler_skips_every_step(run, fused):
+    model = tiny_model("llama")
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+    spoil = wb.Hook("post_act", lambda x, ctx: x / 0 if watcher.step == 2 else None, layers=2)
+    with run.watch(model, optimizer, spoil) as watcher:
+        with pytest.warns(UserWarning, match="Step 2"):
+            train_scaled(model, optimizer, torch.amp.GradScaler("cpu"), {0}, 5)
+        assert run.first_non_finite == {"step": 2, "layer": 2, "where": "activations"}
+
+
+def test_gradients_that_no_scale_makes_finite_are_marked(run):
+    model = tiny_model("llama")
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    with pytest.warns(UserWarning, match="Step 1"), run.watch(model, optimizer):
+        train_scaled(model, optimizer, torch.amp.GradScaler("cpu", init_scale=2), range(1, 4), 4)
+    assert run.first_non_finite == {"step": 1, "layer": 3, "where": "gradients"}
+
+
 def test_steps_go_on_after_a_resume_on_any_module():
     model = torch.nn.Sequential(torch.nn.Linear(2, 2))
     optimizer = torch.optim.Adam(model.parameters())
@@ -161,9 +211,9 @@ def test_an_evaluation_before_resumed_training_hides_nothing():
             run.log(step, loss=1.0)
     with wb.Run({}, resume=True) as run:
         trainer = trainer_for(tiny_model("llama"), run, None)
-        with pytest.warns(UserWarning, match="would hide"):
-            trainer.evaluate(trainer.train_dataset)
+        loss = trainer.evaluate(trainer.train_dataset)["eval_loss"]
         assert run.history("loss").sizes["step"] == 3
+        assert run.history("eval_loss")["eval_loss"].to_series().to_dict() == {0: loss}
         trainer.train()
     assert run.history("loss").sizes["step"] == 4
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from .run import Run
 
 ACTIVATIONS, WEIGHTS, GRADIENTS = "activations", "weights", "gradients"
+_MOST_SKIPS = 128  # a gradient scaler halves its scale at each skip, which by then has brought any float32 below 1
 Place = int | str | None  # a layer, or a module outside the blocks
 
 
@@ -66,6 +67,7 @@ class Watcher:
         self._summaries: dict[str, dict[Place, Summary]] = defaultdict(lambda: defaultdict(lambda: Summary(histograms)))
         self._extremes: list[tuple[Place, Tensor]] = []
         self._is_training_pass = self._is_marked = False
+        self._skips = 0  # the steps in a row that a gradient scaler has told a fused optimizer to skip
 
     @contextmanager
     def watching(
@@ -116,6 +118,7 @@ class Watcher:
         return self.step % self._every == 0
 
     def begin_step(self, step: int) -> None:
+        self._check_finite(())  # the passes of a step that a gradient scaler skipped
         self.step = self.run.watched_steps = step
         self._summaries.clear()
         self._pctx.logs, self._pctx.is_logging = {}, self._is_due
@@ -125,6 +128,7 @@ class Watcher:
         # through the hooks on the logits and the backward pass.
         self._is_training_pass = torch.is_grad_enabled()
         self._pctx.is_logging = self._is_due and self._is_training_pass
+        self._check_finite(())  # after a NaN in an earlier pass, a gradient scaler may never let the optimizer step
 
     def _summarise(self, name: str, x: Tensor, ctx: HookContext) -> None:
         if self._is_due and self._is_training_pass:
@@ -136,12 +140,12 @@ class Watcher:
         if self._is_training_pass and not self._is_marked:
             self._extremes.append((ctx.layer, extremes(x)))
 
-    def _on_step(self, holds: Callable[[], bool], _: Any, args: Any, kwargs: Any) -> Any:
+    def _on_step(self, holds: Callable[[], bool], optimizer: Any, args: Any, kwargs: Any) -> Any:
         if not holds():
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")  # the first is the optimizer
         if closure is None:
-            self._before_step()
+            self._before_step(optimizer)
             return None
         is_first = True
 
@@ -150,21 +154,31 @@ class Watcher:
             loss = closure()
             if is_first:
                 is_first = False
-                self._before_step()
+                self._before_step(optimizer)
             return loss
 
         return ((args[0], watched, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": watched})
 
-    def _before_step(self) -> None:
+    def _before_step(self, optimizer: Any) -> None:
         # Asked at each step, since FSDP puts other tensors in their places during a pass.
         weights = [(self._place(name), weight) for name, weight in self._model.named_parameters()]
         gradients = [(place, weight.grad) for place, weight in weights if weight.grad is not None]
+        # A gradient scaler leaves it to a fused optimizer to unscale the gradients, and to skip a step that overflowed.
+        scale = getattr(optimizer, "grad_scale", None)
+        self._skips = self._skips + 1 if getattr(optimizer, "found_inf", False) else 0
+        if self._skips:
+            is_routine = self._skips <= _MOST_SKIPS and (scale is None or scale >= 1)
+            self._check_finite(() if is_routine else gradients)
+            return
         self._check_finite(gradients)
-        for name, tensors in ((WEIGHTS, weights), (GRADIENTS, gradients)):
+        for name, tensors, divisor in ((WEIGHTS, weights, None), (GRADIENTS, gradients, scale)):
             for place, values in tensors if self._is_due and name in self._stats else ():
-                self._summaries[name][place].add(whole(values))
+                values = whole(values)
+                self._summaries[name][place].add(values if divisor is None else values.float() / float(divisor))
 
     def _after_step(self) -> None:
+        if self._skips:
+            return
         try:
             if self._is_due:
                 self.run.log(self.step, _of_summaries(self._summaries), _of_logs(self._pctx.logs))
