@@ -74,14 +74,13 @@ class Hider:
 
     def _list(self, items: list[Any], key: str) -> list[Any]:
         found = []
-        for before, item in zip([None, *items], items, strict=False):
-            # A name and its value are ["--api-key", ...] on a command line, or a pair such as a header.
-            is_named = isinstance(before, str) and isinstance(item, str) and not item.startswith("--")
-            is_named = is_named and re.fullmatch(r"[\w-]+" if len(items) == 2 else r"-[\w-]+|[A-Z_]+_[A-Z]+", before)
-            if is_named and secrecy_beside(before, item) >= self.least:
-                found.append(self._hide(item))
-            else:
-                found.append(self.value(item, f"{key} {before}" if is_named else key))
+        # A name and its value are a pair such as a header, or ["--api-key", ...] on a command line.
+        form = re.compile(r"[\w-]+" if len(items) == 2 else r"-[\w-]+|[A-Z_]+_[A-Z]+")
+        for before, item in zip(["", *items], items, strict=False):
+            is_value = isinstance(item, str) and not item.startswith("--")
+            name = before if is_value and isinstance(before, str) and form.fullmatch(before) else ""
+            is_hidden = name and secrecy_beside(name, item) >= self.least
+            found.append(self._hide(item) if is_hidden else self.value(item, f"{key} {name}"))
         return found
 
     def text(self, text: str, key: str = "") -> str:
