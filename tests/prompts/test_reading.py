@@ -24,17 +24,6 @@ EXPECTED = {
 CHAT = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi", "name": "Ann"}]
 
 
-@pytest.fixture(scope="module")
-def read(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("prompts")
-
-    def read(content, name="p.csv", **options):
-        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return wb.read_prompts(folder / name, **options).to_dict("list")
-
-    return read
-
-
 def written(rows, **dialect):
     csv.writer(out := io.StringIO(), **dialect).writerows(rows)
     return out.getvalue()
@@ -63,6 +52,9 @@ SAVED = {
     "spaced.csv": written(ROWS, delimiter="|")
     .replace("|", ", ")
     .replace("Dawn, and; the ferry", '"Dawn, and; the ferry"'),
+    "spaced but for quotes.csv": (
+        'topic, text, n\nsea,"Dawn, and; the ferry", 1\nfood,  Café  au lait , 2\nNA, NA, 3\n007,"Two\n""lines""", 4\n'
+    ),
     "joined.csv": written([*ROWS[:3], ROWS[0], *ROWS[3:]]),
 }
 
@@ -234,3 +226,8 @@ def test_clean_and_corrupt_beside_a_text_are_labels_and_a_pair_needs_both_sides(
     path.write_text("clean,corrupt\na,b\nc,\n")
     with pytest.raises(ValueError, match="no prompt in line 3"):
         wb.read_prompts(path)
+
+
+@pytest.mark.parametrize("saved_as", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_counts_for_more_than_the_option(read, saved_as):
+    assert read(CLEAN.encode(saved_as), encoding="cp1252") == EXPECTED

@@ -132,6 +132,17 @@ def test_patching_over_a_file_of_pairs(panel, model, tmp_path):
     assert "".join(tab.pattern.array["token_text"].values) == clean[1]
 
 
+def test_a_column_of_wrong_answers_is_used_or_refused(panel, model, tmp_path, shown_errors):
+    (file := tmp_path / "pairs.csv").write_text("Clean,Corrupted,Correct,Wrong\nThe key,The keys, is, are")
+    panel.patching.file.value, panel.patching.method.value = str(file), "attribution"
+    panel.patch()
+    np.testing.assert_allclose(panel.wait()["clean"], wb.score(model, "The key", wb.logit_diff(" is", " are")), 1e-3)
+    file.write_text("clean,corrupt,correct,incorrect\nThe key,The keys, is, are")
+    panel.patch()
+    with pytest.raises(ValueError, match=r"'incorrect'.*call it wrong"):
+        panel.wait()
+
+
 def test_without_a_model_it_offers_to_load_one(tmp_path, model, shown_errors):
     small = tiny_model("gpt2", vocab_size=len(model.tokenizer))
     small.save_pretrained(tmp_path)

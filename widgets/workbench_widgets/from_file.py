@@ -22,7 +22,7 @@ from .tab import Bench, Tab
 from .upload import FOLDER, Upload
 from .viewer import Viewer
 
-_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".parquet")
+_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".parquet")
 _ROWS_A_PAGE, _MOST_LABELS, _MOST_CHARACTERS, _MOST_FILES = 8, 12, 300, 200
 _STYLES = (".wb-generated", ".wb-baseline")
 _AS_CHATS = "prompts['text'] = [[{'role': 'user', 'content': x}] if isinstance(x, str) else x for x in prompts['text']]"
@@ -55,7 +55,7 @@ class FromFile(Tab):
         self.prompts: pd.DataFrame | None = None
         self.baseline: wb.Generation | None = None
         self._page, self._captures = 0, False
-        hint = "a .txt, .csv, .tsv, .jsonl or .parquet file"
+        hint = "a .txt, .csv, .tsv, .json, .jsonl or .parquet file"
         self.path = field(ipywidgets.Combobox(description="File", placeholder=hint, continuous_update=False), 320)
         hint = "none, or column='question', encoding='cp1252'"
         self.options = field(ipywidgets.Text(description="Options", placeholder=hint, continuous_update=False), 360)

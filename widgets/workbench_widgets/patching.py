@@ -40,6 +40,11 @@ class _Task:
         pairs = (reading := Call("read_prompts", path)).run()
         if not {"corrupt", "correct"} <= set(pairs):
             raise ValueError(f"{path} needs the columns clean, corrupt and correct, and may have wrong.")
+        unused = [name for name in pairs if "wrong" in name.lower() or "incorrect" in name.lower()]
+        if unused and "wrong" not in pairs:
+            raise ValueError(
+                f"{path} has the column {unused[0]!r}. If it holds the wrong answers, call it wrong; if not, drop it."
+            )
         corrupt, correct, wrong = (
             Given(pairs[name], f"pairs[{name!r}]") if name in pairs else "" for name in ("corrupt", "correct", "wrong")
         )

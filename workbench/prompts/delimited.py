@@ -11,7 +11,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from .labels import from_cells
-from .table import Table, matches, prompt_column
+from .names import matches, prompt_column
+from .spaces import is_spaced, require_clear_spaces, spaced_before_quotes
+from .table import Table
 
 SEPARATORS = ",;\t|"
 _UNSEEN = "\ud800"  # a separator that no prompt can hold
@@ -34,8 +36,11 @@ class Header:
 def read_table(
     lines: list[str], column: str | None, separator: str | None, header_line: int | None, quotes: bool
 ) -> Table:
-    if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
-        raise ValueError(f"separator= is one character, such as ';' or '\\t', not {separator!r}.")
+    if separator is not None and not re.fullmatch(r'[^"\r\n] ?', separator):
+        raise ValueError(
+            f"separator= is one character, such as ';' or '\\t', or one and a space, as in ', '; not {separator!r}."
+        )
+    is_said_spaced, separator = len(separator or "") == 2, separator and separator[0]
     if header_line is not None and not 1 <= header_line <= len(lines):
         raise ValueError(f"header_line= is one of the lines 1 to {len(lines)}, not {header_line}.")
     if lines and (hint := _EXCEL_HINT.fullmatch(lines[0].rstrip("\r\n"))):
@@ -43,13 +48,18 @@ def read_table(
     separators = separator or SEPARATORS
     header = find_header(lines, column, separators, header_line) or _refuse(lines, column, separators, header_line)
     name = prompt_column(header.names, column, f"line {header.line}")
+    first = next((line for line in lines[header.line :] if line.strip(f"{header.separator} \r\n")), "")
+    spaced = is_said_spaced or is_spaced(lines[header.line - 1], first, header.separator, len(header.names), quotes)
     limit = csv.field_size_limit(2**31 - 1)
     try:
-        numbered = list(_rows(lines, header, quotes))
+        numbered = list(_rows(lines, header, quotes, spaced))
     finally:
         csv.field_size_limit(limit)
     places, rows = [place for place, _ in numbered], [row for _, row in numbered]
-    return Table.of(_columns(header, places, rows), name, lambda cells: from_cells(cells, header.separator), places)
+    columns = _columns(header, places, rows)
+    if rows and not is_said_spaced:
+        require_clear_spaces(columns, name, places[0], header.separator, spaced, lines)
+    return Table.of(columns, name, lambda cells: from_cells(cells, header.separator), places)
 
 
 def find_header(lines: list[str], column: str | None, separators: str, line: int | None = None) -> Header | None:
@@ -119,21 +129,20 @@ def _refuse(lines: list[str], column: str | None, separators: str, header_line: 
     )
 
 
-def _rows(lines: list[str], header: Header, quotes: bool) -> Iterator[tuple[int, tuple[str, ...]]]:
+def _rows(lines: list[str], header: Header, quotes: bool, spaced: bool) -> Iterator[tuple[int, tuple[str, ...]]]:
     """Each row that is not empty, with the line where it starts."""
     body, separator = lines[header.line :], header.separator
-    first = next((line for line in body if line.strip(f"{separator} \r\n")), "")
-    # Typed as "a, b" throughout. Otherwise a space after the separator belongs to the cell, as in the token " Mary".
-    is_spaced = 0 < len(header.names) - 1 <= min(x.count(f"{separator} ") for x in (lines[header.line - 1], first))
-    joint = separator + " " * is_spaced
-    marked = (line.replace(joint, _UNSEEN) for line in body) if is_spaced else body  # csv splits at one character
+    if spaced and quotes:
+        body = spaced_before_quotes(body, separator)
+    joint = separator + " " * spaced
+    marked = (line.replace(joint, _UNSEEN) for line in body) if spaced else body  # csv splits at one character
     reader = csv.reader(
-        marked, delimiter=_UNSEEN if is_spaced else separator, quotechar='"' if quotes else None, strict=True
+        marked, delimiter=_UNSEEN if spaced else separator, quotechar='"' if quotes else None, strict=True
     )
     start, blank = 0, f"{separator} \t\r\n"
     try:
         for cells in reader:
-            row = [cell.replace(_UNSEEN, joint) for cell in cells] if is_spaced else cells
+            row = [cell.replace(_UNSEEN, joint) for cell in cells] if spaced else cells
             is_header_again = row == header.cells and len(header.names) > 1  # where files were joined
             if any(row) and body[start].strip(blank) and not is_header_again:
                 yield header.line + start + 1, tuple(row)  # lists would set off full garbage collections

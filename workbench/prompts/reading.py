@@ -13,7 +13,8 @@ from .table import Table
 
 MOST_BYTES = 10**9
 _FORMATS = {"txt": "txt", "csv": "csv", "tsv": "csv", "parquet": "parquet", "pq": "parquet"}
-_FORMATS |= dict.fromkeys(("jsonl", "ndjson", "json"), "jsonl")
+_FORMATS |= dict.fromkeys(("json", "jsonl", "ndjson"), "json")
+_BY_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
 _SPREADSHEETS = ("xlsx", "xlsm", "xlsb", "xls", "ods", "numbers")
 
 
@@ -21,21 +22,40 @@ def read_prompts(
     path: str | os.PathLike[str],
     column: str | None = None,
     *,
-    format: Literal["txt", "csv", "tsv", "jsonl", "parquet"] | None = None,
+    format: Literal["txt", "csv", "tsv", "json", "jsonl", "parquet"] | None = None,
     encoding: str | None = None,
     separator: str | None = None,
     header_line: int | None = None,
     quotes: bool = True,
 ) -> pd.DataFrame:
-    """The prompts of a .txt, CSV, TSV, JSON Lines or Parquet file of up to 1 GB, in the column `text`.
+    """Read the prompts of a .txt, CSV, TSV, JSON, JSON Lines or Parquet file of up to 1 GB.
 
+    Parameters
+    ----------
+    path
+        The file.
+    column
+        The column of the prompts, unless it is called text, prompt or messages, or the file holds pairs.
+    format
+        Replaces the file's suffix.
+    encoding
+        For text that is neither UTF-8 nor UTF-16. A file that starts with a byte-order mark is read as that says.
+    separator
+        For CSV and TSV, the character between cells. With a space, as in ", ", that space is no part of a cell.
+    header_line
+        For CSV and TSV, the line of the header, counted from 1.
+    quotes
+        For CSV and TSV, false takes quotation marks as plain text.
+
+    Returns
+    -------
+    A table with the prompts in the column `text`, and the file's other columns as labels. In a file of pairs, `clean`
+    becomes `text`, and the other parts are called `corrupt`, `correct` and `wrong`, however the file spells them.
+
+    Examples
+    --------
         prompts = read_prompts("prompts.csv")
         acts = capture(model, prompts, "post_mlp")      # the other columns become labels
-
-    `column` names the prompts, unless they are called text, prompt or messages. In a file of pairs, `clean` becomes
-    `text`, and `corrupt` stays beside it. `format` replaces the file's suffix.
-    `encoding` is for text that is neither UTF-8 nor UTF-16. For CSV and TSV, `separator` and `header_line` (from 1)
-    replace what is found in the file, and `quotes=False` takes quotation marks as plain text.
     """
     path = Path(path).expanduser()
     try:
@@ -45,8 +65,8 @@ def read_prompts(
             _check_size(records.unpacked_size(path), "unpacks to")
             return records.read_parquet(path, column).to_frame()
         lines = _lines(path.read_bytes(), encoding)
-        if kind == "jsonl":
-            return records.read_json_lines(lines, column).to_frame()
+        if kind == "json":
+            return records.read_json(lines, column).to_frame()
         asks_for_table = (column, separator, header_line) != (None, None, None)
         if kind == "csv" or (format is None and (asks_for_table or _is_table(lines))):
             return delimited.read_table(lines, column, separator, header_line, quotes).to_frame()
@@ -63,7 +83,7 @@ def _format(path: Path, chosen: str | None) -> str:
     if name in _SPREADSHEETS:
         raise ValueError("It is a spreadsheet's own format. Save the sheet as 'CSV UTF-8', and read that.")
     if name not in _FORMATS:
-        raise ValueError(f"The format {name!r} is not known. Pass format='txt', 'csv', 'tsv', 'jsonl' or 'parquet'.")
+        raise ValueError(f"The format {name!r} is not known. Pass format='txt', 'csv', 'tsv', 'json' or 'parquet'.")
     return _FORMATS[name]
 
 
@@ -77,8 +97,9 @@ def _check_size(size: int, verb: str) -> None:
 
 def _lines(content: bytes, encoding: str | None) -> list[str]:
     """With their ends. Only CR and LF end a line: `str.splitlines` would also cut a prompt at a form feed."""
+    own = json.detect_encoding(content)
     try:
-        text = content.decode(encoding or json.detect_encoding(content)).removeprefix("\ufeff")
+        text = content.decode(own if own in _BY_BYTE_ORDER_MARK else encoding or own).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(

@@ -1,4 +1,4 @@
-"""JSON Lines and Parquet, whose values have types of their own."""
+"""JSON, JSON Lines and Parquet, whose values have types of their own."""
 
 import itertools
 import json
@@ -10,33 +10,74 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from .labels import from_values
-from .table import Table, prompt_column
+from .names import matches, prompt_column
+from .table import Table
 
 _MOST_KEYS = 1000
 
 
-def read_json_lines(lines: list[str], column: str | None) -> Table:
-    """A line is an object, or just a prompt."""
-    decode, rows, places = json.JSONDecoder(object_pairs_hook=_object).decode, [], []
-    for place, line in enumerate(lines, 1):
-        if line.strip():
-            try:
-                row = decode(line)
-            except json.JSONDecodeError as error:
-                raise ValueError(
-                    f"Line {place} is not JSON ({error.msg}, at character {error.pos + 1}). JSON Lines has one whole "
-                    'value a line, such as {"text": "Hello"}, with no comma after it.'
-                ) from None
-            except (ValueError, RecursionError) as error:
-                raise ValueError(f"In line {place}: {error}") from None
-            rows.append(row if isinstance(row, dict) else {column or "text": row})
-            places.append(place)
+def read_json(lines: list[str], column: str | None) -> Table:
+    """One JSON value that holds all prompts, or JSON Lines. Each entry is an object, or just a prompt."""
+    places: Sequence[int] = [place for place, line in enumerate(lines, 1) if line.strip()]
+    if len(places) > 1 and _goes_on(lines[places[0] - 1]):
+        places, values = places[:1], [_decoded("".join(lines), None)]
+    else:
+        values = [_decoded(lines[place - 1], place) for place in places]
+    unit = "line"
+    if len(values) == 1 and (items := _items(values[0], column)) is not None:
+        values, places, unit = items, range(1, len(items) + 1), "item"
+    rows = [value if isinstance(value, dict) else {column or "text": value} for value in values]
     names = list(dict.fromkeys(name for row in rows for name in row))
-    if len(names) > _MOST_KEYS:  # each line would get a cell for every other line's keys
+    if len(names) > _MOST_KEYS:  # each row would get a cell for every other row's keys
         raise ValueError(
-            f"Its lines have {len(names):,} different keys, and the limit is {_MOST_KEYS:,}. Nest or drop some."
+            f"Its {unit}s have {len(names):,} different keys, and the limit is {_MOST_KEYS:,}. Nest or drop some."
         )
-    return _table(names, [[row.get(name) for row in rows] for name in names], column, places, "line")
+    return _table(names, [[row.get(name) for row in rows] for name in names], column, places, unit)
+
+
+def _goes_on(first_line: str) -> bool:
+    """Whether this line opens an array or an object that later lines complete."""
+    try:
+        json.loads(first_line)
+    except json.JSONDecodeError as error:
+        return first_line.lstrip().startswith("[") or error.pos == len(first_line)
+    except (ValueError, RecursionError):
+        pass
+    return False
+
+
+def _decoded(text: str, line: int | None) -> Any:
+    """The value of one line, or, without a `line`, of the whole file."""
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"Line {line or error.lineno} is not JSON ({error.msg}, at character "
+            f"{error.colno if line is None else error.pos + 1}). The file must be one array, such as "
+            '["Hello", "Goodbye"], or have one whole value a line, such as {"text": "Hello"}, with no comma after it.'
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"In line {line}: {error}" if line else str(error)) from None
+
+
+def _items(value: Any, column: str | None) -> list[Any] | None:
+    """The entries of a file's only value, or None if that is itself one entry."""
+    if isinstance(value, list):
+        is_ids = all(type(item) is int for item in value)
+        is_chat = all(isinstance(item, dict) and item.get("role") and not matches(list(item), column) for item in value)
+        return None if value and (is_ids or (is_chat and "content" in value[0])) else value
+    if not isinstance(value, dict) or not (names := matches(list(value), column) or list(value)):
+        return None
+    first = value[names[0]]
+    if isinstance(first, dict) and all(isinstance(x, dict) and x.keys() == first.keys() for x in value.values()):
+        return [{name: x[key] for name, x in value.items()} for key in first]  # as pandas' `to_json` writes a table
+    if not isinstance(first, list) or _items(first, column) is None:
+        return None
+    if len(value) == 1:  # such as {"prompts": [...]} and {"data": [...]}
+        return None if names == ["messages"] and any(isinstance(turn, dict) for turn in first) else first
+    if all(isinstance(x, list) and len(x) == len(first) for x in value.values()):
+        return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
+    return None
 
 
 def unpacked_size(path: Path) -> int:
@@ -62,6 +103,9 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         twice = next(name for (name, _), first in zip(pairs, [*found, None], strict=False) if name != first)
         raise ValueError(f"The key {twice!r} stands twice. Rename or delete one.")
     return found
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 
 def _table(names: list[str], columns: list[list[Any]], column: str | None, places: Sequence[int], unit: str) -> Table:

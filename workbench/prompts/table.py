@@ -1,4 +1,4 @@
-"""What every format is read into, and which of its columns holds the prompts."""
+"""What every format is read into, and the check that its prompts are prompts."""
 
 import re
 import reprlib
@@ -8,7 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-PROMPT_NAMES = ("text", "texts", "prompt", "prompts", "messages")
+from .names import in_role, pair_names
+
 PAIR_NAMES = ("clean", "corrupt")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -33,9 +34,9 @@ class Table:
         unit: str = "line",
     ) -> "Table":
         """With the prompts in the column `name`. Beside `clean`, the column `corrupt` holds prompts too."""
-        others = {own: values for own, values in columns.items() if own != name}
-        twins = matches(list(others), "corrupt") if matches([name], "clean") else []
-        corrupt = others.pop(twins[0]) if twins else None
+        renamed = pair_names([own for own in columns if own != name], name)
+        others = {renamed.get(own, own): values for own, values in columns.items() if own != name}
+        corrupt = others.pop("corrupt", None) if in_role([name], "clean") else None
         return cls(columns[name], {own: as_label(values) for own, values in others.items()}, places, unit, corrupt)
 
     def to_frame(self) -> pd.DataFrame:
@@ -72,29 +73,3 @@ class Table:
             f"The prompt of {self.unit} {place} is {reprlib.repr(prompt)}. A prompt is a text, a list of messages with "
             "'role' and 'content', or a list of token ids. Write it as one, or name another column with column=."
         )
-
-
-def matches(names: Sequence[str], column: str | None) -> list[str]:
-    """The names that can stand for the prompts. Case counts only where it tells two apart."""
-    if column is not None and column in names:
-        return [column]
-    wanted = PROMPT_NAMES if column is None else (column.strip().casefold(),)
-    found = [name for name in names if name.strip().casefold() in wanted]
-    is_pairs = column is None and not found and all(matches(names, side) for side in PAIR_NAMES)
-    return matches(names, "clean") if is_pairs else found
-
-
-def prompt_column(names: Sequence[str], column: str | None, where: str) -> str:
-    """`where` says where the names stand in the file."""
-    if len(set(names)) < len(names):
-        twice = pd.Index(names)[pd.Index(names).duplicated()][0]
-        raise ValueError(f"Two columns are named {twice!r} in {where}. Rename or delete one.")
-    found = matches(names, column) or (list(names) if column is None and len(names) == 1 else [])
-    if len(found) > 1:
-        raise ValueError(f"The prompts could be any of {found} in {where}. Choose one, as in column={found[0]!r}.")
-    if not found:
-        raise ValueError(
-            f"No column is named {column or 'text'!r} in {where}, only {list(names)[:30]}. "
-            "Name the one with the prompts with column=."
-        )
-    return found[0]

@@ -1,0 +1,66 @@
+"""Which columns of a file hold the prompts, the other side of a pair, and the answers."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+PROMPT_NAMES = ("text", "texts", "prompt", "prompts", "messages")
+ANSWER_NAMES = ("correct", "wrong", "incorrect", "answer", "target")
+_SPELLINGS = {
+    "clean": ("clean", "clean_prompt"),
+    "corrupt": ("corrupt", "corrupted", "corrupt_prompt", "corrupted_prompt"),
+}
+
+
+def matches(names: Sequence[str], column: str | None) -> list[str]:
+    """The names that can stand for the prompts. Case counts only where it tells two apart."""
+    if column is not None:
+        return _spelled(names, column, [_plain(column)])
+    found = [name for name in names if _plain(name) in PROMPT_NAMES]
+    return found or (in_role(names, "clean") if in_role(names, "corrupt") else [])
+
+
+def in_role(names: Sequence[str], role: str) -> list[str]:
+    """The names that spell this part of a pair: clean, corrupt, correct or wrong."""
+    return _spelled(names, role, _SPELLINGS.get(role, [role]))
+
+
+def is_answer(name: str) -> bool:
+    """Whether a column of this name is likely to be scored as tokens, whose leading spaces count."""
+    return not set(ANSWER_NAMES).isdisjoint(_plain(name).split("_"))
+
+
+def pair_names(others: Sequence[str], prompts: str) -> dict[str, str]:
+    """The usual name for each of the `others` that is part of a pair with the column `prompts`."""
+    if not in_role(others, "corrupt"):
+        return {}
+    renamed = {}
+    for role in ("corrupt", "correct", "wrong") if in_role([prompts], "clean") else ("correct", "wrong"):
+        if len(found := in_role(others, role)) > 1:
+            raise ValueError(f"The column {role!r} could be any of {found}. Rename or delete all but one.")
+        renamed |= dict.fromkeys(found, role)
+    return renamed
+
+
+def prompt_column(names: Sequence[str], column: str | None, where: str) -> str:
+    """`where` says where the names stand in the file."""
+    if len(set(names)) < len(names):
+        twice = pd.Index(names)[pd.Index(names).duplicated()][0]
+        raise ValueError(f"Two columns are named {twice!r} in {where}. Rename or delete one.")
+    found = matches(names, column) or (list(names) if column is None and len(names) == 1 else [])
+    if len(found) > 1:
+        raise ValueError(f"The prompts could be any of {found} in {where}. Choose one, as in column={found[0]!r}.")
+    if not found:
+        raise ValueError(
+            f"No column is named {column or 'text'!r} in {where}, only {list(names)[:30]}. "
+            "Name the one with the prompts with column=."
+        )
+    return found[0]
+
+
+def _spelled(names: Sequence[str], exact: str, spellings: Sequence[str]) -> list[str]:
+    return [exact] if exact in names else [name for name in names if _plain(name) in spellings]
+
+
+def _plain(name: str) -> str:
+    return "_".join(name.casefold().split())
