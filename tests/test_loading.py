@@ -35,3 +35,12 @@ def test_browsing_a_store_imports_no_torch(llama, tmp_path):
     script = "import sys, workbench; workbench.open_store(sys.argv[1]).wb.pool(); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script, tmp_path / "acts"], text=True).split()
     assert not {"torch", "transformers", "ipywidgets"} & set(modules)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_a_hub_model_without_a_tokenizer_has_none(kind, tmp_path):
+    repository, commit = tmp_path / "models--nobody--bare", "0" * 40
+    tiny_model(kind).save_pretrained(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    assert wb.load("nobody/bare", cache_dir=tmp_path, local_files_only=True).tokenizer is None

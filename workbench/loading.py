@@ -32,6 +32,17 @@ _SOURCE_OPTIONS = (
     "trust_remote_code",
     "force_download",
 )
+_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "vocab.json",
+    "vocab.txt",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "spm.model",
+    "tekken.json",
+)
 
 
 @torch.inference_mode(False)  # weights and transfer buffers made in that mode are of no use outside it
@@ -52,6 +63,7 @@ def load(
         model = load("openai-community/gpt2")
         model = load("openai-community/gpt2-medium", memory="400MB")
 
+    A model that was saved without a tokenizer, such as one for images, has None for it.
     A model that is loaded here stays on the CPU unless `device` or `device_map` says otherwise. Its dtype is the
     checkpoint's, widened to float32 on a CPU, where 16-bit arithmetic is slow. With `memory` (a size, or "auto") it is
     offloaded as by `offload`, without ever being in memory whole. Other keywords go to `from_pretrained`: under
@@ -228,8 +240,17 @@ def _class_for(config: Any) -> Any:
 
 def _own_tokenizer(name: str, source: dict[str, Any]) -> Any:
     """None where only the model was saved. transformers then raises, or builds a tokenizer without a vocabulary."""
-    files = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
-    folder = Path(name, source.get("subfolder", ""))
-    if folder.is_dir() and not any((folder / file).exists() for file in files):
+    if not any(_has_file(name, file, source) for file in _TOKENIZER_FILES):
         return None
     return AutoTokenizer.from_pretrained(name, **source)
+
+
+def _has_file(name: str, file: str, source: dict[str, Any]) -> bool:
+    """Whether the folder or the hub has it, or, where the hub is out of reach, the cache."""
+    try:
+        cached_file(name, file, **{key: value for key, value in source.items() if key != "trust_remote_code"})
+    except OSError as error:
+        if error.errno is None and isinstance(error.__cause__, FileNotFoundError | None):
+            return False
+        raise
+    return True
