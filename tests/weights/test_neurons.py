@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.by_hand import close
 from tests.tiny import random_ids, tiny_model
+from tests.weights.spilled import spilled_sizes
 from tests.weights.test_offload import least_memory, offloaded
 from workbench.weights.row_cache import RowCache
 
@@ -169,7 +170,7 @@ def test_a_saved_predictor_serves_a_model_in_hand_until_it_is_offloaded_without(
     close(wb.offload(model, device="cpu")(IDS).logits, dense(IDS).logits)
     assert model.offloading.approximate is None
     gc.collect()
-    assert not list(tmp_path.glob("workbench-weights-*"))
+    assert not spilled_sizes(tmp_path)
 
 
 @torch.no_grad()

@@ -19,6 +19,7 @@ from safetensors.torch import save_file
 import workbench as wb
 from tests.by_hand import close
 from tests.tiny import random_ids, tiny_model
+from tests.weights.spilled import spilled_sizes
 from workbench.experiments.origin import weights_digest
 
 IDS = random_ids(3, 9)
@@ -154,13 +155,13 @@ def test_edits_survive_and_only_they_are_copied(folder, tmp_path, monkeypatch):
     expected = model(IDS).logits
     wb.offload(model, least_memory(partial(wb.offload, model, device="cpu")), device="cpu")
     assert torch.equal(model(IDS).logits, expected)
-    assert len(list(tmp_path.glob("workbench-weights-*/*"))) == 1
+    assert spilled_sizes(tmp_path) == [model.model.layers[2].mlp.up_proj.weight.nbytes]
     wb.offload(model, 300_000, device="cpu")  # again, as when a cell is run twice
     gc.collect()
     assert torch.equal(model(IDS).logits, expected)
     del model
     gc.collect()
-    assert not list(tmp_path.glob("workbench-weights-*"))
+    assert not spilled_sizes(tmp_path)
 
 
 @torch.no_grad()

@@ -39,7 +39,6 @@ class File:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.version = _version(self.path.stat())
-        self.keeps: Any = None  # alive, for as long as the file is in use
 
     @contextmanager
     def opened(self, flags: int = 0) -> Iterator[int]:

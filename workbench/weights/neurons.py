@@ -24,7 +24,7 @@ from .lockstep import is_in_lockstep
 from .predictor import ActiveNeurons, Predictor, Rule, from_dataset, signature_of
 from .recipes import Recipe
 from .skeleton import Unread
-from .spill import TemporaryFolder
+from .spill import SpillFile
 from .streamed import Streamed
 from .streamer import Weight, whole
 
@@ -152,7 +152,7 @@ class SparseMlps:
 
     def prepare(self, model: nn.Module, weights: dict[Tensor, Weight], device: torch.device) -> None:
         """Check the weights against the predictor, and give each a copy one tier down with a row for each neuron."""
-        folder = TemporaryFolder()
+        file = SpillFile()
         for predictor, modules in self.projections(model):
             chooser, start = _Chooser(self.rule, predictor), 0
             for module in modules:
@@ -172,7 +172,7 @@ class SparseMlps:
                     if stored is None
                     else rows.to(min(getattr(stored, "meta", stored).dtype, rows.dtype, key=_size))
                 )
-                source = narrow if isinstance(stored, Tensor) and device.type != "cpu" else folder.store(narrow)
+                source = narrow if isinstance(stored, Tensor) and device.type != "cpu" else file.store(narrow)
                 weight.by_neuron = Weight(weight.name, Recipe(rows.to("meta"), source), 0, is_lookup=True)
 
     def wrap(self, model: nn.Module) -> None:

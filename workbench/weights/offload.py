@@ -24,6 +24,7 @@ from .neurons import SparseMlps
 from .plan import ALIGNMENT, Candidate, Plan, make_plan, with_draft
 from .predictor import ActiveNeurons
 from .recipes import Deferred, Recipe
+from .refusals import refuse_changes
 from .report import Offloading
 from .skeleton import Unread, skeleton
 from .slots import size_in_slot
@@ -138,6 +139,7 @@ def place_weights(
     if sparse is not None:
         sparse.wrap(model)
     _wrap_calls(model)
+    refuse_changes(model)
 
 
 def _plan(candidates: list[Candidate], fixed: int, budget: int, trained: set[int]) -> Plan:
@@ -250,20 +252,6 @@ def _wrap_calls(model: nn.Module) -> None:
     for module in (root, *(part for part in root.children() if isinstance(part, PreTrainedModel))):
         for method in ("forward", "generate", "save_pretrained"):
             keep_wrapped(module, method, partial(_while_streaming, root, method, module is root))
-        keep_wrapped(module, "_apply", partial(_converting, module))
-
-
-def _converting(
-    module: nn.Module, call: Callable[..., Any], convert: Callable[[Tensor], Tensor], /, *args: Any, **kwargs: Any
-) -> Any:
-    """`to`, `half`, `cuda` and the like all end in `_apply`. Refused here, they leave no weight converted."""
-    for dtype, device in {(p.dtype, p.device) for p in module.parameters() if isinstance(p, Streamed)}:
-        if convert(sample := torch.empty(0, dtype=dtype, device=device)) is not sample:
-            raise RuntimeError(
-                "An offloaded model cannot change its dtype or device. "
-                "Pass dtype= or device= to wb.load with memory=, or convert the model before offloading."
-            )
-    return call(convert, *args, **kwargs)
 
 
 def _while_streaming(

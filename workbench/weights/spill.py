@@ -1,7 +1,6 @@
-"""Temporary files for weights that are in no checkpoint, or are not laid out there as they are read."""
+"""A temporary file for weights that are in no checkpoint, or are not laid out there as they are read."""
 
-import itertools
-import shutil
+import mmap
 import tempfile
 import weakref
 from pathlib import Path
@@ -16,30 +15,37 @@ from .recipes import Recipe
 from .streamer import Weight
 
 
-class TemporaryFolder:
-    """Deleted when no weight is read from it any more."""
+class SpillFile(File):
+    """A file without a name, so the system frees it however the process ends, and a forked child cannot delete it.
+
+    It is closed when no weight is read from it any more. Each reader opens it anew, through its descriptor.
+    """
 
     def __init__(self) -> None:
-        self._path, self._names = tempfile.mkdtemp(prefix="workbench-weights-"), itertools.count()
-        weakref.finalize(self, shutil.rmtree, self._path, ignore_errors=True)
+        self._stream = tempfile.TemporaryFile(prefix="workbench-weights-")  # noqa: SIM115 (closed by the finalizer)
+        weakref.finalize(self, self._stream.close)
+        super().__init__(Path(f"/dev/fd/{self._stream.fileno()}"))
 
     def store(self, tensor: Tensor) -> Stored:
+        """Append the tensor, at the start of a page."""
         _require_room(tensor.nbytes)
-        path = Path(self._path, str(next(self._names)))
-        path.write_bytes(bytes_of(tensor))
-        file = File(path)
-        file.keeps = self
-        return Stored(file, 0, tensor.to("meta"))
+        offset = self._stream.seek(-(-self._stream.tell() // mmap.PAGESIZE) * mmap.PAGESIZE)
+        self._stream.write(bytes_of(tensor))
+        self._stream.flush()
+        return Stored(self, offset, tensor.to("meta"))
+
+    def _check(self, descriptor: int) -> None:
+        """No other program can replace it, and it only grows."""
 
 
 def spill(weights: list[Weight], device: torch.device) -> None:
-    """Move weights that are in no checkpoint one tier down: to host memory from a GPU, else to a temporary folder."""
-    folder = TemporaryFolder() if weights and device.type == "cpu" else None
-    if folder is not None:
+    """Move weights that are in no checkpoint one tier down: to host memory from a GPU, else to a temporary file."""
+    file = SpillFile() if weights and device.type == "cpu" else None
+    if file is not None:
         _require_room(sum(weight.recipe.meta.nbytes for weight in weights))
     for weight in weights:
         values = weight.recipe.source.cpu().contiguous()
-        source = values if folder is None else folder.store(values)
+        source = values if file is None else file.store(values)
         weight.recipe, weight.sources = Recipe(weight.recipe.meta, source), [source]
 
 

@@ -34,9 +34,9 @@ class Streamed(Deferred):
     @data.setter
     def data(self, values: Tensor) -> None:
         if values is not self:  # torch would take their shape and dtype, and the recipe would give the old values
-            self._refuse_change()
+            self.refuse_change()
 
-    def _refuse_change(self) -> NoReturn:
+    def refuse_change(self) -> NoReturn:
         raise RuntimeError(
             f"{self.weight.name} is offloaded, so it cannot be changed. Edit weights before offloading, or use a hook."
         )
@@ -94,7 +94,7 @@ class Streamed(Deferred):
     def __torch_dispatch__(cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         for written in among(writes_to(op, args, kwargs), Streamed):
-            written._refuse_change()
+            written.refuse_change()
         if (
             op.is_view
             and isinstance(args[0], Streamed)
