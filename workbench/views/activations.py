@@ -4,8 +4,9 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from .heatmaps import heatmap, positions_of, read_values, robust_limit
+from .heatmaps import heatmap, read_values, robust_limit
 from .registry import visualizer
+from .rows import positions_of
 from .sketches import Sketch
 
 

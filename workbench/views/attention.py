@@ -4,9 +4,10 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from .heatmaps import heatmap, positions_of, read_values
+from .heatmaps import heatmap, read_values
 from .labels import label_axis
 from .registry import visualizer
+from .rows import positions_of
 from .sketches import Sketch
 
 _MASKED_BELOW = -1e4  # a masked score is the lowest number of its type, -65504 at the least
@@ -20,10 +21,15 @@ def one_sample(array: xr.DataArray) -> xr.DataArray:
             f"Pick one, as in array.wb.select(sample={samples[0]})."
         )
     array = array.assign_coords(key=array["key"].values)
-    return array.isel(key=as_slice(array["key"].values <= positions_of(array).max()))
+    keys, positions = array["key"].values, positions_of(array)
+    end = positions.max()
+    if (keys > end).any():  # in a model that also looks ahead, the last captured token has later keys
+        row = array.isel(dict.fromkeys(set(array.dims) - {"key"}, 0) | {"token": positions.argmax()}).values
+        end = keys[(row != 0) & (row > _MASKED_BELOW)].max(initial=end)
+    return array.isel(key=_as_slice(keys <= end))
 
 
-def as_slice(kept: np.ndarray) -> slice | np.ndarray:
+def _as_slice(kept: np.ndarray) -> slice | np.ndarray:
     """A slice copies nothing."""
     return slice(int(kept.sum())) if kept[: kept.sum()].all() else kept
 

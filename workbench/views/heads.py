@@ -8,11 +8,12 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from .attention import as_slice, one_sample
+from .attention import one_sample
 from .figures import new_figure
 from .heatmaps import draw_cells
 from .labels import set_title, slice_title
 from .registry import visualizer
+from .rows import positions_of, sample_rows
 from .sketches import Sketch
 
 _SIDE = 32
@@ -23,27 +24,36 @@ def head_scores(array: xr.DataArray) -> xr.DataArray:
 
     "induction" is the keys that follow an earlier copy of the token, and "duplicate token" those copies. Both are NaN
     if no token comes twice in a text. Neither counts the previous token, which is a kind of its own. The mean is over
-    all tokens, of all samples, that have such a key.
+    all tokens, of all samples, that have such a key. In a partial capture, a token counts only if the array holds all
+    those keys and, for the first two kinds, the earlier tokens among which to look for copies.
     """
     array = array.transpose(..., "token", "key")
-    of_row = array["sample"].values if "sample" in array.coords else np.zeros(array.sizes["token"])
-    samples = (one_sample(array.isel(token=as_slice(of_row == sample))) for sample in np.unique(of_row))
+    samples = (one_sample(array.isel(token=_as_run(rows))) for rows in sample_rows(array))
     totals = functools.reduce(operator.add, map(_attention_by_kind, samples))
     return totals["attention"] / totals["tokens"]
 
 
+def _as_run(rows: np.ndarray) -> slice | np.ndarray:
+    """A slice copies nothing."""
+    return slice(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else rows
+
+
 def _attention_by_kind(array: xr.DataArray) -> xr.Dataset:
     """Of one sample: the `attention` to each kind of key in all, and how many `tokens` have such a key."""
-    positions, keys = array["position"].values[:, None], array["key"].values
-    ids = np.full(keys.max() + 1, -1)
+    positions, held = array["position"].values[:, None], array["key"].values
+    keys = np.arange(max(positions.max(), held.max(initial=0)) + 1)
+    ids = np.full(len(keys), -1)
     ids[positions[:, 0]] = array["token_id"].values
-    copies = (ids[positions] == ids[keys]) & (keys < positions - 1)
+    earlier = keys < positions - 1
+    copies = (ids[positions] == ids) & earlier & ~(earlier & (ids < 0)).any(1, keepdims=True)
     kinds = {
-        "induction": np.pad(copies, ((0, 0), (1, 0)))[:, :-1] & (keys < positions - 1),
+        "induction": np.pad(copies, ((0, 0), (1, 0)))[:, :-1] & earlier,
         "duplicate token": copies,
         "previous token": (keys == positions - 1) & (keys > 0),
         "first token": (keys == 0) & (positions > 0),
     }
+    absent = ~np.isin(keys, held)
+    kinds = {kind: chosen[:, held] & ~chosen[:, absent].any(1, keepdims=True) for kind, chosen in kinds.items()}
     values = array.values
     others = array.isel(token=0, key=0, drop=True)
     attention = ("kind", *others.dims), [values[..., chosen].sum(-1) for chosen in kinds.values()]
@@ -53,12 +63,13 @@ def _attention_by_kind(array: xr.DataArray) -> xr.Dataset:
 
 def _thumbnails(array: xr.DataArray) -> Sketch:
     array = one_sample(array)
+    array = array.isel(token=_as_run(np.argsort(positions_of(array), kind="stable")))
     (layers, _, rows, keys), tiles = array.shape, []
     for layer in range(layers):  # one at a time, so that a store streams
         values = array[layer].values
         # Each pixel is the largest of its block, so a thin stripe stays visible.
         values = np.stack([part.max(1) for part in np.array_split(values, min(rows, _SIDE), 1)], 1)
-        values[..., 0] *= keys == 1  # where most heads rest their attention
+        values[..., array["key"].values == 0] *= keys == 1  # where most heads rest their attention
         tiles.append(np.maximum.reduceat(values, np.arange(min(keys, _SIDE)) * keys // min(keys, _SIDE), 2))
     scores = head_scores(array) if {"position", "token_id"} <= set(array.coords) else xr.DataArray([], {"kind": []})
     coords: dict[str, Any] = {dim: array[dim].values for dim in ("layer", "head")}

@@ -108,11 +108,6 @@ def robust_limit(values: np.ndarray, quantile: float) -> float | None:
     return float(np.quantile(magnitudes, quantile)) if magnitudes.size else None
 
 
-def positions_of(array: xr.DataArray) -> np.ndarray:
-    """Each token's position in its sample. An array without that coordinate counts as one sample."""
-    return array["position"].values if "position" in array.coords else np.arange(array.sizes["token"])
-
-
 def keep_peaks(values: np.ndarray) -> np.ndarray:
     """Merge rows into the largest magnitude of each group. Plain resampling would drop a lone active neuron."""
     if len(values) <= _MOST_CELLS:

@@ -11,6 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import MaxNLocator
 
+from .rows import jumps
+
 MOST_LABELS = 40
 GENERATED_COLOUR = "#0b63b8"
 SLANTED: dict[str, Any] = {"rotation": 50, "ha": "right", "rotation_mode": "anchor"}
@@ -39,7 +41,8 @@ def plain_text() -> dict[str, Any]:
 def label_axis(axis: Axis, array: xr.DataArray, dim: str) -> None:
     """Label an axis on which index i of `dim` lies at i: with tokens if `dim` has `token_text`, else its coordinate.
 
-    Of a long text every few tokens are labelled, with their positions. Generated tokens are blue.
+    Of a long text every few tokens are labelled, with their positions. So are tokens that do not follow one another.
+    Generated tokens are blue.
     """
     along = array[dim]
     axis.set_label_text(dim, **plain_text())
@@ -48,7 +51,7 @@ def label_axis(axis: Axis, array: xr.DataArray, dim: str) -> None:
         shown = along[::step]
         ticks = np.arange(0, along.size, step)
         labels = [token_label(str(text)) for text in shown["token_text"].values]
-        if step > 1:
+        if step > 1 or (dim == "token" and jumps(along).any()):
             positions = shown["position"].values if _lies_along(along, "position") else ticks
             labels = [f"{label}  {position}" for label, position in zip(labels, positions, strict=True)]
         _set_words(axis, ticks, labels)

@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from .figures import new_figure
-from .heatmaps import positions_of, read_values
+from .heatmaps import read_values
 from .labels import set_title, slice_title
 from .registry import visualizer
+from .rows import positions_of, sample_rows
 from .sketches import Sketch
 
 _FEWEST_TOKENS = 4
@@ -26,7 +27,7 @@ def power_along_positions(array: xr.DataArray, *, skip_first: bool = True) -> xr
     """
     if "token" not in array.dims:
         raise ValueError(f"A spectrum needs the dim `token`, but this array has ({', '.join(map(str, array.dims))}).")
-    samples = _sample_rows(array, skip_first)
+    samples = _long_samples(array, skip_first)
     length = max(map(len, samples))  # shorter samples are padded with zeros, to share one grid of frequencies
     kept = ["layer"] if "layer" in array.dims else []
     array = array.transpose(*kept, "token", ...)
@@ -83,12 +84,10 @@ def power_spectrum(array: xr.DataArray, *, skip_first: bool = True) -> Figure:
     return figure
 
 
-def _sample_rows(array: xr.DataArray, skip_first: bool) -> list[np.ndarray]:
+def _long_samples(array: xr.DataArray, skip_first: bool) -> list[np.ndarray]:
     """The indices along `token` of each sample that is long enough."""
     positions = positions_of(array)
-    samples = np.broadcast_to(array["sample"].values if "sample" in array.coords else 0, positions.shape)
-    rows = np.flatnonzero(positions >= skip_first)
-    runs = np.split(rows, np.flatnonzero(np.diff(samples[rows])) + 1)
+    runs = [rows[positions[rows] >= skip_first] for rows in sample_rows(array)]
     runs = [run for run in runs if len(run) >= _FEWEST_TOKENS]
     if not runs:
         raise ValueError(

@@ -10,12 +10,13 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
 from .figures import LINE_COLOURS, new_figure
-from .heatmaps import positions_of, read_values, robust_limit, scale_limit
+from .heatmaps import read_values, robust_limit, scale_limit
 from .labels import plain_text, running_text, set_title, slice_title
 from .registry import visualizer
+from .rows import GAP, jumps, positions_of, samples_of
 from .sketches import Sketch
 
-_LINE, _MOST_TOKENS, _TOP, _CONTEXT = 90, 2048, 12, 6
+_LINE, _MOST_TOKENS, _TOP, _CONTEXT, _GAP_COLUMNS = 90, 2048, 12, 6, 3
 _FONT_POINTS, _LINE_INCHES = 9.5, 0.22
 _COLUMN_INCHES = 0.602 * _FONT_POINTS / 72  # a character of DejaVu Sans Mono
 
@@ -38,11 +39,19 @@ def _by_norm(array: xr.DataArray) -> Sketch:
 
 
 def _ranked(array: xr.DataArray) -> Sketch:
-    values, positions = read_values(array), positions_of(array)
+    values, positions, samples = read_values(array), positions_of(array), samples_of(array)
     top = np.argsort(-np.nan_to_num(values, nan=-np.inf), kind="stable")[:_TOP]
-    before = ["".join(texts_of(array[max(0, at - min(positions[at], _CONTEXT)) : at])) for at in top]
+    before = [_context(array, positions, samples == samples[at], int(positions[at])) for at in top]
     ranking = array[top].copy(data=values[top]).assign_coords(row=("token", top))
     return Sketch("ranking", ranking, "value", signed=True, texts=np.array(before, object))
+
+
+def _context(array: xr.DataArray, positions: np.ndarray, in_sample: np.ndarray, position: int) -> str:
+    """The tokens just before this position of the sample, with a mark for each stretch that the array does not hold."""
+    start = max(0, position - _CONTEXT)
+    rows = np.flatnonzero(in_sample & (positions >= start) & (positions < position))
+    held = dict(zip(positions[rows].tolist(), texts_of(array[rows]), strict=True))
+    return "".join(held.get(at, GAP * (at == start or at - 1 in held)) for at in range(start, position))
 
 
 @visualizer(dims=["token"], sketch=_coloured)
@@ -59,7 +68,10 @@ def token_norms(array: xr.DataArray) -> Figure:
 
 @visualizer(dims=["token"], sketch=_ranked)
 def top_tokens(array: xr.DataArray) -> Figure:
-    """Draw the twelve tokens with the largest values, each after the text that leads up to it."""
+    """Draw the twelve tokens with the largest values, each after the text that leads up to it in its own sample.
+
+    Where the array does not hold those tokens, "…" stands for them.
+    """
     sketch, figure = _ranked(array), new_figure()
     assert sketch.texts is not None
     pairs = zip(sketch.texts, texts_of(sketch.array), strict=True)
@@ -74,15 +86,17 @@ def top_tokens(array: xr.DataArray) -> Figure:
 
 
 def _places(array: xr.DataArray) -> list[tuple[str, int, int, int]]:
-    """Each token's text, line, column and width. A sample starts a paragraph."""
-    samples = np.broadcast_to(array.coords.get("sample", 0), array.shape)
+    """Each token's text, line, column and width. A sample starts a paragraph, and a jump within one leaves room."""
+    samples, after_gap = samples_of(array), jumps(array)
     places, line, column = [], 0, 0
     for index, text in enumerate(running_text(text)[:_LINE] for text in texts_of(array)):
         width = max(1, len(text) + sum(unicodedata.east_asian_width(character) in "WF" for character in text))
+        room = _GAP_COLUMNS * int(after_gap[index])
         if index and samples[index] != samples[index - 1]:
             line, column = line + 2, 0
-        elif column and column + width > _LINE:
+        elif column and column + room + width > _LINE:
             line, column = line + 1, 0
+        column += room
         places.append((text, line, column, width))
         column = _LINE if "↵" in text else column + width
     return places
@@ -107,6 +121,8 @@ def _running_text(sketch: Sketch, total: int) -> Figure:
     for (text, y, x, _), colour in zip(places, colours, strict=True):
         ink = "white" if colour[3] and colour[:3] @ (0.3, 0.59, 0.11) < 0.5 else "#1a1a1a"
         axes.text(x, y, text, va="center", fontsize=_FONT_POINTS, color=ink, **style)
+    for row in np.flatnonzero(jumps(sketch.array)):
+        axes.text(columns[row] - _GAP_COLUMNS + 1, lines[row], GAP, va="center", fontsize=_FONT_POINTS, **style)
     axes.set(xlim=(0, _LINE), ylim=(lines[-1] + 0.5, -0.5))
     axes.set_axis_off()
     figure.colorbar(scale, cax=bar, orientation="horizontal").ax.tick_params(labelsize=9)
