@@ -34,7 +34,7 @@ def pair_names(others: Sequence[str], prompts: str) -> dict[str, str]:
     """The usual name for each of the `others` that is part of a pair with the column `prompts`."""
     if not in_role(others, "corrupt"):
         return {}
-    renamed = {}
+    renamed: dict[str, str] = {}
     for role in ("corrupt", "correct", "wrong") if in_role([prompts], "clean") else ("correct", "wrong"):
         if len(found := in_role(others, role)) > 1:
             raise ValueError(f"The column {role!r} could be any of {found}. Rename or delete all but one.")

@@ -13,7 +13,8 @@ _QUOTED = re.compile(r'"[^"]*(?:"|$)')
 def is_spaced(header: str, first_row: str, separator: str, columns: int, quotes: bool) -> bool:
     """Whether the file was typed as "a, b" throughout. Otherwise a space after the separator belongs to the cell."""
     if quotes:
-        header, first_row = (_QUOTED.sub("", line) for line in (header, *spaced_before_quotes([first_row], separator)))
+        first_row = "".join(spaced_before_quotes([first_row], separator))
+        header, first_row = _QUOTED.sub("", header), _QUOTED.sub("", first_row)
     return 0 < columns - 1 <= min(line.count(f"{separator} ") for line in (header, first_row))
 
 
