@@ -80,8 +80,8 @@ def _batches(
     import torch  # here, so that browsing a store does not load it
 
     def convert(batch: np.ndarray) -> Any:
-        # A copy, or one batch that the caller keeps would hold the whole fetch in memory.
-        return batch.tolist() if batch.dtype.kind in "OUT" else torch.as_tensor(batch.copy(), device=device)
+        is_text = batch.dtype.kind in "OUT"
+        return batch.tolist() if is_text else torch.as_tensor(np.ascontiguousarray(batch), device=device)
 
     size, axis = values.sizes[dim], values.get_axis_num(dim)
     used = size - size % batch_size if drop_last else size
@@ -92,8 +92,10 @@ def _batches(
         permutation = np.arange(size, dtype=np.min_scalar_type(size))
         generator.shuffle(permutation)
         for start in range(0, used, fetch):
-            rows = permutation[start : min(start + fetch, used)].astype(np.int64)
+            # Rows are read in ascending order, and shuffled by the one copy that gives each batch its own memory.
+            rows, places = np.unique(permutation[start : min(start + fetch, used)], return_inverse=True)
+            rows = rows.astype(np.int64)
             columns = [np.moveaxis(values.isel({dim: rows}).values, axis, 0), *(label[rows].values for label in labels)]
             for first in range(0, len(rows), batch_size):
-                batch = tuple(convert(column[first : first + batch_size]) for column in columns)
+                batch = tuple(convert(column[places[first : first + batch_size]]) for column in columns)
                 yield batch if labels else batch[0]
