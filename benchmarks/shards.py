@@ -43,7 +43,7 @@ def measure(path: Path, shards: int, client: Client) -> dict[str, str]:
     (
         seconds["open"],
         seconds["open as Dask arrays"],
-        seconds["check before resuming"],
+        seconds["check before resuming a finished store"],
         seconds["open, and read one sample"],
     ) = race(
         lambda: open_store(path),

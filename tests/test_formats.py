@@ -1,4 +1,4 @@
-"""Every release opens the store and the run of format 1 in `fixtures/format1`. Never write those files again."""
+"""Every release opens the files of each format in `fixtures`. Never write those files again."""
 
 import json
 import shutil
@@ -11,6 +11,7 @@ from numpy import nan
 from numpy.testing import assert_array_equal
 
 import workbench as wb
+from workbench.store.single import Contents
 
 FOLDER = Path(__file__).parent / "fixtures" / "format1"
 CONFIG = {"model": "toy", "optimizer": {"lr": 0.5}, "layers": [0, 1]}
@@ -61,6 +62,29 @@ def test_the_store_opens(chunks):
     assert [acts.attrs[name] for name in names] == ["LlamaForCausalLM", 1, "bfloat16", 1]
     assert json.loads(acts.attrs["variables"]) == ["post_mlp", "attn_probs"]
     assert wb.list_stores(FOLDER)[["name", "status"]].values.tolist() == [["store", "finished"]]
+
+
+def held_in_format_2():
+    columns = {
+        "sample": [0, 0, 1],
+        "id": np.array([1, 1, 2**64 - 1], np.uint64),
+        "topic": np.array(["law", "law", "café"], object),
+        "note": np.array(["", "", "a\0b"], object),
+    }
+    values = {
+        "wide": (("layer", "token", "hidden"), np.arange(2 * 3 * 64, dtype=np.float32).reshape(2, 3, 64)),
+        "narrow": ("token", np.float32([0.5, 1.5, 2.5])),
+    }
+    return xr.Dataset(values, {"layer": [0, 1]} | {name: ("token", column) for name, column in columns.items()})
+
+
+def test_the_store_and_the_single_file_of_format_2_open():
+    folder = FOLDER.with_name("format2")
+    acts = wb.open_store(folder / "store", skip_damaged=True)
+    assert [acts.attrs[name] for name in ("model", "format_version", "complete")] == ["toy", 2, 1]
+    for found in (acts, Contents.read(folder / "single.h5").dataset()):
+        assert_same(found.load(), held_in_format_2())
+        assert found["id"].values.tolist() == [1, 1, 2**64 - 1]
 
 
 def test_the_run_opens():

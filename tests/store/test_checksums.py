@@ -4,7 +4,14 @@ import json
 
 import pytest
 
-from workbench.store.checksums import decode_document, decode_line, decode_lines, encode_document, encode_line
+from workbench.store.checksums import (
+    decode_document,
+    decode_line,
+    decode_lines,
+    encode_document,
+    encode_line,
+    encode_object_line,
+)
 
 VALUES = [[3, 0.5, {"loss": 1.5}], {"name": "a\nb\0é\ud800"}]
 
@@ -36,8 +43,15 @@ def test_lines_without_a_checksum_count_only_in_format_1():
             read()
 
 
-def test_every_flipped_bit_in_lines_is_refused():
-    for damaged in flips(b"".join(map(encode_line, VALUES))):
+def test_an_object_stays_one():
+    line = encode_object_line(VALUES[1])
+    assert json.loads(line)["name"] == VALUES[1]["name"]
+    assert decode_line(line) == VALUES[1]
+
+
+@pytest.mark.parametrize("encode", [encode_line, encode_object_line])
+def test_every_flipped_bit_in_lines_is_refused(encode):
+    for damaged in flips(encode(VALUES[1]) * 2):
         with pytest.raises(ValueError, match=r"checksum|newline"):
             decode_lines(damaged)
 

@@ -29,7 +29,7 @@ def test_opening_reads_no_shard(store, reads):
 
 def test_the_origin_is_in_attrs(store):
     attrs = open_store(store).attrs
-    assert (attrs["model"], attrs["format_version"], attrs["storage_dtype"]) == ("tiny", 1, "float32")
+    assert (attrs["model"], attrs["format_version"], attrs["storage_dtype"]) == ("tiny", 2, "float32")
     assert json.loads(attrs["versions"]) == {"torch": "2.13"}
 
 
@@ -94,7 +94,7 @@ def test_plain_xarray_opens_each_shard(store):
     for shard, piece in zip(shards(store), make_pieces(), strict=True):
         plain = xr.load_dataset(shard, engine="h5netcdf")
         assert_same(plain, piece)
-        assert (plain.attrs["format_version"], plain.attrs["layers"]) == (1, "[2, 5]")
+        assert (plain.attrs["format_version"], plain.attrs["layers"]) == (2, "[2, 5]")
 
 
 def test_browsing_needs_no_import_and_loads_no_torch(store):
@@ -141,8 +141,8 @@ def test_a_damaged_index_is_named(store, damage):
 
 
 def test_a_newer_format_is_refused(store):
-    (store / "manifest.json").write_text(json.dumps({"format": "workbench-store", "format_version": 2}))
-    with pytest.raises(StoreError, match=r"format 2.*Upgrade"):
+    (store / "manifest.json").write_text(json.dumps({"format": "workbench-store", "format_version": 3}))
+    with pytest.raises(StoreError, match=r"format 3.*Upgrade"):
         open_store(store)
 
 

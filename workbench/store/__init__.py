@@ -1,8 +1,8 @@
 """Activations on disk: a folder of immutable HDF5 shards, written piece by piece and read as one xarray Dataset.
 
 The way down is `writer` -> `schema` -> `shard` -> `hdf5`; the way up is `reader` -> `manifest` -> `shard_reader`.
-`single` keeps any one Dataset in one such file, for runs. Importing this package registers the `wb` accessor.
-It knows nothing of models.
+`single` keeps any one Dataset in one such file, for runs. `blocks` has the checksums of arrays, and `checksums` those
+of JSON. Importing this package registers the `wb` accessor. It knows nothing of models.
 """
 
 from .accessor import WorkbenchAccessor

@@ -11,7 +11,7 @@ import xxhash
 
 from .text import to_json
 
-_LINE_START = re.compile(rb'\["([0-9a-f]{16})",')
+_OBJECT_START = b'{"line_checksum":"'
 _DOCUMENT_START = re.compile(rb'\{\n  "checksum": "([0-9a-f]{16})",')
 
 
@@ -26,8 +26,14 @@ def encode_line(value: Any) -> bytes:
     return b'["%b",%b]\n' % (checksum(text).encode(), text)
 
 
+def encode_object_line(fields: dict[str, Any]) -> bytes:
+    """A line that stays a JSON object, of one field or more. Its first key covers the bytes after its comma."""
+    text = to_json(fields)[1:]
+    return b'%b%b",%b\n' % (_OBJECT_START, checksum(text).encode(), text)
+
+
 def decode_line(line: bytes, *, format1: bool = False) -> Any:
-    """The value of one line, which may lack its newline. With `format1`, a line with no checksum is accepted too."""
+    """The value of a line of either kind, with or without its newline. With `format1`, it may lack a checksum."""
     return json.loads(_verified(line.removesuffix(b"\n"), format1))
 
 
@@ -39,7 +45,7 @@ def decode_lines(content: bytes, *, format1: bool = False) -> tuple[list[Any], i
     """
     *lines, rest = content.split(b"\n")
     # A power cut can leave a zero in the place of the newline, which is then an unfinished line like any other.
-    if rest[-1:] != b"\0" and _is_intact(rest[:-1]):
+    if rest[-1:] != b"\0" and _if_intact(rest[:-1]):
         raise ValueError("The newline of the last line is damaged.")
     # One call for all lines is several times faster than one for each.
     return json.loads(b"[%b]" % b",".join([_verified(line, format1) for line in lines])), len(content) - len(rest)
@@ -61,14 +67,18 @@ def decode_document(content: bytes) -> Any:
     return fields
 
 
-def _is_intact(line: bytes) -> bool:
-    return line == b'["%b",%b]' % (checksum(line[20:-1]).encode(), line[20:-1])
+def _if_intact(line: bytes) -> bytes | None:
+    """The JSON of the line's value, if the line has a checksum and matches it."""
+    if line.startswith(_OBJECT_START):
+        text = line[36:]
+        return b"{" + text if line[18:36] == b'%b",' % checksum(text).encode() else None
+    text = line[20:-1]
+    return text if line == b'["%b",%b]' % (checksum(text).encode(), text) else None
 
 
 def _verified(line: bytes, format1: bool) -> bytes:
-    """The JSON of the line's value."""
-    if _is_intact(line):
-        return line[20:-1]
-    if format1 and not _LINE_START.match(line):
+    if text := _if_intact(line):
+        return text
+    if format1 and not line.startswith((b'["', _OBJECT_START)):  # no line of format 1 starts so
         return line
     raise ValueError("A line does not match its checksum.")

@@ -1,7 +1,8 @@
 """Writing an HDF5 file that follows netCDF-4's conventions, with contiguous arrays: all shards go through here.
 
 h5py lays the file out in memory and is never shown the rows. Those go to their offsets in plain writes, which free
-the GIL, copy nothing, and fail with an ordinary OSError when the disk is full.
+the GIL, copy nothing, and fail with an ordinary OSError when the disk is full. The arrays' checksums follow the last
+byte that HDF5 uses, where other readers do not look.
 """
 
 import io
@@ -14,7 +15,10 @@ from urllib.parse import quote
 
 import h5py
 import numpy as np
+import xxhash
 
+from .blocks import SUM, hashes, split
+from .checksums import checksum
 from .manifest import write_atomically
 from .schema import Field
 from .text import factorize, needs_escapes, pack_table
@@ -25,7 +29,7 @@ _WIDEST_CHARS = 256  # every row is as wide as the longest text, so longer ones 
 _PAGE = 4096  # arrays start on a page, so that a row touches as few pages as it can
 _BARE_DIM = "This is a netCDF dimension but not a netCDF variable."
 _NOT_A_SCALE = "_nc4_non_coord_"
-_FILL_BYTES = 1 << 22
+_FILL_BYTES = 1 << 22  # a whole number of blocks
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,16 @@ class Column:
     kind: str  # a dtype's name, "chars" or "table"
     stored: np.ndarray
     table: np.ndarray | None = None
+    block: int = 1 << 14  # how many bytes each checksum covers
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a file's arrays and their checksums lie."""
+
+    places: Places
+    blocks: dict[str, list[Any]]  # name -> [bytes, bytes a block, offset of the checksums, checksum of a text table]
+    salt: int
 
 
 def text_column(values: np.ndarray, escaped: bool) -> Column:
@@ -44,20 +58,54 @@ def text_column(values: np.ndarray, escaped: bool) -> Column:
 
 
 def write_columns(
-    file: Path, columns: Mapping[str, Column], fields: Mapping[str, Field], attrs: Callable[[Places], Mapping[str, Any]]
-) -> Places:
-    """Write the file whole or not at all, and say where each array lies. Its attributes may say so too."""
+    file: Path,
+    columns: Mapping[str, Column],
+    fields: Mapping[str, Field],
+    attrs: Callable[[Places], Mapping[str, Any]],
+    trailer: Callable[[Layout], bytes] = lambda _: b"",
+) -> Layout:
+    """Write the file whole or not at all, and say where each array lies. Its attributes and trailer may say so too."""
     image = _FileImage()
     with h5py.File(image, "w", libver=("v108", "v108"), alignment_threshold=_PAGE, alignment_interval=_PAGE) as h5:
-        places = _lay_out(h5, image, columns, fields)
+        places = _lay_out(h5, columns, fields)
         coords = [_hdf5_name(name) for name, field in fields.items() if field.is_coord and field.dims != [name]]
         _set_attrs(h5, {**attrs(places), "coordinates": " ".join(coords)})
+    layout = _fill(image, columns, places)
+    image.parts.append((image.end(), memoryview(trailer(layout))))
     write_atomically(file, image.parts)
-    return places
+    return layout
 
 
-def _lay_out(h5: h5py.File, image: "_FileImage", columns: Mapping[str, Column], fields: Mapping[str, Field]) -> Places:
-    """Declare every array, and give its bytes to `image`."""
+def _fill(image: "_FileImage", columns: Mapping[str, Column], places: Places) -> Layout:
+    """Give `image` the bytes of every array, and after its end their checksums."""
+    found, blocks = [np.empty(0, SUM)], dict[str, list[Any]]()
+    start = next_sum = image.end()
+    for name, column in columns.items():
+        _, offset, *extra = places[name]
+        blocks[name] = [column.stored.nbytes, column.block, next_sum]
+        for part in _parts(column.stored):
+            image.parts.append((offset, part))
+            found.append(hashes(split(part, column.block)))
+            offset, next_sum = offset + len(part), next_sum + found[-1].nbytes
+        if column.table is not None:
+            image.parts.append((extra[0], column.table.data))
+            blocks[name].append(checksum(column.table.data))
+    sums = np.concatenate(found)
+    salt = xxhash.xxh32_intdigest(sums.data)
+    image.parts.append((start, (sums ^ np.uint64(salt)).view(np.uint8).data))
+    return Layout(places, blocks, salt)
+
+
+def _parts(stored: np.ndarray) -> list[memoryview]:
+    """The array's bytes, in consecutive parts."""
+    if stored.size > 1 and not any(stored.strides):  # one value throughout, which need not be in memory whole
+        fill = np.full(_FILL_BYTES // stored.itemsize, stored.flat[0], stored.dtype).view(np.uint8).data
+        return [fill[: stored.nbytes - at] for at in range(0, stored.nbytes, len(fill))]
+    return [np.ascontiguousarray(stored).reshape(-1).view(np.uint8).data]
+
+
+def _lay_out(h5: h5py.File, columns: Mapping[str, Column], fields: Mapping[str, Field]) -> Places:
+    """Declare every array."""
     arrays: Places = {}
     scales: dict[str, h5py.Dataset] = {}
 
@@ -73,10 +121,10 @@ def _lay_out(h5: h5py.File, image: "_FileImage", columns: Mapping[str, Column], 
         safe_name, dims = _hdf5_name(name), [_hdf5_name(dim) for dim in field.dims]
         # Characters add a dim, so text that labels its own dim cannot be that dim's scale.
         own_name = _NOT_A_SCALE * (column.kind == "chars" and dims == [safe_name]) + safe_name
-        dataset, offset = _place(h5, image, own_name, column.stored, column.kind)
+        dataset, offset = _place(h5, own_name, column.stored, column.kind)
         place, attrs = [column.kind, offset], dict(field.attrs)
         if column.table is not None:
-            _, table_offset = _place(h5.require_group(".tables"), image, safe_name, column.table, "uint8")
+            _, table_offset = _place(h5.require_group(".tables"), safe_name, column.table, "uint8")
             place += [table_offset, column.table.size]
             attrs["text_table"] = f".tables/{safe_name}"
         elif column.kind == "chars":
@@ -96,21 +144,13 @@ def _lay_out(h5: h5py.File, image: "_FileImage", columns: Mapping[str, Column], 
     return arrays
 
 
-def _place(
-    group: h5py.Group, image: "_FileImage", name: str, stored: np.ndarray, kind: str
-) -> tuple[h5py.Dataset, int]:
+def _place(group: h5py.Group, name: str, stored: np.ndarray, kind: str) -> tuple[h5py.Dataset, int]:
     properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
     properties.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
     space = h5py.h5s.create_simple(stored.shape)
     dataset = h5py.h5d.create(group.id, name.encode(), _hdf5_type(kind, stored.dtype), space, properties)
-    offset = dataset.get_offset() or 0
-    if stored.size > 1 and not any(stored.strides):  # one value throughout, which need not be in memory whole
-        block = np.full(_FILL_BYTES // stored.itemsize, stored.flat[0], stored.dtype).view(np.uint8).data
-        image.parts += [(offset + at, block[: stored.nbytes - at]) for at in range(0, stored.nbytes, len(block))]
-    else:
-        image.parts.append((offset, np.ascontiguousarray(stored).reshape(-1).view(np.uint8).data))
-    return h5py.Dataset(dataset), offset
+    return h5py.Dataset(dataset), dataset.get_offset() or 0
 
 
 def _hdf5_type(kind: str, raw: np.dtype) -> h5py.h5t.TypeID:
@@ -149,7 +189,7 @@ class _FileImage(io.RawIOBase):
         self._position = 0
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (self._end() if whence == io.SEEK_END else 0)
+        self._position = offset + (self.end() if whence == io.SEEK_END else 0)
         return self._position
 
     def tell(self) -> int:
@@ -173,9 +213,9 @@ class _FileImage(io.RawIOBase):
 
     def truncate(self, size: int | None = None) -> int:
         size = self._position if size is None else size
-        if size > self._end():
+        if size > self.end():
             self.parts.append((size - 1, memoryview(b"\0")))
         return size
 
-    def _end(self) -> int:
+    def end(self) -> int:
         return max((offset + len(part) for offset, part in self.parts), default=0)

@@ -1,7 +1,7 @@
 """The two small files that say what a store holds, so that opening it reads no shard.
 
 `manifest.json` names the current generation, and is only ever replaced whole. The generation's index has one line for
-each shard, and only ever grows: a shard is committed once its line has ended.
+each shard, and only ever grows: a shard is committed once its line has ended. Both carry checksums.
 """
 
 import json
@@ -14,11 +14,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from .checksums import decode_document, decode_lines, encode_document, encode_object_line
 from .errors import StoreError
 from .schema import Schema
 
 FORMAT = "workbench-store"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 LOCK = "writer.lock"
 
@@ -32,6 +33,8 @@ class Manifest:
     dtype: str
     origin: dict[str, Any]
     shards: int | None = None  # their number once the writer has finished; None until then
+    format_version: int = FORMAT_VERSION
+    began_in_format_1: bool = False  # then its first shards and their lines have no checksums
 
     @classmethod
     def new(cls, dtype: str, origin: dict[str, Any]) -> "Manifest":
@@ -45,17 +48,20 @@ class Manifest:
         if not file.is_file():
             raise StoreError(f"{folder} is not a store: a store is a folder with a {MANIFEST}, as capture(to=) writes.")
         try:
-            data = json.loads(file.read_bytes())
-            if not isinstance(data, dict) or data.get("format") != FORMAT:
+            data = json.loads(content := file.read_bytes())
+            # A manifest whose "format" is damaged is still known by its other keys.
+            if not isinstance(data, dict) or not (data.get("format") == FORMAT or {"generation", "shards"} < set(data)):
                 raise StoreError(f"{folder} is not a store: its {MANIFEST} belongs to something else.")
-            check_version(f"The store {folder}", data["format_version"])
-            return cls(data["generation"], data["dtype"], data["origin"], data["shards"])
+            check_version(f"The file {file}", version := data["format_version"])
+            data = decode_document(content)
+            is_old = version == 1 or data["began_in_format_1"]
+            return cls(data["generation"], data["dtype"], data["origin"], data["shards"], version, is_old)
         except (ValueError, KeyError, TypeError) as error:
             raise _damaged(file, "cannot be read") from error
 
     def write(self, folder: Path) -> None:
-        text = json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
-        write_atomically(folder / MANIFEST, [(0, memoryview(text.encode()))])
+        content = encode_document({"format": FORMAT, "format_version": self.format_version} | asdict(self))
+        write_atomically(folder / MANIFEST, [(0, memoryview(content))])
 
     @property
     def index_name(self) -> str:
@@ -71,7 +77,7 @@ class Manifest:
             name: value if type(value) in (str, int, float) else json.dumps(value)
             for name, value in self.origin.items()
         }
-        return {**origin, "format_version": FORMAT_VERSION, "storage_dtype": self.dtype}
+        return {**origin, "format_version": self.format_version, "storage_dtype": self.dtype}
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +92,8 @@ class Entry:
     digest: str
     keys: int  # the size of `key` in this shard
     arrays: dict[str, list[Any]]  # name -> [stored type, byte offset, ...]; see docs/store.md
+    blocks: dict[str, list[Any]] | None = None  # where the arrays' checksums lie; None in format 1
+    salt: int = 0
 
 
 @dataclass(frozen=True)
@@ -101,13 +109,10 @@ class Index:
             content = file.read_bytes()
         except FileNotFoundError:
             raise _damaged(file, "is missing") from None
-        content = content[: content.rfind(b"\n") + 1]
         try:
-            lines = json.loads(b"[" + content[:-1].replace(b"\n", b",") + b"]")
+            lines, size = decode_lines(content, format1=manifest.began_in_format_1)
             schemas = [line.pop("schema") for line in lines if "schema" in line]
-            index = cls(
-                [Entry(**line) for line in lines], Schema.from_json(schemas[-1]) if lines else None, len(content)
-            )
+            index = cls([Entry(**line) for line in lines], Schema.from_json(schemas[-1]) if lines else None, size)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise _damaged(file, "cannot be read") from error
         if len(lines) < (manifest.shards or 0):
@@ -119,7 +124,7 @@ def check_version(what: str, version: int) -> None:
     if version > FORMAT_VERSION:
         raise StoreError(
             f"{what} has format {version}, which is newer than this version of precompute-workbench reads "
-            f"({FORMAT_VERSION}). Upgrade the package."
+            f"({FORMAT_VERSION}). Upgrade the package. If no newer version wrote it, it is damaged."
         )
 
 
@@ -127,7 +132,7 @@ def commit(folder: Path, manifest: Manifest, entry: Entry, schema: Schema | None
     """Add a shard to the index, with the store's schema if this shard changed it."""
     line = {name: getattr(entry, name) for name in Entry.__slots__} | ({"schema": asdict(schema)} if schema else {})
     with (folder / manifest.index_name).open("ab") as index:
-        index.write(json.dumps(line, separators=(",", ":")).encode() + b"\n")
+        index.write(encode_object_line(line))
         index.flush()
         os.fsync(index.fileno())
 

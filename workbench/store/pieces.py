@@ -48,7 +48,8 @@ def _join(schema: Schema, name: str, pieces: Sequence[xr.Dataset]) -> np.ndarray
         return parts[0].astype(field.dtype, copy=False)
     axis = field.dims.index(schema.row_dim)
     if RAGGED_DIM not in field.dims:
-        return np.concatenate(parts, axis, dtype=field.dtype)
+        # The schema has chosen a type that holds every value, which NumPy cannot tell from the types alone.
+        return np.concatenate(parts, axis, dtype=field.dtype, casting="unsafe")
     joined = np.full(schema.shape(name, sum(part.shape[axis] for part in parts)), field.past_end, field.dtype)
     start = 0
     for part in parts:

@@ -26,8 +26,9 @@ _STEP_BYTES = 8 << 20  # the most that is read at a time where only a part of ea
 def open_store(path: str | os.PathLike[str], *, chunks: Any = None, skip_damaged: bool = False) -> xr.Dataset:
     """Open the samples that a store holds now, lazily. It may still be being written.
 
-    `chunks={}` gives Dask arrays with one chunk for each shard. `skip_damaged=True` leaves out the samples of shards
-    that are missing or damaged, with a warning, where the default is to raise.
+    `chunks={}` gives Dask arrays with one chunk for each shard. Values are verified as they are read, and damage raises
+    a `StoreError`. `skip_damaged=True` instead reads the whole store once, and leaves out the samples of shards that
+    are missing or damaged, with a warning.
     """
     return xr.open_dataset(path, engine=WorkbenchBackend, chunks=chunks, skip_damaged=skip_damaged)
 
@@ -83,11 +84,14 @@ def _readable(folder: Path, manifest: Manifest, entries: list[Entry]) -> list[En
     readable, skipped = [], []
     for entry in entries:
         try:
-            with ShardReader(folder, manifest.generation, entry):
-                readable.append(entry)
+            with ShardReader(folder, manifest.generation, entry) as shard:
+                shard.verify()
+            readable.append(entry)
         except StoreError:
             skipped.append(entry)
     if skipped:
+        if Manifest.read(folder).generation != manifest.generation:
+            raise StoreError(f"The store {folder} was overwritten while it was being opened.")
         files = ", ".join(entry.file for entry in skipped)
         samples = sum(entry.samples for entry in skipped)
         warnings.warn(f"Left out {samples} samples of {folder}, in the damaged shards {files}.", stacklevel=5)
@@ -133,12 +137,12 @@ class _StoredArray(OuterArray):
             with ShardReader(self._shards.folder, self._shards.generation, entry) as shard:
                 if as_stored and order is None:
                     local = ascending[first:last] - starts[number]
-                    shard.read(self._name, slabs, local, stored_shape, out[:, first:last])
+                    shard.read(self._name, slabs, local, out[:, first:last])
                     continue
                 for start in range(first, last, step):
                     span = slice(start, min(start + step, last))
                     block = np.empty((len(slabs), span.stop - start, *stored_shape), self.dtype)
-                    shard.read(self._name, slabs, ascending[span] - starts[number], stored_shape, block)
+                    shard.read(self._name, slabs, ascending[span] - starts[number], block)
                     out[:, span if order is None else order[span]] = block if as_stored else self._cut(block, within)
         return out
 

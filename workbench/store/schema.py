@@ -15,6 +15,7 @@ from .text import ESCAPED, needs_escapes
 
 TEXT = "object"
 RAGGED_DIM = "key"
+_FLAGS = ("escaped", "beyond_float", "beyond_int64", "negative")  # each holds for a store if it does for any piece
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ class Field:
     values: Any = None  # given for a field that is not along the rows, such as `layer`
     escaped: bool = False  # text that HDF5's strings cannot hold
     beyond_float: bool = False  # integers that a float64 cannot hold
+    # Format 1 did not record these two, so their defaults assume the worst.
+    beyond_int64: bool = True  # integers that only a uint64 holds
+    negative: bool = True  # integers that a uint64 cannot hold
 
     @property
     def encoding(self) -> dict[str, Any]:
@@ -104,7 +108,8 @@ def _describe(name: Hashable, variable: xr.Variable, rows: str, is_coord: bool) 
         raise TypeError(f"{name!r} is of type {variable.dtype}; only bool, int, float and text can be kept.")
     is_text = kind in "OUT"
     dims = [str(dim) for dim in variable.dims]
-    field = Field(dims, TEXT if is_text else variable.dtype.name, is_coord, plain_attrs(variable.attrs))
+    dtype = TEXT if is_text else variable.dtype.name
+    field = Field(dims, dtype, is_coord, plain_attrs(variable.attrs), beyond_int64=False, negative=False)
     if rows not in dims:
         field = replace(field, values=variable.values.tolist())
     if is_text:
@@ -116,7 +121,8 @@ def _describe(name: Hashable, variable: xr.Variable, rows: str, is_coord: bool) 
         return replace(field, escaped=needs_escapes(distinct))
     if kind in "iu" and variable.size:
         values = variable.values
-        return replace(field, beyond_float=max(-int(values.min()), int(values.max())) > 2**53)
+        low, high = int(values.min()), int(values.max())
+        return replace(field, beyond_float=max(-low, high) > 2**53, beyond_int64=high >= 2**63, negative=low < 0)
     return field
 
 
@@ -128,16 +134,21 @@ def _merge(name: str, earlier: Field, later: Field) -> Field:
         values = max(earlier.values, later.values, key=len)
     elif values != later.values and json.dumps(values) != json.dumps(later.values):  # as text, NaN equals NaN
         raise ValueError(f"{name!r} is {values} in earlier samples and {later.values} in later ones.")
+    both = replace(earlier, values=values, **{flag: getattr(earlier, flag) or getattr(later, flag) for flag in _FLAGS})
     dtype = np.promote_types(earlier.dtype, later.dtype)
-    beyond_float = earlier.beyond_float or later.beyond_float
-    if (earlier.dtype == TEXT) != (later.dtype == TEXT) or (beyond_float and dtype.kind == "f"):
+    if dtype.kind == "f" and {np.dtype(earlier.dtype).kind, np.dtype(later.dtype).kind} == {"i", "u"}:
+        # NumPy joins a uint64 and a signed integer as floats, even where one of the two types holds all the values.
+        if not (both.beyond_float and both.beyond_int64):
+            dtype = np.dtype("int64")
+        elif not both.negative:
+            dtype = np.dtype("uint64")
+    if (earlier.dtype == TEXT) != (later.dtype == TEXT) or (both.beyond_float and dtype.kind == "f"):
         first, second = ("text" if field.dtype == TEXT else field.dtype for field in (earlier, later))
         raise TypeError(
             f"The label {name!r} is {first} in earlier samples and {second} in later ones, and no type holds both "
             "exactly. Convert its values to one type."
         )
-    escaped = earlier.escaped or later.escaped
-    return replace(earlier, dtype=dtype.name, values=values, escaped=escaped, beyond_float=beyond_float)
+    return replace(both, dtype=dtype.name)
 
 
 def plain_attrs(attrs: Mapping[Any, Any]) -> dict[str, Any]:

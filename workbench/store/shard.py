@@ -1,5 +1,6 @@
 """Writing one piece of a store as one shard, and making its line of the index."""
 
+import math
 import zlib
 from dataclasses import replace
 from pathlib import Path
@@ -8,11 +9,13 @@ import numpy as np
 import xarray as xr
 
 from .hdf5 import Column, text_column, write_columns
-from .manifest import Entry, Manifest
+from .manifest import FORMAT_VERSION, Entry, Manifest
 from .precision import presented_dtype, round_to
 from .schema import RAGGED_DIM, TEXT, Field, Schema
 
 CHECKED_BYTES = 512  # of a shard's start, HDF5's own header, which an entry's checksum covers
+_LEAST_ROW_BLOCK = 256  # narrower rows share a checksum, which would otherwise add much to their size
+_SHARED_BLOCK = 4096
 
 
 Written = tuple[Entry, Schema]
@@ -25,13 +28,22 @@ def write_shard(file: Path, piece: xr.Dataset, manifest: Manifest, digest: str =
         if field.dtype.startswith("float") and not field.is_coord:
             schema.fields[name] = replace(field, dtype=presented_dtype(dtype))
     columns = {name: _encode(name, field, piece.variables[name].values, dtype) for name, field in schema.fields.items()}
-    places = write_columns(file, columns, schema.fields, lambda _: {**manifest.attrs, **schema.attrs})
+    for name in schema.row_fields:
+        columns[name] = _in_blocks(columns[name], schema.fields[name].dims.index(schema.row_dim))
+    attrs = {**manifest.attrs, **schema.attrs, "format_version": FORMAT_VERSION}
+    layout = write_columns(file, columns, schema.fields, lambda _: attrs)
     with file.open("rb", buffering=0) as stream:
         checksum = zlib.crc32(stream.read(CHECKED_BYTES))
     rows, samples = piece.sizes[schema.row_dim], np.unique(piece.variables["sample"].values).size
-    arrays = {name: places[name] for name in schema.row_fields}
-    keys = schema.sizes.get(RAGGED_DIM, 0)
-    return Entry(file.name, file.stat().st_size, checksum, rows, samples, digest, keys, arrays), schema
+    arrays, blocks = ({name: each[name] for name in schema.row_fields} for each in (layout.places, layout.blocks))
+    size, keys = file.stat().st_size, schema.sizes.get(RAGGED_DIM, 0)
+    return Entry(file.name, size, checksum, rows, samples, digest, keys, arrays, blocks, layout.salt), schema
+
+
+def _in_blocks(column: Column, row_axis: int) -> Column:
+    """Give each row a checksum of its own, so that a random row is verified without reading another."""
+    row_bytes = math.prod(column.stored.shape[row_axis + 1 :]) * column.stored.itemsize
+    return replace(column, block=row_bytes if row_bytes >= _LEAST_ROW_BLOCK else _SHARED_BLOCK)
 
 
 def _encode(name: str, field: Field, values: np.ndarray, dtype: str) -> Column:

@@ -2,10 +2,10 @@
 
 A shard is open only for the length of one read. So there is no limit on their number, no state to carry to another
 process, no mapped memory that adds up, and a shard that was deleted or cut short is noticed at the next read.
+Whatever is read is verified against its checksums, in shards that have them.
 """
 
 import itertools
-import math
 import mmap
 import os
 import zlib
@@ -14,6 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
+from .blocks import Blocks
+from .checksums import checksum
 from .errors import StoreError, damaged_shard
 from .manifest import Entry, Manifest
 from .precision import raw_dtype, widen
@@ -57,39 +59,70 @@ class ShardReader:
     def __exit__(self, *_: object) -> None:
         os.close(self._descriptor)
 
-    def read(
-        self, name: str, slabs: Sequence[int], rows: np.ndarray, row_shape: tuple[int, ...], out: np.ndarray
-    ) -> None:
+    def read(self, name: str, slabs: Sequence[int], rows: np.ndarray, out: np.ndarray) -> None:
         """Fill `out`, of shape (slabs, rows, *row_shape), from an array seen as (slab, row, *row_shape).
 
         A slab is all the rows of one layer. `rows` are sorted, and each `out[i]` is contiguous.
         """
-        kind, offset, *extra = self._entry.arrays[name]
+        kind, _, *extra = self._entry.arrays[name]
         if kind == "chars":
-            out[0] = decode_chars(self._gather(offset, rows, np.empty((len(rows), *extra), np.uint8)))
+            out[0] = decode_chars(self._gather(name, 0, rows, np.empty((len(rows), *extra), np.uint8)))
         elif kind == "table":
-            table = unpack_table(os.pread(self._descriptor, extra[1], extra[0]))
-            out[0] = table[self._gather(offset, rows, np.empty(len(rows), "<i4"))]
+            table = unpack_table(self._table(name))
+            out[0] = table[self._gather(name, 0, rows, np.empty(len(rows), "<i4"))]
         else:
             raw = raw_dtype(kind)
-            slab_bytes = self._entry.rows * math.prod(row_shape) * raw.itemsize
             for slab, target in zip(slabs, out, strict=True):
-                start = offset + slab * slab_bytes
                 if raw == out.dtype:
-                    self._gather(start, rows, target)
+                    self._gather(name, slab, rows, target)
                 else:
-                    target[...] = widen(self._gather(start, rows, np.empty(target.shape, raw)), kind)
+                    target[...] = widen(self._gather(name, slab, rows, np.empty(target.shape, raw)), kind)
 
-    def _gather(self, offset: int, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
+    def verify(self) -> None:
+        """Read every value, and raise if one is damaged."""
+        for name, (kind, *_) in self._entry.arrays.items():
+            if (blocks := self._blocks(name)) and not blocks.are_intact(self._descriptor):
+                raise self._wrong_values(name)
+            if kind == "table":
+                self._table(name)
+
+    def _blocks(self, name: str) -> Blocks | None:
+        entry = self._entry
+        return Blocks.of(entry.arrays[name], entry.blocks[name], entry.salt) if entry.blocks else None
+
+    def _table(self, name: str) -> bytes:
+        _, _, offset, size = self._entry.arrays[name]
+        table = os.pread(self._descriptor, size, offset)
+        if self._entry.blocks and checksum(table) != self._entry.blocks[name][-1]:
+            raise self._wrong_values(name)
+        return table
+
+    def _gather(self, name: str, slab: int, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
         if not out.size:
             return out
         flat = out.reshape(len(rows), -1).view(np.uint8)
+        row_bytes, above = flat.shape[1], slab * self._entry.rows
+        offset, first = self._entry.arrays[name][1] + above * row_bytes, int(rows[0])
+        if is_run := rows[-1] - first + 1 == len(rows) and (rows[1:] > rows[:-1]).all():
+            self._read_run(offset + first * row_bytes, flat.reshape(-1))
+        else:
+            self._read_scattered(offset, rows, flat)
+        if (blocks := self._blocks(name)) is None:
+            return out
+        if blocks.block == row_bytes:
+            intact = blocks.match(self._descriptor, above + rows, flat)
+        else:
+            index = slice(above + first, above + first + len(rows)) if is_run else above + rows
+            intact = blocks.are_intact(self._descriptor, blocks.touched([blocks.size // row_bytes], index))
+        if not intact:
+            raise self._wrong_values(name)
+        return out
+
+    def _read_scattered(self, offset: int, rows: np.ndarray, flat: np.ndarray) -> None:
         row_bytes = flat.shape[1]
-        if rows[-1] - rows[0] + 1 == len(rows) and (rows[1:] > rows[:-1]).all():
-            self._read_run(offset + int(rows[0]) * row_bytes, flat.reshape(-1))
-        elif len(rows) <= _FEW_ROWS:
+        if len(rows) <= _FEW_ROWS:
             offsets = (rows * row_bytes + offset).tolist()
-            if sum(map(os.preadv, itertools.repeat(self._descriptor), zip(flat), offsets)) != out.nbytes:  # type: ignore[arg-type]
+            if sum(map(os.preadv, itertools.repeat(self._descriptor), zip(flat), offsets)) != flat.nbytes:  # type: ignore[arg-type]
                 raise self._damaged()
         else:
             with mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ) as mapped:
@@ -97,7 +130,6 @@ class ShardReader:
                     mapped.madvise(mmap.MADV_RANDOM)
                 # "clip" spares `take` a buffered copy; the rows are in range.
                 np.ndarray((self._entry.rows, row_bytes), np.uint8, mapped, offset).take(rows, 0, flat, "clip")
-        return out
 
     def _read_run(self, offset: int, out: np.ndarray) -> None:
         done = 0
@@ -107,6 +139,8 @@ class ShardReader:
                 raise self._damaged()
             done += count
 
-    def _damaged(self) -> StoreError:
-        fault = size_fault(self._folder, self._entry) or "is damaged: it does not begin as it was written"
-        return damaged_shard(self._folder / self._entry.file, fault)
+    def _wrong_values(self, name: str) -> StoreError:
+        return self._damaged(f"is damaged: values of {name!r} do not match their checksum")
+
+    def _damaged(self, fault: str = "is damaged: it does not begin as it was written") -> StoreError:
+        return damaged_shard(self._folder / self._entry.file, size_fault(self._folder, self._entry) or fault)

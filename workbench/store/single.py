@@ -1,9 +1,15 @@
-"""Any one Dataset in one shard that describes itself, so that it comes back exactly, and lazily."""
+"""Any one Dataset in one shard that describes itself, so that it comes back exactly, and lazily.
+
+Every read is verified against checksums. The exception is an array that is being filled through a memory map, from
+`Placed.mapped("r+")` until `seal_single`.
+"""
 
 import json
 import math
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+import os
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +19,11 @@ import pandas as pd
 import xarray as xr
 
 from ..room import require_disk, require_memory
+from . import trailer
+from .blocks import Blocks
+from .checksums import checksum
 from .errors import StoreError
-from .hdf5 import Column, Places, text_column, write_columns
+from .hdf5 import Column, Layout, Places, text_column, write_columns
 from .lazy import OuterArray, is_in_memory, outer_index
 from .manifest import FORMAT_VERSION, check_version
 from .precision import presented_dtype, raw_dtype, widen
@@ -26,7 +35,7 @@ _TIME_UNITS = {"D": "days", "s": "seconds", "ms": "milliseconds", "us": "microse
 
 
 def write_single(file: Path, dataset: xr.Dataset, columns: Mapping[str, Column] | None = None) -> None:
-    """`columns` holds the stored form of those variables for which the caller has chosen it."""
+    """`columns` holds the stored form of variables that will be filled through `Placed.mapped`, and then sealed."""
     stored, fields, described = dict(columns or {}), {}, {}
     _require_room(file, dataset, stored)
     for name, variable in dataset.variables.items():
@@ -37,7 +46,7 @@ def write_single(file: Path, dataset: xr.Dataset, columns: Mapping[str, Column] 
             raise ValueError(f"{name!r} is both a dim and a variable with the dims {variable.dims}. Rename one.")
         dtype = variable.dtype
         if name not in stored:
-            values = _as_numpy(variable)
+            values = _as_numpy(name, variable)
             stored[name], dtype = _column(name, values), values.dtype
         described[name] = {"dims": dims, "shape": variable.shape, "dtype": dtype.str, "attrs": attrs}
         if dtype.kind in "mM" and (unit := _TIME_UNITS.get(np.datetime_data(dtype)[0])):  # for other readers
@@ -45,12 +54,42 @@ def write_single(file: Path, dataset: xr.Dataset, columns: Mapping[str, Column] 
         fields[name] = Field(dims, dtype.name, name in dataset.coords, attrs)
     attrs = _checked(dataset.attrs, "the Dataset")
 
-    def with_contents(places: Places) -> dict[str, Any]:
+    def contents(places: Places) -> dict[str, Any]:
         variables = {name: described[name] | {"place": places[name]} for name in described}
-        contents = {"variables": variables, "coords": list(dataset.coords), "attrs": attrs}
-        return attrs | {"format_version": FORMAT_VERSION, _CONTENTS: json.dumps(contents)}
+        return {"variables": variables, "coords": list(dataset.coords), "attrs": attrs}
 
-    write_columns(file, stored, fields, with_contents)
+    def with_contents(places: Places) -> dict[str, Any]:
+        return attrs | {"format_version": FORMAT_VERSION, _CONTENTS: json.dumps(contents(places))}
+
+    def ending(layout: Layout) -> bytes:
+        checks = {"blocks": layout.blocks, "salt": layout.salt, "fillable": list(columns or ())}
+        return trailer.encode({"format_version": FORMAT_VERSION} | contents(layout.places) | checks, bool(columns))
+
+    write_columns(file, stored, fields, with_contents, ending)
+
+
+def seal_single(file: Path) -> None:
+    """Give checksums to the arrays that were filled through `Placed.mapped`, which must not change afterwards."""
+    if fillable := _fillable(file):
+        with _opened(file, os.O_RDWR) as descriptor:
+            if trailer.is_open(descriptor):
+                for blocks in fillable:
+                    blocks.renew(descriptor)
+                trailer.set_open(descriptor, False)
+
+
+def _unseal(file: Path) -> None:
+    """Damage is looked for first, because sealing the file again would make it pass for good values."""
+    fillable = _fillable(file)
+    with _opened(file, os.O_RDWR) as descriptor:
+        if not trailer.is_open(descriptor):
+            if not all(blocks.are_intact(descriptor) for blocks in fillable):
+                raise _damaged(file)
+            trailer.set_open(descriptor, True)
+
+
+def _fillable(file: Path) -> list[Blocks]:
+    return [placed.blocks for placed in Contents.read(file).arrays.values() if placed.blocks and placed.is_fillable]
 
 
 def _require_room(file: Path, dataset: xr.Dataset, columns: Mapping[str, Column]) -> None:
@@ -72,7 +111,7 @@ def _checked(attrs: Mapping[Any, Any], owner: Hashable) -> dict[str, Any]:
     return plain
 
 
-def _as_numpy(variable: xr.Variable) -> np.ndarray:
+def _as_numpy(name: str, variable: xr.Variable) -> np.ndarray:
     """With pandas' categories, nullable numbers and zoned times (as UTC) in NumPy's nearest type."""
     values = variable.values
     if values.dtype == object and pd.api.types.infer_dtype(values.ravel(), skipna=False) == "datetime":
@@ -81,6 +120,11 @@ def _as_numpy(variable: xr.Variable) -> np.ndarray:
         return values
     series = pd.Series(variable.data)
     if series.hasnans and pd.api.types.is_numeric_dtype(series):
+        if series.dtype.kind in "iu" and (large := [x for x in series.dropna().tolist() if int(float(x)) != x]):
+            raise ValueError(
+                f"{name!r} has gaps, which only floats can mark, and holds {large[0]}, which a float would round. "
+                "Fill the gaps, or make it text."
+            )
         return series.to_numpy(float, na_value=math.nan)
     return series.astype(object).to_numpy(na_value=None) if series.hasnans else values
 
@@ -109,9 +153,19 @@ class Placed:
     dtype: np.dtype
     attrs: dict[str, Any]
     place: list[Any]
+    blocks: Blocks | None = None  # None in format 1
+    table_checksum: str | None = None
+    is_fillable: bool = False
 
     def mapped(self, mode: Any = "r") -> np.ndarray:
-        """The stored form."""
+        """The stored form, all of which is verified first. With the mode "r+", call `seal_single` after the changes."""
+        if self.is_fillable and mode == "r+":
+            _unseal(self.file)
+        else:
+            self._verify(...)
+        return self._map(mode)
+
+    def _map(self, mode: Any) -> np.ndarray:
         kind, offset, *extra = self.place
         raw: Any = {"chars": np.dtype("u1"), "table": np.dtype("<i4")}.get(kind) or raw_dtype(kind)
         shape = (*self.shape, *extra) if kind == "chars" else self.shape
@@ -125,15 +179,29 @@ class Placed:
 
     def __getitem__(self, index: Any) -> np.ndarray:
         kind, _, *extra = self.place
-        stored = np.array(self.mapped()[index])
+        stored = np.array(self._map("r")[index])
+        if stored.size:
+            self._verify(index)
         if kind == "chars":
             texts = decode_chars(stored.reshape(-1, *extra)).reshape(stored.shape[:-1])
         elif kind == "table":
-            table = unpack_table(np.fromfile(self.file, np.uint8, extra[1], offset=extra[0]).tobytes())
-            texts = table[stored.ravel()].reshape(stored.shape)
+            table = np.fromfile(self.file, np.uint8, extra[1], offset=extra[0]).tobytes()
+            if self.table_checksum not in (None, checksum(table)):
+                raise _damaged(self.file)
+            texts = unpack_table(table)[stored.ravel()].reshape(stored.shape)
         else:
             return stored.view(self.dtype) if self.dtype.kind in "mM" else widen(stored, kind)
         return texts.astype(self.dtype, copy=False)
+
+    def _verify(self, index: Any) -> None:
+        if self.blocks is None or not self.blocks.size:
+            return
+        with _opened(self.file) as descriptor:
+            if self.is_fillable and trailer.is_open(descriptor):
+                return
+            is_intact = self.blocks.are_intact(descriptor, self.blocks.touched(self.shape, index))
+            if not (is_intact or (self.is_fillable and trailer.is_open(descriptor))):  # it may have been unsealed since
+                raise _damaged(self.file)
 
 
 @dataclass(frozen=True)
@@ -144,17 +212,19 @@ class Contents:
 
     @classmethod
     def read(cls, file: Path) -> "Contents":
-        try:
-            with h5py.File(file, locking=False) as h5:
-                version, contents = h5.attrs["format_version"], json.loads(h5.attrs[_CONTENTS])
-        except (OSError, KeyError, ValueError) as error:
-            raise _damaged(file) from error
-        check_version(f"The file {file}", version)
-        arrays = {}
+        contents, arrays = _description(file), {}
         for name, v in contents["variables"].items():
             kind = v["place"][0]
             dtype = np.dtype(presented_dtype(kind) if "float" in kind else v["dtype"])
             arrays[name] = Placed(file, v["dims"], tuple(v["shape"]), dtype, v["attrs"], v["place"])
+            if "blocks" in contents:
+                listed = contents["blocks"][name]
+                arrays[name] = replace(
+                    arrays[name],
+                    blocks=Blocks.of(v["place"], listed, contents["salt"]),
+                    table_checksum=listed[-1] if kind == "table" else None,
+                    is_fillable=name in contents["fillable"],
+                )
         return cls(arrays, contents["coords"], contents["attrs"])
 
     def dataset(self) -> xr.Dataset:
@@ -174,6 +244,37 @@ class _Lazy(OuterArray):
 
     def read(self, picks: list[np.ndarray]) -> np.ndarray:
         return self._placed[outer_index(picks)]
+
+
+def _description(file: Path) -> dict[str, Any]:
+    """From the file's trailer, or in format 1, which has none, from its attribute."""
+    try:
+        with _opened(file) as descriptor:
+            found = trailer.read(descriptor)
+        if found is not None:
+            version, is_whole = found["format_version"], True
+        else:
+            with h5py.File(file, locking=False) as h5:
+                version = h5.attrs["format_version"]
+                found, is_whole = json.loads(h5.attrs[_CONTENTS]), version == 1
+    except (OSError, KeyError, ValueError) as error:
+        raise _damaged(file) from error
+    check_version(f"The file {file}", version)
+    if not is_whole:
+        raise _damaged(file)
+    return found
+
+
+@contextmanager
+def _opened(file: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
+    try:
+        descriptor = os.open(file, flags)
+    except FileNotFoundError as error:
+        raise _damaged(file) from error
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def _damaged(file: Path) -> StoreError:
