@@ -1,13 +1,14 @@
 """A run's artifacts: each version is a file or a store of its own, and counts once the index has its line."""
 
 import io
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
 
 from ..store import StoreError, open_store
+from ..store.checksums import checksum
 from ..store.errors import unknown_name
 from ..store.manifest import write_atomically
 from ..store.single import Contents, write_single
@@ -28,6 +29,7 @@ class Artifact:
     kind: str  # array, dataset, figure, memmap or store
     file: str
     time: str
+    checksums: dict[str, str] = field(default_factory=dict)  # of a figure's pictures; other files hold their own
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,12 @@ class Artifacts:
     def save(self, name: str, value: Any) -> Artifact:
         if hasattr(value, "savefig"):
             artifact = self.planned(name, "figure")
+            checksums = {}
             for kind in ("svg", "png"):
                 value.savefig(picture := io.BytesIO(), format=kind, dpi=2 * value.dpi)
                 write_atomically(self.path(artifact).with_suffix(f".{kind}"), [(0, picture.getbuffer())])
+                checksums[kind] = checksum(picture.getbuffer())
+            artifact = replace(artifact, checksums=checksums)
         else:
             kind, dataset = _as_dataset(name, value)
             artifact = self.planned(name, kind)
@@ -116,14 +121,18 @@ class Artifacts:
         if artifact.kind == "memmap":
             return open_memmap(path).rename(name)
         if artifact.kind == "figure":
-            png = path.read_bytes()
-            if not png.endswith(b"IEND\xaeB`\x82"):
-                raise StoreError(f"The file {path} is damaged. Restore it from a copy.")
-            return SavedFigure(png, path.with_suffix(".svg").read_text("utf-8"))
+            return SavedFigure(self._picture(artifact, "png"), self._picture(artifact, "svg").decode())
         dataset = Contents.read(path).dataset()
         if artifact.kind == "dataset":
             return dataset
         return next(iter(dataset.data_vars.values())).rename(dataset.attrs["array_name"])
+
+    def _picture(self, artifact: Artifact, kind: str) -> bytes:
+        content = (file := self.path(artifact).with_suffix(f".{kind}")).read_bytes()
+        is_cut = kind == "png" and not content.endswith(b"IEND\xaeB`\x82")  # format 1 has no checksum to show that
+        if is_cut or artifact.checksums.get(kind) not in (None, checksum(content)):
+            raise StoreError(f"The file {file} is damaged. Restore it from a copy.")
+        return content
 
 
 def _as_dataset(name: str, value: Any) -> tuple[str, xr.Dataset]:

@@ -10,9 +10,10 @@ from urllib.parse import quote, unquote
 from .credentials import Secrecy, looks_random, may_name_one, secrecy, secrecy_beside, words_of
 
 HIDDEN = "<hidden>"
+_LONG = 1000  # a longer value after a name that suggests a credential is hidden without a closer look
 
 _KNOWN_FORM = re.compile(
-    r"\b(?:hf_[A-Za-z0-9]{20,}|sk-(?=[\w-]*[A-Z\d])(?=[\w-]*\w{16})[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w+"
+    r"\b(?:hf_[A-Za-z0-9]{20,}|sk-(?=[\w-]{0,40}[A-Z\d])(?=[\w-]{0,40}\w{16})[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w+"
     r"|xox[a-z]-[\w-]{10,}|AKIA[0-9A-Z]{16})|(?<=Bearer )[\w.+/=-]{16,}"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*?(?:-----END [A-Z ]*-----|\Z)"
 )
@@ -98,21 +99,21 @@ class Hider:
 
     def _assignments(self, text: str) -> str:
         """Hide the values in `password=x`, `"api_key": "x"`, `Authorization: x` and `--token x`."""
-        kept, done = [], 0
+        kept, done, seen = [], 0, 0
         for found in _NAME.finditer(text):
             name, is_prose = found["flag"] or found["item"] or found["key"], found["colon"] is not None
-            if found.start() < done or not may_name_one(name):
+            if found.start() < max(done, seen) or not may_name_one(name):
                 continue
             is_header = is_prose and name.lower().endswith(("authorization", "cookie"))
             if not (value := (_REST_OF_HEADER if is_header else _VALUE).match(text, found.end())):
                 continue
             start, end = value.span(value.lastgroup or 0)
             given = text[start:end]
-            if is_prose and given.rstrip(".").isalpha() and secrecy(name, given) < Secrecy.SURELY:  # "The secret: gold"
-                continue
-            if given.lower() not in ("", "true", "false", "none", "null") and secrecy_beside(name, given) >= self.least:
+            if _secrecy_in_text(name, given, is_prose) >= self.least:
                 kept += [text[done:start], self._hide(given)]
                 done = end
+            elif len(given) > _LONG:
+                seen = end  # else a long value that holds many names would be read once for each
         return "".join([*kept, text[done:]])
 
     def _address(self, scheme: str, address: str, key: str) -> str:
@@ -145,11 +146,20 @@ class Hider:
         return parameter if name in _PLAIN_PARAMETERS and not _is_odd(value) else f"{name}={self._hide(value)}"
 
 
+def _secrecy_in_text(name: str, value: str, is_prose: bool) -> Secrecy:
+    """`is_prose` says that a bare colon stands between the two, as in "The secret: gold"."""
+    if value.lower() in ("", "true", "false", "none", "null"):
+        return Secrecy.NO
+    if is_prose and value.rstrip(".").isalpha() and secrecy(name, value) < Secrecy.SURELY:
+        return Secrecy.NO
+    return max(secrecy_beside(name, value), Secrecy.MAYBE if len(value) > _LONG else Secrecy.NO)
+
+
 def _as_json(text: str) -> Any:
     """The dict or list that a text spells, or None."""
     try:
         return json.loads(text) if text.lstrip().startswith(("{", "[")) else None
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
 
 

@@ -1,12 +1,11 @@
-"""A file of JSON lines that only grows. A line counts once it has ended, so a reader never needs a lock."""
+"""A growing file of JSON lines with checksums. A line counts once it has ended, so a reader never needs a lock."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
 
+from ..store.checksums import decode_lines, encode_line
 from ..store.errors import StoreError
-from ..store.text import to_json
 
 
 class Journal:
@@ -18,7 +17,7 @@ class Journal:
 
     def append(self, entry: Any) -> None:
         """Once this returns, the line survives a kill of the process."""
-        line = to_json(entry) + b"\n"
+        line = encode_line(entry)
         try:
             done = 0
             while done < len(line):
@@ -41,8 +40,11 @@ def read_lines(file: Path, start: int = 0) -> tuple[list[Any], int]:
     with file.open("rb") as stream:
         stream.seek(start)
         content = stream.read()
-    end = content.rfind(b"\n") + 1
     try:
-        return json.loads(b"[" + content[: max(end - 1, 0)].replace(b"\n", b",") + b"]"), start + end
+        lines, size = decode_lines(content, format1=True)
+        # No line of format 1 starts with a text, so this is one whose checksum is no longer hex digits.
+        if any(type(line) is list and type(line[0]) is str for line in lines):
+            raise ValueError("A line's checksum is damaged.")
+        return lines, start + size
     except ValueError as error:
         raise StoreError(f"The file {file} is damaged. Restore it from a copy, or delete its bad line.") from error

@@ -1,12 +1,11 @@
 """An HDF5 array that is filled bit by bit through a memory map: the one kind of file in a run that changes.
 
 It is written out in full first, so the disk cannot run out under the map. Floats start as NaN. Other types have no
-such value, and get a second array that says what was written.
+such value, and get a second array that says what was written. The values get their checksums when the file is sealed.
 """
 
 import math
 import operator
-import shutil
 import stat
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,11 +14,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..room import require_disk
 from ..store.hdf5 import Column
 from ..store.lazy import OuterArray, outer_index
 from ..store.precision import STORAGE_DTYPES, round_to
-from ..store.single import Contents, Placed, write_single
+from ..store.single import Contents, Placed, seal_single, write_single
 from .values import as_numpy
 
 _VALUES, _WRITTEN = "memmap_values", "memmap_written"
@@ -45,11 +43,11 @@ def blank(
 
 
 def create(file: Path, dataset: xr.Dataset, columns: dict[str, Column], start_from: Path | None) -> None:
-    if start_from is None:
-        write_single(file, dataset, columns)
-    else:
-        require_disk(start_from.stat().st_size, file.parent, "A copy of the last version", "Free some.")
-        shutil.copyfile(start_from, file)
+    """Write a new file, with the values of the file `start_from` if there is one."""
+    if start_from is not None:
+        earlier = Contents.read(start_from).arrays
+        columns = {key: Column(column.kind, earlier[key].mapped()) for key, column in columns.items()}
+    write_single(file, dataset, columns)
 
 
 def has_form(file: Path, dataset: xr.Dataset, columns: dict[str, Column]) -> bool:
@@ -111,6 +109,7 @@ class Memmap:
         if self._maps:
             self.flush()
             self._maps = {}
+            seal_single(self.path)
             self.path.chmod(self.path.stat().st_mode & ~0o222)
 
     def __enter__(self) -> "Memmap":

@@ -12,6 +12,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ..store.checksums import decode_document, encode_document
 from ..store.errors import StoreError
 from ..store.manifest import FORMAT_VERSION, LOCK, check_version, write_atomically
 
@@ -35,10 +36,12 @@ class Record:
     def read(cls, folder: Path) -> "Record":
         file = folder / RECORD
         try:
-            data = json.loads(file.read_bytes())
+            content = file.read_bytes()
+            check_version(f"The run {folder}", format_version := json.loads(content)["format_version"])
+            data = decode_document(content)
             if data.pop("format") != _FORMAT:
                 raise ValueError
-            check_version(f"The run {folder}", format_version := data.pop("format_version"))
+            del data["format_version"]
             if format_version == 1 and len(data["sessions"]) > 1:
                 data["step"] = data["last"] = None  # they left out all that an evaluation in a resumed run had hidden
             return cls(**data)
@@ -48,8 +51,8 @@ class Record:
             raise StoreError(f"The run is damaged: {file} cannot be read. Restore it from a copy.") from error
 
     def write(self, folder: Path) -> None:
-        text = json.dumps({"format": _FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
-        write_atomically(folder / RECORD, [(0, memoryview(text.encode()))])
+        content = encode_document({"format": _FORMAT, "format_version": FORMAT_VERSION, **asdict(self)})
+        write_atomically(folder / RECORD, [(0, memoryview(content))])
 
     def begin(self) -> None:
         self.status, self.error, self.step, self.last = "running", None, None, None

@@ -5,14 +5,14 @@ import os
 import textwrap
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import xarray as xr
 
-from .artifacts import Artifact, Artifacts
+from .artifacts import Artifacts
 from .config import flattened
 from .history import by_name, current, every_record, last_values, over_steps
 from .log import LogReader
@@ -102,9 +102,8 @@ class SavedRun:
     @property
     def artifacts(self) -> pd.DataFrame:
         """A row for each version of each artifact."""
-        return pd.DataFrame(
-            map(asdict, self._artifacts.all()), columns=[f.name for f in fields(Artifact)], dtype=object
-        )
+        columns = ["name", "version", "kind", "file", "time"]
+        return pd.DataFrame(map(asdict, self._artifacts.all()), columns=columns, dtype=object)
 
     def load(self, name: str, version: int | None = None) -> Any:
         """An artifact's latest version, or the one named. Arrays come back as lazy xarray objects."""
