@@ -96,6 +96,7 @@ def test_a_credential_reaches_no_name_and_no_file(form):
 @pytest.mark.parametrize("form", SURE)
 def test_changing_what_is_surely_a_credential_keeps_the_name(form):
     assert Identity.of(form(RANDOM)).name == Identity.of(form(OTHER)).name
+    assert Identity.of(form(RANDOM)).name.startswith("run-")
 
 
 def test_training_arguments_have_one_name_whatever_their_token():

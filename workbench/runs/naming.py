@@ -48,7 +48,9 @@ def _label(key: str, value: Any) -> str:
 
 def _is_plain(key: str, value: Any) -> bool:
     label = _label(key, value)
-    return len(label) <= _SHORT and not looks_random(label, 16) and not re.search("[a-z]{25}|[A-Z]{20}", label)
+    if len(label) > _SHORT or HIDDEN in label:
+        return False
+    return not looks_random(label, 16) and not re.search("[a-z]{25}|[A-Z]{20}", label)
 
 
 def _name(settings: Mapping[str, Any], digest: str) -> str:
