@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import workbench as wb
 from tests.by_hand import close
@@ -95,17 +96,33 @@ def compare_sums(model, found):
         close(found["post_mlp", layer], middle + found.get(("mlp_residual", layer), 0))
 
 
+class Softmaxes(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.results = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        self.results += [result] * (getattr(func, "__name__", "") == "softmax")
+        return result
+
+
+def eager_patterns(model_type):
+    """What the model's own attention code reports and, since not every model reports all layers, what it computes."""
+    with Softmaxes() as softmaxes:
+        output = tiny_model(model_type, attn_implementation="eager")(IDS, output_attentions=True, use_cache=False)
+    found = (x for x in (*(output.get("attentions") or ()), *softmaxes.results) if x is not None and x.ndim > 2)
+    return [x[..., :10] / x[..., :10].sum(-1, keepdim=True) for x in found if x.shape[-2:] in ((10, 10), (10, 11))]
+
+
 def compare_attention(model_type, found):
     patterns = of(found, "attn_probs")
     if not patterns:
         return
-    eager = tiny_model(model_type, attn_implementation="eager")(IDS, output_attentions=True, use_cache=False)
-    reported = [
-        x / x.sum(-1, keepdim=True) for x in eager.get("attentions") or () if x is not None and x.shape[-2:] == (10, 10)
-    ]
+    reported = eager_patterns(model_type)
     for layer, probs in patterns.items():
         shares = probs / probs.sum(-1, keepdim=True)  # without what a sink takes
-        assert len(reported) < len(patterns) or is_among(shares, reported), f"the pattern of layer {layer}"
+        assert is_among(shares, reported), f"the pattern of layer {layer}"
         scores = found["post_mask_attn_weights", layer]
         close(scores.softmax(-1), shares)
         if {("key_states", layer), ("value_states", layer)} <= found.keys():
@@ -140,6 +157,13 @@ def compare_engine(model):
     rows = [IDS[0, :4], IDS[0], torch.cat([IDS[0, :6], IDS[1], IDS[2]]), IDS[2, :2]]
     expected = torch.cat([model(row[None], use_cache=False).logits[0] for row in rows])
     close(wb.capture(model, rows, "logits", batch_tokens=12)["logits"], expected, 1e-3)
+
+
+def compare_generation(model):
+    """A batch of ragged prompts must give what each gives alone."""
+    rows, options = [IDS[0, :1], IDS[0], IDS[1, :4]], {"max_new_tokens": 4, "eos_token_id": None, "pad_token_id": 0}
+    alone = [model.generate(input_ids=row[None], **options)[0, len(row) :].tolist() for row in rows]
+    assert wb.generate(model, rows, **options).token_ids == alone
 
 
 @torch.no_grad()

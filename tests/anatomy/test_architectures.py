@@ -3,7 +3,7 @@
 import pytest
 
 import workbench as wb
-from tests.architectures import compare
+from tests.architectures import compare, compare_generation
 from tests.tiny import ALL_TYPES, tiny_model
 
 PARALLEL = {"post_attn"}
@@ -36,3 +36,4 @@ def test_architecture(model_type):
     assert all(described.missing.values())
     assert described.plain_stream == (model_type not in NOT_PLAIN)
     compare(model_type, model)
+    compare_generation(model)

@@ -6,7 +6,9 @@ from contextlib import ExitStack
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import workbench as wb
 from tests.by_hand import close
@@ -102,3 +104,18 @@ def test_a_compiled_forward_method_is_found(afterwards):
     assert not internals.is_compiled(model)
     model.forward = torch.compile(model.forward)
     assert internals.is_compiled(afterwards(model))
+
+
+def test_checkpoints_are_told_from_other_modes():
+    def where(x):
+        found.append((internals.recording_checkpoint() is not None, internals.is_in_autograd_function()))
+        return x * 2
+
+    found, x = [], torch.ones(1, requires_grad=True)
+    for mode in (torch.no_grad(), torch.inference_mode(), torch.autograd.graph.save_on_cpu()):
+        with mode:
+            where(x)
+    checkpoint(where, x, use_reentrant=False)
+    checkpoint(where, x, use_reentrant=True)
+    assert found == [(False, False)] * 3 + [(True, False), (False, True)]
+    assert internals.WRAPPERS_CHECKPOINT_FUNCTION in vars(checkpoint_wrapper(torch.nn.Identity()))

@@ -95,10 +95,11 @@ def count_tokens(model, monkeypatch):
     return counts
 
 
-def test_no_work_on_padding_shared_prefixes_or_later_layers(llama, monkeypatch, small_windows):
+def test_no_work_on_padding_shared_prefixes_or_later_layers(llama, monkeypatch):
     rows, counts = [[9, 8, 7, 6, 10 + i, *row] for i, row in enumerate(ROWS)], count_tokens(llama, monkeypatch)
     acts = wb.capture(llama, rows, "post_mlp", layers=1, batch_tokens=7)
-    assert counts == [4 + sum(len(row) - 4 for row in rows)] * 2 + [0, 0]
+    checked = len(rows[1])  # one sample is computed again, the plain way
+    assert counts == [4 + sum(len(row) - 4 for row in rows) + checked] * 2 + [0, 0]
     close(acts["post_mlp"][0], expected(llama, rows, "post_mlp", 1))
 
 
@@ -312,3 +313,21 @@ def test_a_random_hook_may_be_resumed_and_one_that_reads_other_data_may_not(llam
         wb.capture(
             llama, ROWS, ["post_mlp", "attn_probs"], hooks=shifting, to=tmp_path / name, dtype="bfloat16", resume=True
         )
+
+
+@pytest.mark.parametrize("numbers", [[2**53 + 1, -1, 0, 1, 2], [2**63 + 1, 2**63 + 2, 0, 1, 2]])
+def test_large_integer_labels_stay_exact(llama, tmp_path, numbers):
+    for to in (None, tmp_path):
+        acts = wb.capture(llama, ROWS, "post_mlp", 0, tokens="last", labels={"id": numbers}, to=to)
+        assert acts["id"].values.tolist() == numbers
+
+
+def test_negative_positions_count_from_the_true_end_of_a_partial_capture(llama, tmp_path):
+    rows = [ROWS[0], ROWS[1]]
+    partial = wb.capture(llama, rows, "post_mlp", 0, tokens=[-4, -3, -2], to=tmp_path)
+    whole = wb.capture(llama, rows, "post_mlp", 0)
+    for acts in (partial, partial["post_mlp"], whole.isel(token=(whole.sample_length - whole.position).values > 1)):
+        assert acts.wb.select(position=-3)["token_id"].values.tolist() == [row[-3] for row in rows]
+        assert acts.wb.select(position=slice(-2, None))["token_id"].values.tolist() == [row[-2] for row in rows]
+        with pytest.raises(KeyError, match="no position -1"):
+            acts.wb.select(position=-1)

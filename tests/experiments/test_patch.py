@@ -151,10 +151,21 @@ def test_kl_and_the_users_own_metrics(llama):
         close([effect.sel(sample=sample, layer=layer, position=at).item() for effect in found.values()], expected)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.01), (torch.bfloat16, 0.08)])
 @pytest.mark.parametrize("variable", ["pre_block", "attn_probs"])
-def test_patching_a_run_with_itself_has_no_effect(dtype, variable):
-    effect = wb.patch(tiny_model("llama").to(dtype), CLEAN, CLEAN, variable, metric=METRIC)
+def test_a_sweep_in_16_bits_is_that_of_float32_but_for_rounding(dtype, tolerance, variable):
+    model = tiny_model("llama").to(dtype)
+    effect = wb.patch(model, CLEAN, CORRUPT, variable, metric=METRIC, layers=[0, 2], positions=[0, 2, -1])
+    model.float()
+    for layer, at, sample in itertools.product([0, 2], [0, 2, -1], range(3)):
+        expected = diff(patched_by_hand(model, CLEAN[sample], CORRUPT[sample], variable, [layer], [at]), sample)
+        assert abs(effect.sel(layer=layer, position=at, sample=sample).item() - expected) < tolerance
+    assert abs(effect - effect["corrupt"]).max() > 3 * tolerance
+
+
+@pytest.mark.parametrize("variable", ["pre_block", "attn_probs"])
+def test_patching_a_run_with_itself_has_no_effect(llama, variable):
+    effect = wb.patch(llama, CLEAN, CLEAN, variable, metric=METRIC)
     assert (effect.fillna(effect["corrupt"]) == effect["corrupt"]).all()
     assert (effect["clean"] == effect["corrupt"]).all()
 
@@ -181,7 +192,8 @@ def test_a_sweep_runs_only_the_tokens_and_layers_that_a_patch_reaches(llama, mon
     monkeypatch.setattr(kind, "forward", lambda self, x: counts.append(x.shape[:-1].numel()) or forward(self, x))
     wb.patch(llama, [3, 4, 5, 6, 7], [3, 4, 5, 9, 7], "pre_block", metric=wb.logit(1), layers=[0, 2])
     # Two whole runs; layer 0 differs at one token, and layer 2 at two. The last MLP gets one token a run.
-    assert sum(counts) == 2 * (5 * 3 + 1) + (2 * 3 + 1) + (2 + 1) + (1 + 1)
+    checked = 5 * 4 + (4 * 3 + 3)  # a plain pass, and three short reruns to compare with it
+    assert sum(counts) == 2 * (5 * 3 + 1) + (2 * 3 + 1) + (2 + 1) + (1 + 1) + checked
 
 
 def test_attribution_is_the_gradient_times_the_change(family):
@@ -295,3 +307,25 @@ def test_metrics_that_would_be_silently_wrong_are_refused(llama):
         wb.patch(llama, CLEAN, CORRUPT, "pre_block", metric=lambda logits: logits[:, -1, RIGHT].diag())
     with pytest.raises(ValueError, match="needs next-token logits"):
         wb.patch(llama.model, CLEAN, CORRUPT, "pre_block", metric=METRIC)
+
+
+@pytest.mark.parametrize("method", ["exact", "attribution"])
+def test_early_positions_matter_where_an_edit_lifts_the_causal_mask(llama, method):
+    clean, corrupt, hook = [5, 6, 7, 8, 9], [5, 6, 7, 20, 9], wb.ablate("post_mask_attn_weights", layers=0)
+    options = {"layers": 1, "hooks": hook, "method": method, "steps": None if method == "exact" else 1}
+    effect = wb.patch(llama, [clean], [corrupt], "post_mlp", metric=wb.logit_diff(RIGHT[0], WRONG[0]), **options)
+
+    def lifted(name, layer, x):
+        return torch.zeros_like(x) if (name, layer) == ("post_mask_attn_weights", 0) else x
+
+    donor = variables_by_hand(llama, clean, lifted)["post_mlp", 1]
+    for at in range(3):
+
+        def patched(name, layer, x, at=at):
+            is_here = (name, layer) == ("post_mlp", 1)
+            return x.index_copy(1, torch.tensor([at]), donor[:, [at]]) if is_here else lifted(name, layer, x)
+
+        expected = diff(by_hand(llama, torch.tensor([corrupt]), patched)[0], 0)
+        assert effect[0, at, 0] != effect["corrupt"][0]
+        if method == "exact":
+            close(effect[0, at, 0], expected)

@@ -127,3 +127,14 @@ def test_a_sweep_of_strengths_has_the_tables_labels(llama):
     table = pd.DataFrame({"input_ids": IDS[:2].tolist(), "mood": MOODS[:2]})
     sweep = wb.steering_sweep(llama, table, "post_mlp", torch.ones(64), [0, 1], 1, max_new_tokens=1)
     assert sweep["mood"].to_series().to_dict() == {0: "glad", 1: "sad"}
+
+
+@pytest.mark.parametrize("labels", [[1, 1, 0, 0, np.nan, np.nan], ["yes", "yes", "no", "no", "", ""]])
+def test_rows_without_a_label_are_left_out(llama, labels):
+    acts = wb.capture(llama, random_ids(12, 5), "post_mlp", 1, tokens="last", labels={"y": labels * 2})
+    values, labelled = acts["post_mlp"].values, [0, 1, 2, 3, 6, 7, 8, 9]
+    expected = values[:, [0, 1, 6, 7]].mean(1) - values[:, [2, 3, 8, 9]].mean(1)
+    close(wb.difference_of_means(acts, "y", labels[0]), expected)
+    probes = wb.probe(acts, "y", folds=2)
+    close(probes["weights"], wb.probe(acts.isel(token=labelled), "y", folds=2, task="classify")["weights"])
+    assert (probes.attrs["rows"], probes["score"].attrs["measure"]) == (8, "accuracy")

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import workbench as wb
 from tests.by_hand import by_hand, close, variables_by_hand
@@ -90,13 +92,14 @@ def test_ablate_zeroes_heads_and_neurons(llama):
     )
 
 
-def test_mean_ablation_takes_the_mean_of_the_reference(llama, tmp_path):
+def test_mean_ablation_gives_first_tokens_their_own_mean_and_the_others_theirs(llama, tmp_path):
     others = random_ids(4, 5, seed=1)
     reference = wb.capture(llama, others, "attn_weighted_values", to=tmp_path / "reference")
 
     def put_mean(x, layer):
         if layer == 2:
-            x[:, 1] = variables_by_hand(llama, others)["attn_weighted_values", 2][:, 1].mean((0, 1))
+            values = variables_by_hand(llama, others)["attn_weighted_values", 2][:, 1]
+            x[:, 1, 0], x[:, 1, 1:] = values[:, 0].mean(0), values[:, 1:].mean((0, 1))
 
     hook = wb.ablate("attn_weighted_values", 2, heads=1, method="mean", reference=reference)
     close(logits_with(llama, hook), by_hand_with(llama, "attn_weighted_values", put_mean))
@@ -141,3 +144,47 @@ def test_resampling_goes_by_the_positions_that_the_reference_has(llama):
     hook = wb.ablate("mlp_residual", 1, method="resample", reference=reference)
     acts = wb.capture(llama, IDS[1], "mlp_residual", 1, hooks=hook)
     close(acts["mlp_residual"], reference["mlp_residual"][:, [0, 0, 0, 0, 1, 1, 1, 1]])
+
+
+def test_mean_ablation_of_a_reference_that_lacks_first_or_later_tokens(llama):
+    def ablated(reference, **options):
+        hook = wb.ablate("post_mlp", 1, method="mean", reference=reference, **options)
+        return wb.capture(llama, IDS[0], "post_mlp", 1, hooks=hook)["post_mlp"][0]
+
+    whole, values = wb.capture(llama, IDS, "post_mlp", 1), variables_by_hand(llama, IDS)["post_mlp", 1]
+    close(ablated(whole.wb.select(position=-1)), values[:, -1].mean(0).expand(8, -1))
+    close(ablated(whole.drop_vars("position")), values.mean((0, 1)).expand(8, -1))
+    close(ablated(whole.wb.select(position=0), positions=0)[0], values[:, 0].mean(0))
+    with pytest.raises(ValueError, match="only first tokens"):
+        ablated(whole.wb.select(position=0))
+
+
+def test_mean_ablation_keeps_gpt2s_loss_near_that_of_the_intact_model(gpt2):
+    texts = ["The cat sat on the mat", "Prices rose again in May", "I like green tea very much"]
+    hook = wb.ablate("mlp_residual", 2, method="mean", reference=wb.capture(gpt2, texts, "mlp_residual", 2))
+    intact, ablated = (wb.capture(gpt2, texts, "unreduced_loss", hooks=hooks) for hooks in (None, hook))
+    assert 0 < (ablated - intact)["unreduced_loss"].mean() < 0.3
+
+
+@given(
+    held=st.lists(st.integers(0, 5), min_size=2, unique=True),
+    run=st.lists(st.integers(0, 5), min_size=1, max_size=6),
+    seed=st.integers(0, 9),
+)
+def test_no_sample_is_resampled_from_itself_under_any_number(llama, held, run, seed):
+    ids = random_ids(6, 4, seed=3)
+    values = variables_by_hand(llama, ids)["post_mlp", 1]
+    reference = wb.capture(llama, ids, "post_mlp", 1).wb.select(sample=held)
+    hook = wb.ablate("post_mlp", 1, method="resample", reference=reference, seed=seed)
+    captured = wb.capture(llama, ids[run], "post_mlp", 1, hooks=hook)
+    generated = wb.generate(llama, ids[run], hook, "post_mlp", 1, max_new_tokens=1).activations
+    close(generated["post_mlp"].wb.select(position=slice(4)), captured["post_mlp"])
+    for own, taken in zip(run, captured["post_mlp"].values.reshape(len(run), 4, -1), strict=True):
+        (donor,) = (i for i in range(6) if np.allclose(taken, values[i], atol=1e-4))
+        assert donor in set(held) - {own}
+
+
+def test_a_sample_that_is_its_whole_reference_cannot_be_resampled(llama):
+    hook = wb.ablate("post_mlp", 1, method="resample", reference=wb.capture(llama, IDS[0], "post_mlp", 1))
+    with pytest.raises(ValueError, match="no sample but sample 0 itself"):
+        wb.capture(llama, IDS[0], "post_mlp", hooks=hook)

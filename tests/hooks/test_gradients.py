@@ -2,6 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
+from torch.utils.checkpoint import checkpoint
 
 import workbench as wb
 from tests.by_hand import by_hand, close
@@ -115,3 +117,62 @@ def test_capture_takes_a_function_of_the_logits_and_refuses_what_has_no_gradient
     ]:
         with pytest.raises(ValueError, match=message):
             wb.capture(llama, IDS, "post_mlp", **options)
+
+
+class OwnCheckpoint(torch.nn.Module):
+    def __init__(self, inner, reentrant):
+        super().__init__()
+        self.inner, self.reentrant = inner, reentrant
+
+    def forward(self, x):
+        return checkpoint(self.inner, x, use_reentrant=self.reentrant)
+
+
+def weight_gradients(model, hooks, call=lambda model: model(IDS, labels=IDS, use_cache=False)):
+    with wb.PrecomputeContext(hooks=hooks).attach(model):
+        loss = call(model).loss
+    loss.backward()
+    return torch.cat([weight.grad.flatten() for weight in model.parameters()])
+
+
+EDITS = [
+    wb.Hook("post_act", lambda x, _: x.tanh() + 1, 1),
+    wb.steer("post_fc1", torch.ones(96), 1, positions=2),
+    wb.Hook("post_act", lambda gradient, _: gradient * 2, 1, backward=True),
+]
+
+
+@pytest.mark.parametrize("kind", list(CheckpointImpl))
+def test_hooks_follow_torchs_checkpoint_wrapper(kind):
+    hooks, model = [*EDITS, wb.ablate("attn_probs", 1, heads=0)], tiny_model("llama")
+    model.model.layers[1] = checkpoint_wrapper(model.model.layers[1], kind)
+    close(weight_gradients(model, hooks), weight_gradients(tiny_model("llama"), hooks), 1e-5)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_checkpoint_that_cannot_be_followed_refuses_what_would_be_wrong(reentrant, nested):
+    def model():
+        found = tiny_model("llama")
+        found.model.layers[1].mlp = OwnCheckpoint(found.model.layers[1].mlp, reentrant)
+        if nested:
+            found.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+        return found
+
+    for hook in EDITS if reentrant else EDITS[:2]:
+        with pytest.raises(ValueError, match="inside a gradient checkpoint"):
+            weight_gradients(model(), hook)
+    if not (nested and reentrant):
+        harmless = [wb.Hook("post_act", lambda x, ctx: ctx.log(size=x.square().sum())), wb.ablate("mlp_residual", 0)]
+        harmless += EDITS[2:] * (not reentrant)
+        close(weight_gradients(model(), harmless), weight_gradients(tiny_model("llama"), harmless), 1e-5)
+
+
+def test_a_checkpoint_around_the_whole_call_takes_hooks_that_are_passed_inside(llama):
+    def call(model, **options):
+        return checkpoint(lambda: model(IDS, labels=IDS, use_cache=False, **options), use_reentrant=False)
+
+    with pytest.raises(ValueError, match="pass pctx="):
+        weight_gradients(llama, EDITS, call)
+    passed = weight_gradients(llama, [], lambda model: call(model, pctx=wb.PrecomputeContext(hooks=EDITS)))
+    close(passed, weight_gradients(tiny_model("llama"), EDITS), 1e-5)

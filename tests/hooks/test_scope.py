@@ -172,3 +172,11 @@ def test_log_keeps_snapshots_by_layer(llama):
     pctx = wb.PrecomputeContext(hooks=wb.Hook("post_mlp", log, 2))
     llama(IDS, pctx=pctx), llama(IDS, pctx=pctx)
     close(torch.stack(pctx.logs["stream"][2]), torch.stack([variables_by_hand(llama, IDS)["post_mlp", 2]] * 2))
+
+
+def test_the_base_model_takes_pctx_too(llama):
+    ids, hook = random_ids(2, 5), wb.ablate("mlp_residual", 1)
+    expected = variables_by_hand(llama, ids, lambda *at: at[2] * (at[:2] != ("mlp_residual", 1)))
+    close(llama.model(ids, pctx=wb.PrecomputeContext(hooks=hook))[0], expected["post_final_layer_norm", None])
+    with pytest.raises(ValueError, match="has no logits"):
+        llama.model(ids, pctx=wb.PrecomputeContext(hooks=wb.ablate("logits")))

@@ -145,3 +145,10 @@ def test_samples_of_a_long_store_are_found_block_by_block(acts, sample, monkeypa
         assert_same(source.wb.select(sample, position), whole)
     with pytest.raises(KeyError, match="no sample 9"):
         acts.wb.select([1, 9])
+
+
+def test_without_lengths_a_negative_position_needs_each_samples_end(acts):
+    for partial in (acts.wb.select(position=slice(2)), acts.isel(token=acts["position"].values != 0)):
+        with pytest.raises(ValueError, match="to count back from"):
+            partial.wb.select(position=-1)
+    assert pairs(acts.wb.select(sample=2, position=-1)) == [(2, 4)]

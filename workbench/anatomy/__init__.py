@@ -12,7 +12,7 @@ from .discovery import discover
 from .internals import ATTENTION_SETTING, is_compiled
 from .overrides import own_method
 from .parallel import is_split
-from .probing import is_out_of_memory, made_up_tokens, main_output, run_on, text_config, transformer_in, undisturbed
+from .probing import is_encoder_decoder, is_out_of_memory, made_up_tokens, main_output, run_on, text_config, undisturbed
 from .sites import Anatomy
 from .tracing import Trace
 from .variables import Point, V
@@ -56,7 +56,7 @@ def _build_of(model: nn.Module) -> int:
 
 
 def _examine(model: nn.Module) -> Anatomy:
-    if getattr(getattr(transformer_in(model), "config", None), "is_encoder_decoder", False):
+    if is_encoder_decoder(model):
         return Anatomy(
             reasons={Point(v): "an encoder-decoder model has two streams; hook its modules by path" for v in V}
         )

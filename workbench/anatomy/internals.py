@@ -8,15 +8,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from .overrides import own_method
+from .overrides import Override, own_method
 
-CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+# The attributes through which transformers' layers, and torch's `checkpoint_wrapper`, call `checkpoint`.
+CHECKPOINT_FUNCTION, WRAPPERS_CHECKPOINT_FUNCTION = "_gradient_checkpointing_func", "checkpoint_fn"
 REPLICATE = "_replicate_for_data_parallel"
 ATTENTION_SETTING = "_attn_implementation"
 GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default  # behind F.grouped_mm
 
 # Hooks from these packages are part of how the model runs (weight norm, tensor parallelism, hidden-state recording).
 _LIBRARIES = {"torch", "transformers", "accelerate", "peft", "workbench"}
+# Modules from these are part of the model too: code that came with a checkpoint, and quantised layers.
+_MODEL_LIBRARIES = _LIBRARIES | {"transformers_modules", "bitsandbytes", "torchao", "compressed_tensors", "gptqmodel"}
+_OF_EVERY_MODULE = set(vars(nn.Module()))
 _lock = threading.Lock()
 
 
@@ -34,6 +38,17 @@ def users_hooks(model: nn.Module) -> list[tuple[dict[int, Any], int]]:
 def has_torch_hooks(model: nn.Module) -> bool:
     """Whether the user watches this model with torch's own hooks, which could tell that a shortcut was taken."""
     return bool(users_hooks(model))
+
+
+def runs_users_code(model: nn.Module) -> bool:
+    """Whether a module in `model` has a `forward` that is not from one of the libraries that build models."""
+    packages = {_package_of_forward(kind) for kind in set(map(type, model.modules()))}
+    packages |= {_package(method) for module in model.modules() if (method := own_method(module, "forward"))}
+    return not packages <= _MODEL_LIBRARIES
+
+
+def _package_of_forward(kind: Any) -> str:
+    return next(base.__module__ for base in kind.__mro__ if "forward" in vars(base)).partition(".")[0]
 
 
 class _Muted:
@@ -79,6 +94,22 @@ def is_compiled(model: nn.Module) -> bool:
         module._compiled_call_impl is not None or hasattr(own_method(module, "forward"), "_torchdynamo_orig_callable")
         for module in model.modules()
     ) or isinstance(model, torch._dynamo.OptimizedModule)
+
+
+def recording_checkpoint() -> Any:
+    """What tells the innermost checkpoint with `use_reentrant=False` that this thread is in from others, or None."""
+    pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(False) or (None, None)
+    return pack if getattr(pack, "__module__", None) == "torch.utils.checkpoint" else None
+
+
+def is_in_autograd_function() -> bool:
+    """Whether this thread is in the `forward` of an autograd function, as under any reentrant checkpoint."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """What a module holds besides its weights, its children, and what torch keeps in every module."""
+    return {name: x for name, x in vars(module).items() if name not in _OF_EVERY_MODULE and not isinstance(x, Override)}
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -20,7 +20,6 @@ PLUMBING |= {"to", "type", "type_as", "float", "dropout"}
 
 _ALIASES = {"iadd": "add", "radd": "add", "imul": "mul", "rmul": "mul", "truediv": "div", "itruediv": "div"}
 _IN_PLACE = {"__iadd__", "__imul__", "__itruediv__", "__setitem__"}
-_RANDOM = {"normal", "uniform", "bernoulli", "multinomial", "exponential", "poisson", "gumbel_softmax"}
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -31,13 +30,6 @@ def name_of(function: Callable[..., Any]) -> str:
 def is_in_place(function: Callable[..., Any]) -> bool:
     name = getattr(function, "__name__", "")
     return name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
-
-
-def draws_random_numbers(function: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
-    """From torch's global generators. The functions of dropout do so with `training` and a `p` above 0."""
-    name = name_of(function)
-    is_random = name in _RANDOM or name.startswith("rand") or bool(kwargs.get("training") and kwargs.get("p"))
-    return is_random and kwargs.get("generator") is None
 
 
 def is_float(value: Any) -> bool:

@@ -3,17 +3,19 @@
 import contextvars
 import inspect
 import itertools
+import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from .internals import torch_hooks_muted
-from .operations import draws_random_numbers, items_of
+from .internals import runs_users_code, torch_hooks_muted
+from .operations import items_of
+from .randomness import seeded
 from .sites import Site
 from .taps import Taps
 from .variables import Point
@@ -22,6 +24,9 @@ T = TypeVar("T")
 
 # Offloaded weights are not read for a probe: it is about the model's code, and noise serves as well.
 is_probing = contextvars.ContextVar("is_probing", default=False)
+
+_mode_lock = threading.Lock()
+_held_in_evaluation: Counter[nn.Module] = Counter()  # modules that were training, and by how many calls
 
 
 def transformer_in(model: nn.Module) -> Any:
@@ -53,15 +58,26 @@ def vocabulary_size(model: nn.Module) -> int | None:
     return next((table.num_embeddings for table in tables if isinstance(table, nn.Embedding)), None)
 
 
-def takes(model: nn.Module, argument: str) -> bool:
-    return argument in inspect.signature(transformer_in(model).forward).parameters
+def arguments_of(model: nn.Module) -> set[str]:
+    """The names that the model's `forward` takes, and that of each Hugging Face model in it, to which it hands on."""
+    models = [model, *(module for module in model.modules() if isinstance(module, PreTrainedModel))]
+    return {name for each in models for name in inspect.signature(each.forward).parameters}
+
+
+def has_users_module(model: nn.Module) -> bool:
+    """Whether the user has put code of their own into a Hugging Face model, which like a hook might do anything."""
+    return isinstance(transformer := transformer_in(model), PreTrainedModel) and runs_users_code(transformer)
+
+
+def is_encoder_decoder(model: nn.Module) -> bool:
+    return bool(getattr(getattr(transformer_in(model), "config", None), "is_encoder_decoder", False))
 
 
 def run_on(model: nn.Module, ids: Tensor, *, use_cache: bool = False, **options: Any) -> Any:
     """A forward pass on token ids, for a Hugging Face model or any other."""
     if isinstance(transformer_in(model), PreTrainedModel):
         return model(input_ids=ids, use_cache=use_cache, return_dict=True, **options)
-    return model(ids)
+    return model(ids, **options)
 
 
 def main_output(output: Any) -> Tensor:
@@ -84,38 +100,29 @@ def made_up_tokens(model: nn.Module, rows: int, length: int) -> Tensor:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode for a while. Each module gets its own mode back."""
-    training = [module for module in model.modules() if module.training]
-    try:
-        for module in training:
+    """Evaluation mode for a while. Each module gets its own mode back when the last thread that needs it is done."""
+    with _mode_lock:
+        held = [module for module in model.modules() if module.training or module in _held_in_evaluation]
+        _held_in_evaluation.update(held)
+        for module in held:
             module.training = False
+    try:
         yield
     finally:
-        for module in training:
-            module.training = True
+        with _mode_lock:
+            _held_in_evaluation.subtract(held)
+            for module in held:
+                if not _held_in_evaluation[module]:
+                    del _held_in_evaluation[module]
+                    module.training = True
 
 
 def forked_random_state(model: nn.Module) -> Any:
     return torch.random.fork_rng({weight.device for weight in model.parameters() if weight.is_cuda}, device_type="cuda")
 
 
-class _ForkedIfDrawing(TorchFunctionMode):
-    """All threads share the random state, and to put it back undoes their draws too. Few models need that."""
-
-    def __init__(self, model: nn.Module, until: ExitStack) -> None:
-        super().__init__()
-        self._model, self._until, self._is_forked = model, until, False
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not self._is_forked and draws_random_numbers(func, kwargs):
-            self._is_forked = True
-            self._until.enter_context(forked_random_state(self._model))
-        return func(*args, **kwargs)
-
-
 def undisturbed(model: nn.Module, probe: Callable[[], T]) -> T:
-    """Run `probe` where no hook sees it, and put the model's mode and the random state back."""
+    """Run `probe` where no hook sees it, and leave the model's mode and the random state as they were."""
 
     def run() -> T:
         is_probing.set(True)
@@ -124,8 +131,7 @@ def undisturbed(model: nn.Module, probe: Callable[[], T]) -> T:
             torch.no_grad(),
             torch.autocast(input_device(model).type, enabled=False),
             evaluating(model),
-            ExitStack() as stack,
-            _ForkedIfDrawing(model, stack),
+            seeded(0),
             torch_hooks_muted(model),
             Taps(model, {}, (0, 0), lambda _, x: x).installed(),  # inside a pass, attached hooks start none
         ):

@@ -8,20 +8,18 @@ import functools
 import io
 import pickle
 import sys
-import sysconfig
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
 import cloudpickle
 
+from ..users_code import is_users
+
 Refer = Callable[[Any], Any]  # an object's stand-in, or None to pickle the object itself
 
-# These count as installed wherever they lie.
-_LIBRARIES = {"workbench", "torch", "transformers", "transformers_modules", "peft", "accelerate", "xarray", "dask"}
 _CACHED_FUNCTION = type(functools.cache(len))
 _OF_THE_IMPORT = {"__builtins__", "__loader__", "__spec__"}
 _TORCH_HOOKS = "torch.utils.hooks"
@@ -84,7 +82,7 @@ class _Pickler(cloudpickle.Pickler):
         # Not `persistent_id`, which would also be asked about each string of a tokenizer's vocabulary.
         if self._refer is not None and (stand_in := self._refer(value)) is not None:
             return _stood_in_for, (stand_in,)
-        if isinstance(value, ModuleType) and _is_users(value):
+        if isinstance(value, ModuleType) and is_users(value):
             return ModuleType, (value.__name__,), {k: x for k, x in vars(value).items() if k not in _OF_THE_IMPORT}
         if isinstance(value, FunctionType | type | _CACHED_FUNCTION):
             return self._reduce_code(value)
@@ -94,14 +92,14 @@ class _Pickler(cloudpickle.Pickler):
 
     def _reduce_code(self, value: Any) -> Any:
         module = sys.modules.get(getattr(value, "__module__", None) or "")
-        is_users, is_local = module is None or _is_users(module), "<locals>" in getattr(value, "__qualname__", "")
+        is_own, is_local = is_users(value), "<locals>" in getattr(value, "__qualname__", "")
         if isinstance(value, _CACHED_FUNCTION):  # it would go by a name that leads nowhere
             by_value = _cached, (value.__wrapped__, value.cache_parameters())
-            return by_value if is_users or is_local else NotImplemented
-        if module is not None and is_users and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+            return by_value if is_own or is_local else NotImplemented
+        if module is not None and is_own and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)
             self.registered.append(module)
-        elif module is not None and not is_users and is_local:
+        elif module is not None and not is_own and is_local:
             # A library's closure must meet the worker's own copy of that library's state.
             self._library_globals |= {id(each): (module, name) for name, each in vars(module).items()}
         return super().reducer_override(value)
@@ -123,15 +121,3 @@ def _stood_in_for(stand_in: Any) -> NoReturn:
 
 def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
     return functools.lru_cache(**options)(function)
-
-
-@functools.cache
-def _is_users(module: ModuleType) -> bool:
-    folders = vars(module).get("__path__") or ()  # a package may have no __init__.py
-    file = Path(vars(module).get("__file__") or next((f"{folder}/__init__.py" for folder in folders), ""))
-    return module.__name__ == "__main__" or not (
-        file.suffix != ".py"
-        or module.__name__.partition(".")[0] in _LIBRARIES
-        or {"site-packages", "dist-packages"} & set(file.parts)
-        or file.is_relative_to(sysconfig.get_path("stdlib"))
-    )

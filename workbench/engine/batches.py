@@ -7,8 +7,9 @@ A packed row may leave out its first tokens, if their keys and values are known 
 a *bank* kept from an earlier pass. Every token, in the bank or the batch, has a *slot*: the bank's come first.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,9 +26,22 @@ _CALL_COST_ELSEWHERE = 1_000_000
 
 @dataclass(frozen=True)
 class Row:
+    """One sample's tokens. `extras` are the model's other inputs for it, such as `token_type_ids`."""
+
     sample: int
     ids: np.ndarray
     known: np.ndarray = field(default_factory=lambda: NO_SLOTS)  # the slots of its first tokens
+    extras: Mapping[str, np.ndarray] = field(default_factory=dict)
+    reply_start: int | None = None  # where it ends with the assistant's turn: that turn's first position
+
+    @property
+    def form(self) -> tuple[int, list[tuple[str, tuple[int, ...]]]]:
+        """Rows of one form can be stacked."""
+        return len(self.ids), sorted((name, values.shape) for name, values in self.extras.items())
+
+    @property
+    def reply(self) -> int:
+        return len(self.ids) if self.reply_start is None else self.reply_start
 
 
 @dataclass(frozen=True)
@@ -42,15 +56,17 @@ class Batch:
     tokens: Tokens
     slots: list[np.ndarray]  # of each row's every position
     packing: "Packing | None" = None
+    extras: Mapping[str, Any] = field(default_factory=dict)
 
 
 def plain_batch(rows: Sequence[Row], device: torch.device) -> Batch:
     ids = np.stack([row.ids for row in rows])
     positions = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
-    tokens = _tokens(
-        ids, positions, np.array([[row.sample] for row in rows]), np.full((len(rows), 1), ids.shape[1]), device
-    )
-    return Batch(rows, tokens, list(np.arange(ids.size).reshape(ids.shape)))
+    tokens = _tokens(rows, ids, positions, lambda values: np.array(values)[:, None], device)
+    extras = {
+        name: torch.tensor(np.stack([row.extras[name] for row in rows]), device=device) for name in rows[0].extras
+    }
+    return Batch(rows, tokens, list(np.arange(ids.size).reshape(ids.shape)), extras=extras)
 
 
 def packed_batch(rows: Sequence[Row], device: torch.device, bank: Bank, earliest: Mapping[int, np.ndarray]) -> Batch:
@@ -59,10 +75,10 @@ def packed_batch(rows: Sequence[Row], device: torch.device, bank: Bank, earliest
     starts = bank.size + np.cumsum([0, *counts])
     slots = [np.concatenate([row.known, np.arange(*starts[i : i + 2])]) for i, row in enumerate(rows)]
     tokens = _tokens(
+        rows,
         np.concatenate([row.ids[len(row.known) :] for row in rows])[None],
         np.concatenate([np.arange(len(row.known), len(row.ids)) for row in rows])[None],
-        np.repeat([row.sample for row in rows], counts)[None],
-        np.repeat([len(row.ids) for row in rows], counts)[None],
+        lambda values: np.repeat(values, counts)[None],
         device,
     )
     groups = _groups(slots, counts, _CALL_COST.get(device.type, _CALL_COST_ELSEWHERE))
@@ -70,11 +86,27 @@ def packed_batch(rows: Sequence[Row], device: torch.device, bank: Bank, earliest
 
 
 def _tokens(
-    ids: np.ndarray, positions: np.ndarray, samples: np.ndarray, lengths: np.ndarray, device: torch.device
+    rows: Sequence[Row],
+    ids: np.ndarray,
+    positions: np.ndarray,
+    spread: Callable[[list[int]], np.ndarray],
+    device: torch.device,
 ) -> Tokens:
-    on_device = [torch.tensor(values, device=device) for values in (ids, positions, samples, lengths)]
-    mask = torch.ones(ids.shape, dtype=torch.bool, device=device)
-    return Tokens(on_device[0], mask, on_device[1], on_device[2], on_device[3], key_positions=on_device[1])
+    """`spread` lays one value for each row out to broadcast against `ids`."""
+
+    def of_each(value: Callable[[Row], int]) -> Tensor:
+        return torch.tensor(spread(list(map(value, rows))), device=device)
+
+    return Tokens(
+        ids=torch.tensor(ids, device=device),
+        mask=torch.ones(ids.shape, dtype=torch.bool, device=device),
+        positions=(places := torch.tensor(positions, device=device)),
+        samples=of_each(lambda row: row.sample),
+        prompt_lengths=of_each(lambda row: len(row.ids)),
+        reply_starts=of_each(lambda row: row.reply),
+        key_positions=places,
+        prompt_of={row.sample: row.ids for row in rows}.get,
+    )
 
 
 @dataclass

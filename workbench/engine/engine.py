@@ -1,6 +1,7 @@
 """Decides which shortcuts a job may take, given the model and the hooks that hold, and runs its batches."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import TypeVar
 
@@ -10,8 +11,8 @@ from torch import Tensor, nn
 
 from ..anatomy import anatomy_of
 from ..anatomy.internals import has_torch_hooks
-from ..anatomy.parallel import is_split
-from ..anatomy.probing import input_device, is_out_of_memory
+from ..anatomy.parallel import from_all, is_split
+from ..anatomy.probing import agree, has_users_module, input_device, is_out_of_memory, tolerance
 from ..anatomy.variables import SCORES, Point, V
 from ..hooks.hook import Edit
 from ..hooks.passes import Wiring
@@ -29,13 +30,18 @@ _BATCH_TOKENS = {"cpu": 1024}
 _BATCH_TOKENS_ELSEWHERE = 4096
 # Under way together on an offloaded model. With so many tokens, computing takes longer than bringing a weight.
 _PASSES_AT_ONCE, _TOKENS_AT_ONCE = 48, 16_384
+# These give a module other tokens than a plain pass would, or leave it out, so its state and the data can spoil them.
+NEED_CONFIRMING = ("packing", "late_start", "last_mlp")
 
 
 class Engine:
     """Runs a job that reads or edits `points`, under the hooks that hold when the engine is made.
 
     A shortcut is taken only if it passed its check on this model, and no hook could tell. Our own hooks treat each
-    token alone. A user's function, or a torch hook, might do anything: it gets whole rows of plain batches.
+    token alone. A user's function, torch hook or module might do anything: it gets whole rows of plain batches.
+
+    The model's check is on made-up tokens, and is made once. So a job that takes one of `NEED_CONFIRMING` also computes
+    one of its own samples the `plain` way, and has the engine `confirm` that both ways agree.
     """
 
     def __init__(self, model: nn.Module, points: Collection[Point], batch_tokens: int | None = None) -> None:
@@ -49,7 +55,8 @@ class Engine:
         self.wiring = active_wiring(model)
         self.users_points = {point for point, hook in self.wiring.hooks() if not isinstance(hook, Edit)}
         self.has_torch_hooks = has_torch_hooks(model)
-        self.is_watched = self.has_torch_hooks or bool(self.users_points)
+        self.is_watched = self.has_torch_hooks or bool(self.users_points) or has_users_module(model)
+        self.is_plain = self.is_confirmed = False
         self.edits_per_sample = any(isinstance(hook, Edit) and hook.per_sample for _, hook in self.wiring.hooks())
         self.streamer = streamer_of(model)
         # A user's hooks may carry state from one layer to a later one, so they must see one pass at a time.
@@ -59,11 +66,27 @@ class Engine:
         self._needs_whole_rows = any(map(_needs_whole_rows, (*points, *self.wiring.sites)))
 
     def takes(self, shortcut: str) -> bool:
-        return not self.is_watched and self.shortcuts.allows(shortcut)
+        is_ruled_out = self.is_watched or (self.is_plain and shortcut in NEED_CONFIRMING)
+        return not is_ruled_out and self.shortcuts.allows(shortcut)
 
-    def packs(self, length: int) -> bool:
-        """Whether rows of this length go into packed batches."""
-        return not self._needs_whole_rows and self.takes("packing") and length <= self.shortcuts.longest_packed
+    def plain(self) -> "Engine":
+        """The same engine without the shortcuts that need confirming."""
+        twin = copy.copy(self)
+        twin.is_plain = True
+        return twin
+
+    def confirm(self, results: Iterable[tuple[Tensor, Tensor]]) -> bool:
+        """Compare results by the shortcuts with those of the plain way. If they differ, the engine turns plain."""
+        agrees = all(agree(fast, plain, tolerance(self.model)) for fast, plain in results)
+        self.is_confirmed = all(from_all(agrees)) if is_split(self.model) else agrees
+        self.is_plain = not self.is_confirmed
+        return self.is_confirmed
+
+    def packs(self, rows: Sequence[Row]) -> list[bool]:
+        """Which of the rows go into packed batches."""
+        may_pack = not self._needs_whole_rows and self.takes("packing")
+        longest = self.shortcuts.longest_packed if may_pack else 0
+        return [len(row.ids) <= longest and not row.extras for row in rows]
 
     @property
     def packed_tokens(self) -> int:
@@ -106,12 +129,12 @@ class Engine:
     def in_plain_batches(
         self, rows: Sequence[Row], work: Callable[[Batch, slice], T], size: int | None = None
     ) -> Iterator[T]:
-        """`work(batch, which of the rows)` over runs of neighbouring rows of one length, `size` of them if possible."""
+        """`work(batch, which of the rows)` over runs of neighbouring rows of one form, `size` of them if possible."""
 
         def step(start: int) -> tuple[int, Callable[[], T]]:
             length, stop = len(rows[start].ids), start + 1
             end = min(len(rows), start + (size if size and not self.has_shrunk else self.batch_tokens // length))
-            while stop < end and len(rows[stop].ids) == length:
+            while stop < end and rows[stop].form == rows[start].form:
                 stop += 1
             return stop, lambda: work(plain_batch(rows[start:stop], self.device), slice(start, stop))
 

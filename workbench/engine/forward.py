@@ -57,7 +57,7 @@ def forward(
     every point of `until` has been visited. With `logits`, the output is (tokens, vocabulary).
     """
     run = Pass(model, wiring, batch.tokens)
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = dict(batch.extras)
     if faster_kernels:
         run.taps.wrappers |= fused_activations(model)
     run.taps.wrappers |= {

@@ -4,6 +4,7 @@ Rows are sorted like words in a dictionary. Then whatever a row shares with any 
 before it, so only that row's keys, values and readings are carried from one batch to the next.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -15,7 +16,7 @@ from ..anatomy.sites import Site
 from ..anatomy.variables import Point
 from ..hooks.context import HookContext
 from ..hooks.passes import differentiable
-from .batches import NO_SLOTS, Bank, Batch, Row
+from .batches import NO_SLOTS, Bank, Batch, Row, plain_batch
 from .engine import Engine
 from .forward import own_wiring
 from .scoring import Scorer, gradients_of
@@ -47,14 +48,44 @@ class Reader:
         self._prefix = _Prefix()
 
     def read(self, rows: Sequence[Row]) -> Iterator[Reading]:
-        """Every row once, in any order."""
-        packs = {n: self.objective is None and self.engine.packs(n) for n in {len(row.ids) for row in rows}}
-        packed = sorted((row for row in rows if packs[len(row.ids)]), key=lambda row: row.ids.tobytes())
-        plain = sorted((row for row in rows if not packs[len(row.ids)]), key=lambda row: len(row.ids))
-        yield from self.engine.in_batches(packed, lambda start: self._next_packed(packed, start))
-        yield from self.engine.in_plain_batches(plain, lambda batch, _: self._read(batch))
+        """Every row, in any order. If the shortcuts fail their check, rows come again, with the right values."""
+        engine = self.engine
+        packs = engine.packs(rows) if self.objective is None else [False] * len(rows)
+        if not engine.is_confirmed and sum(packs) < 3:  # with its check, packing would be the slower way
+            packs = [False] * len(rows)
+        packed = sorted(itertools.compress(rows, packs), key=lambda row: row.ids.tobytes())
+        if packed:
+            yield from self._read_packed(packed) if engine.is_confirmed else self._read_and_confirm(packed)
+        plain = [row for row, is_packed in zip(rows, packs, strict=True) if engine.is_plain or not is_packed]
+        yield from engine.in_plain_batches(sorted(plain, key=lambda row: row.form), lambda batch, _: self._read(batch))
 
-    def _next_packed(self, rows: Sequence[Row], start: int) -> tuple[int, Callable[[], Reading]]:
+    def _read_packed(self, rows: Sequence[Row]) -> Iterator[Reading]:
+        return self.engine.in_batches(rows, lambda start: self._next_packed(rows, start))
+
+    def _read_and_confirm(self, rows: Sequence[Row]) -> Iterator[Reading]:
+        """The plain pass is one of the batches, so that an offloaded model brings no weight again for it."""
+        together = len(self._rows_of_batch(rows, 0)[0])
+        # What goes wrong at either end of a packed batch, or leaks along it, shows in a row between two others.
+        witness = rows[2 - together] if together < 3 else min(rows[1 : together - 1], key=lambda row: len(row.ids))
+
+        def step(start: int) -> tuple[int, Callable[[], Reading]]:
+            if not start:
+                return 1, lambda: self._read(plain_batch([witness], self.engine.device))
+            stop, run = self._next_packed(rows, start - 1)
+            return stop + 1, run
+
+        readings = self.engine.in_batches([witness, *rows], step)
+        expected = next(readings).values
+        for reading in readings:
+            for row, slots in zip(reading.rows, reading.slots, strict=True):
+                if row.sample == witness.sample:
+                    results = ((reading.values[point][slots], values) for point, values in expected.items())
+                    if not self.engine.confirm(results):
+                        return
+            yield reading
+
+    def _rows_of_batch(self, rows: Sequence[Row], start: int) -> tuple[list[Row], np.ndarray]:
+        """The rows from `start` that fill a batch, each with its known tokens, and the slots of the last."""
         chosen: list[Row] = []
         previous, slots, end = self._prefix.ids, np.arange(self._prefix.bank.size), self._prefix.bank.size
         room = end + self.engine.packed_tokens
@@ -66,10 +97,14 @@ class Reader:
                 break
             chosen.append(replace(row, known=known))
             previous, slots, end = row.ids, np.concatenate([known, np.arange(end, end + own)]), end + own
-        stop = start + len(chosen)
+        return chosen, slots
+
+    def _next_packed(self, rows: Sequence[Row], start: int) -> tuple[int, Callable[[], Reading]]:
+        chosen, slots = self._rows_of_batch(rows, start)
+        stop, last = start + len(chosen), chosen[-1].ids
         # After the last row, keep what all had in common: the next call's rows will likely begin so too.
         # Batches that are under way together cannot hand anything on.
-        carried = self._shared(previous, rows[stop % len(rows)].ids) if self.engine.streamer is None else 0
+        carried = self._shared(last, rows[stop % len(rows)].ids) if self.engine.streamer is None else 0
 
         def run() -> Reading:
             batch = self.engine.pack(chosen, self._prefix.bank)
@@ -78,9 +113,7 @@ class Reader:
             values = self._read(batch).values
             if self._prefix.bank.size:
                 values = {point: torch.cat([self._prefix.values[point], x]) for point, x in values.items()}
-            self._prefix = _Prefix(
-                previous[:carried], batch.packing.kept, {point: x[keep] for point, x in values.items()}
-            )
+            self._prefix = _Prefix(last[:carried], batch.packing.kept, {point: x[keep] for point, x in values.items()})
             return Reading(chosen, batch.slots, values)
 
         return stop, run

@@ -5,7 +5,7 @@ edited token: the keys and values of those before it come from the first run's b
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -29,9 +29,12 @@ WHOLE_LOGITS_TOKENS = 4096  # a user's function gets all samples of one length a
 
 @dataclass(frozen=True)
 class Pair:
-    sample: int
-    clean: np.ndarray
-    corrupt: np.ndarray
+    clean: Row
+    corrupt: Row
+
+    @property
+    def sample(self) -> int:
+        return self.corrupt.sample
 
 
 @dataclass(frozen=True)
@@ -52,14 +55,14 @@ class Baseline:
         self, engine: Engine, pairs: Sequence[Pair], scorer: Scorer, sites: Sites, also_corrupt: Sites, packed: bool
     ) -> None:
         self.engine, self.pairs, self.scorer, self.packed = engine, pairs, scorer, packed
-        self.lengths = np.array([len(pair.corrupt) for pair in pairs])
+        self.lengths = np.array([len(pair.corrupt.ids) for pair in pairs])
         self.starts = np.cumsum(self.lengths) - self.lengths
         self.clean: dict[Point, Tensor] = {}
         self.corrupt: dict[Point, Tensor] = {}
         self._streams: dict[Point, Tensor] = {}  # as they enter each block, before any hook
 
-        batch = self._batch([Row(pair.sample, pair.clean) for pair in pairs])
-        logits = scorer.logits(engine, batch, last=self.reading(sites, self.clean))
+        batch = self._batch([pair.clean for pair in pairs])
+        logits = scorer.logits(engine, batch, last=self.reading(sites, self.clean), last_mlp=True)
         self._clean_logits = logits if scorer.needs_clean else None
         self.clean_scores = scorer.of(logits, batch, self._clean_logits).cpu().numpy()
 
@@ -67,11 +70,12 @@ class Baseline:
         entries = {
             p: site for p, site in engine.anatomy.sites.items() if p.variable == V.PRE_BLOCK and self.starts_late
         }
-        batch = self._batch([Row(pair.sample, pair.corrupt) for pair in pairs])
+        batch = self._batch([pair.corrupt for pair in pairs])
         if batch.packing is not None:
             batch.packing.keep = np.arange(self.lengths.sum())
         first, last = self.reading(entries, self._streams), self.reading(sites | also_corrupt, self.corrupt)
-        logits = scorer.logits(engine, batch, first, last)
+        logits = scorer.logits(engine, batch, first, last, last_mlp=True)
+        self._corrupt_logits = None if scorer.reads_all_positions else logits
         self.corrupt_scores = scorer.of(logits, batch, self._clean_logits).cpu().numpy()
         self._bank = Bank() if batch.packing is None else batch.packing.kept
 
@@ -88,20 +92,22 @@ class Baseline:
     def editing(self, sites: Sites, edit: Callable[[Point, Tensor], Tensor]) -> Wiring:
         """`edit(point, values)` takes and returns one row for each token of the batch."""
 
-        def replace(x: Tensor, ctx: HookContext) -> Tensor:
+        def edit_rows(x: Tensor, ctx: HookContext) -> Tensor:
             place = self.engine.anatomy, ctx.variable, x, ctx.tokens.shape
             return from_rows(*place, edit(Point(ctx.variable, ctx.layer), to_rows(*place)))
 
-        return own_wiring(sites, replace)
+        return own_wiring(sites, edit_rows)
 
     def restoring(self, sites: Sites, rerun: Rerun, values: dict[Point, Tensor]) -> Wiring:
         """Put back values of the first run."""
         return self.editing(sites, lambda point, _: values[point][rerun.token_of.to(values[point].device)])
 
     def may_differ(self) -> np.ndarray:
-        """Which tokens can differ between the two runs at all. In a causal model, none before the prompts part."""
-        is_causal = self.engine.anatomy.causal and not self.engine.is_watched
-        firsts = [common_prefix(pair.clean, pair.corrupt) if is_causal else 0 for pair in self.pairs]
+        """Which tokens can differ between the two runs at all.
+
+        None before the prompts part, if the runs were packed: only then is it sure that no token sees a later one.
+        """
+        firsts = [common_prefix(pair.clean.ids, pair.corrupt.ids) if self.packed else 0 for pair in self.pairs]
         return np.concatenate([np.arange(length) >= first for length, first in zip(self.lengths, firsts, strict=True)])
 
     def rerun(
@@ -110,7 +116,7 @@ class Baseline:
         """`work` over batches of reruns: of these pairs (by index), each unchanged before its first position."""
         firsts = firsts if self.packed else np.zeros_like(firsts)
         rows = [
-            Row(self.pairs[pair].sample, self.pairs[pair].corrupt, self.starts[pair] + np.arange(first))
+            replace(self.pairs[pair].corrupt, known=self.starts[pair] + np.arange(first))
             for pair, first in zip(pairs, firsts, strict=True)
         ]
 
@@ -137,28 +143,54 @@ class Baseline:
 
     def score(self, rerun: Rerun, edits: Wiring, first_edit: Point) -> Tensor:
         start, entry = self.entry(rerun, first_edit)
-        logits = self.scorer.logits(self.engine, rerun.batch, entry, edits, start=start)
+        logits = self.scorer.logits(self.engine, rerun.batch, entry, edits, last_mlp=True, start=start)
         return self.scorer.of(
             logits, rerun.batch, None if self._clean_logits is None else self._clean_logits[rerun.pairs]
         )
+
+    def confirm(self, first_edit: Point) -> bool:
+        """Whether a pair's first run, and a rerun of it without an edit, give what the plain way does."""
+        engine, index = self.engine, len(self.pairs) // 2
+        row = self.pairs[index].corrupt
+
+        def again(rerun: Rerun) -> Tensor:
+            start, entry = self.entry(rerun, first_edit)
+            return self.scorer.logits(engine, rerun.batch, entry, last_mlp=True, start=start)
+
+        def rerun_in_company() -> Tensor:
+            firsts = np.maximum(len(row.ids) - np.array([1, 2, 1] if self.packed else [1]), 0)
+            return torch.cat([logits for _, logits in self.rerun(np.full(len(firsts), index), firsts, again)])
+
+        def plainly() -> Tensor:
+            return self.scorer.logits(engine.plain(), plain_batch([row], engine.device))
+
+        plain, found = engine.together([plainly, rerun_in_company])
+        if self._corrupt_logits is not None:
+            found = torch.cat([found, self._corrupt_logits[index, None]])
+        return engine.confirm([(found, plain.expand_as(found))])
 
 
 def baselines(
     engine: Engine, pairs: Sequence[Pair], scorer: Scorer, sites: Sites, also_corrupt: Sites, may_pack: bool = True
 ) -> Iterator[Baseline]:
     """The pairs in groups of about one batch, which bounds the memory of a sweep."""
-    pairs = sorted(pairs, key=lambda pair: len(pair.corrupt))
-    rows = [Row(pair.sample, pair.corrupt) for pair in pairs]
-    packs = [may_pack and not scorer.reads_all_positions and engine.packs(len(row.ids)) for row in rows]
+    pairs = sorted(pairs, key=lambda pair: (pair.corrupt.form, pair.clean.form))
+    rows = [pair.corrupt for pair in pairs]
+    may_pack = may_pack and not scorer.reads_all_positions
+    packs = np.logical_and(engine.packs(rows), engine.packs([pair.clean for pair in pairs])) & may_pack
+    kinds = [is_packed or (pair.corrupt.form, pair.clean.form) for pair, is_packed in zip(pairs, packs, strict=True)]
 
     def step(start: int) -> tuple[int, Callable[[], Baseline]]:
         room = engine.packed_tokens if packs[start] else engine.batch_tokens
         room = max(room, WHOLE_LOGITS_TOKENS) if scorer.reads_all_positions and not engine.has_shrunk else room
         stop, room = start + 1, room - len(rows[start].ids)
-        while stop < len(rows) and (room := room - len(rows[stop].ids)) >= 0:
-            if not packs[stop] and len(rows[stop].ids) != len(rows[start].ids):
-                break
+        while stop < len(rows) and kinds[stop] == kinds[start] and (room := room - len(rows[stop].ids)) >= 0:
             stop += 1
-        return stop, lambda: Baseline(engine, pairs[start:stop], scorer, sites, also_corrupt, packs[start])
+        return stop, lambda: Baseline(engine, pairs[start:stop], scorer, sites, also_corrupt, bool(packs[start]))
 
-    return engine.in_batches(rows, step)
+    for baseline in engine.in_batches(rows, step):
+        is_settled = engine.is_confirmed or engine.is_plain or engine.is_watched
+        if not is_settled and not baseline.confirm(next(iter(sites))):
+            yield from baselines(engine, pairs, scorer, sites, also_corrupt)
+            return
+        yield baseline

@@ -9,18 +9,22 @@ from torch import Tensor
 
 from ..anatomy.variables import PER_HEAD, Point, V
 from ..hooks.passes import Wiring
-from .batches import Batch
+from .batches import Batch, Row
 from .engine import Engine
 from .forward import Logits
 
 _READERS_OF_LOGITS = (Point(V.LOGITS), Point(V.UNREDUCED_LOSS))
 
 
+def _last(_: Row) -> int:
+    return -1
+
+
 @dataclass(frozen=True)
 class Scorer:
     """`score(logits, samples, the clean run's logits)` gives one number a row.
 
-    The logits are (rows, vocab) at the last position, of just the ids in `vocabulary` if that is set. With
+    The logits are (rows, vocab) at each row's `position`, of just the ids in `vocabulary` if that is set. With
     `reads_all_positions` they are (rows, position, vocab).
     """
 
@@ -30,17 +34,25 @@ class Scorer:
     vocabulary: Tensor | None = None
     reads_all_positions: bool = False
     needs_clean: bool = False
+    position: Callable[[Row], int] = _last
 
     def logits(
-        self, engine: Engine, batch: Batch, first: Wiring | None = None, last: Wiring | None = None, **options: Any
+        self,
+        engine: Engine,
+        batch: Batch,
+        first: Wiring | None = None,
+        last: Wiring | None = None,
+        last_mlp: bool = False,
+        **options: Any,
     ) -> Tensor:
-        """Run the batch, for the logits that `score` takes."""
-        ends = torch.tensor([slots[-1] for slots in batch.slots]) - (batch.packing.bank.size if batch.packing else 0)
+        """Run the batch, for the logits that `score` takes. `last_mlp` is for jobs that confirm shortcuts."""
+        places = [slots[self.position(row)] for row, slots in zip(batch.rows, batch.slots, strict=True)]
+        ends = torch.tensor(places) - (batch.packing.bank.size if batch.packing else 0)
         hooked = {point for wiring in (first, engine.wiring, last) if wiring is not None for point in wiring.sites}
         wanted = None
         if not self.reads_all_positions and hooked.isdisjoint(_READERS_OF_LOGITS) and engine.takes("few_positions"):
             vocabulary = self.vocabulary if self.vocabulary is not None and engine.takes("few_logits") else None
-            trims = not any(_sees_last_mlp(engine, point) for point in hooked) and engine.takes("last_mlp")
+            trims = last_mlp and not any(_sees_last_mlp(engine, point) for point in hooked) and engine.takes("last_mlp")
             wanted = Logits(ends, vocabulary, engine.shortcuts.last_mlp if trims else ())
         logits = engine.run(batch, first=first, last=last, logits=wanted, **options)
         assert logits is not None

@@ -1,5 +1,6 @@
 """Each shortcut of the engine, tried against the plain forward pass on the user's model before it is first taken."""
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,7 +22,6 @@ from ..anatomy.probing import (
     made_up_tokens,
     main_output,
     run_on,
-    takes,
     text_config,
     tolerance,
     undisturbed,
@@ -32,6 +32,7 @@ from ..anatomy.variables import Point, V
 from ..hooks.passes import Wiring
 from .batches import Bank, Row, packed_batch, plain_batch
 from .forward import Logits, forward, own_wiring, skip_block, unembed
+from .padding import is_unmoved_by_padding
 
 # Longer rows fill a batch by themselves.
 MOST_PACKED = 4096
@@ -80,10 +81,14 @@ class Shortcuts:
 
     @property
     def longest_packed(self) -> int:
+        return min(MOST_PACKED, context_length(self.model) or MOST_PACKED, self.longest_in_company)
+
+    @property
+    def longest_in_company(self) -> int:
+        """Past this many tokens, the model computes a token by how long its batch is."""
         config = text_config(self.model)
-        limits = [MOST_PACKED, context_length(self.model) or MOST_PACKED]
-        # Past this many tokens, Llama 4 scales attention by a token's place in the batch rather than by its position.
-        limits.append(getattr(config, "floor_scale", MOST_PACKED + 1) - 1)
+        # Llama 4 scales attention by a token's place in the batch rather than by its position.
+        limits = [getattr(config, "floor_scale", sys.maxsize) - 1]
         # LongRoPE switches its frequencies by the longest row of the batch.
         rope = getattr(config, "rope_parameters", None) or {}
         for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
@@ -121,6 +126,7 @@ class Shortcuts:
     def _try_packing(self) -> bool:
         anatomy = self.anatomy
         _require(anatomy.causal and bool(anatomy.blocks), "tokens see later tokens, or the model has no blocks")
+        _require(not _has_activated_adapter(self.model), "an activated adapter looks for its tokens in the whole row")
         _require(not anatomy.has_scans, "blocks mix tokens by other means than attention")
         for layer in range(len(anatomy.blocks)):
             site = anatomy.sites.get(Point(V.QUERY_STATES, layer))
@@ -222,14 +228,9 @@ class Shortcuts:
         return self._matches(main_output(run_on(self.model, ids[1:, 4:], **options)), lambda x: x[1:, 4:])
 
     def _try_left_padding(self) -> bool:
-        ids = torch.from_numpy(self._probe()[0]).to(input_device(self.model))
-        ids[1], mask = ids[1].roll(3), torch.ones_like(ids)
-        mask[1, :3] = 0
-        positions: dict[str, Any] = (
-            {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)} if takes(self.model, "position_ids") else {}
-        )
-        output = main_output(run_on(self.model, ids, attention_mask=mask, **positions))
-        return self._matches(output[1, 3:], lambda x: x[1, :6])
+        _require(hasattr(self.model, "generate"), "the model does not generate")
+        ids = self._probe()[0]
+        return is_unmoved_by_padding(self.model, [Row(0, ids[0, :5]), Row(1, ids[1])], 9, steps=3)
 
 
 class _AllSeenError(Exception):
@@ -248,6 +249,12 @@ def context_length(model: nn.Module) -> int | None:
         table.padding_idx + 1 for table in tables if isinstance(table, nn.Embedding) and table.padding_idx is not None
     ]
     return length and length - max(unused, default=0)
+
+
+def _has_activated_adapter(model: nn.Module) -> bool:
+    """PEFT's activated LoRA does nothing until it meets its invocation tokens, so made-up ones cannot show it."""
+    configs = (config for module in model.modules() for config in vars(module).get("peft_config", {}).values())
+    return any(getattr(config, "alora_invocation_tokens", None) for config in configs)
 
 
 def _require(condition: bool, reason: str) -> None:

@@ -18,7 +18,7 @@ from ..anatomy import anatomy_of
 from ..anatomy.operations import name_of
 from ..anatomy.probing import evaluating
 from ..anatomy.variables import Point, V
-from ..engine.batches import Batch, Row
+from ..engine.batches import Batch
 from ..engine.engine import Engine
 from ..engine.forward import own_wiring
 from ..engine.scoring import Scorer, gradients_of
@@ -53,7 +53,7 @@ def attribute_logits(model: nn.Module, inputs: Any, metric: NextTokenMetric, *, 
     sites |= {p: site for p, site in anatomy.sites.items() if p.variable in (V.ATTN_WEIGHTED_VALUES, V.MLP_RESIDUAL)}
     given = list(Inputs(model, inputs))
     labels = label_coords(given, ("layer", "head", "total", "heads", "biases", *_PART_OF.values()))
-    rows = sorted((Row(sample.number, sample.ids) for sample in given), key=lambda row: len(row.ids))
+    rows = sorted((sample.row for sample in given), key=lambda row: row.form)
     scorer = metric.scorer(model, len(rows))
     what = f"The pass over sample {rows[-1].sample} ({len(rows[-1].ids):,} tokens)"
     require_pass(model, anatomy, sites, len(rows[-1].ids), what, "Shorten it.", copies=2)  # values and gradients

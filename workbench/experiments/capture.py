@@ -17,13 +17,15 @@ from ..hooks.hook import Indices
 from ..hooks.scope import Hooks, for_this_call, hooks_of_call
 from ..progress import Progress
 from ..room import require_memory
-from .capture_job import TO_DISK, Choice, Job
+from ..store.selection import LENGTH
+from .capture_job import TO_DISK, Choice, Job, Target
 from .capture_on_ranks import shared_writer
 from .capture_on_workers import OnWorkers
 from .inputs import Inputs, Labels
 from .layout import Layout
 from .metrics import AnyMetric, scorer_for
 from .origin import as_attrs, origin, weights_digest
+from .resuming import State
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -99,16 +101,22 @@ def capture(
             pieces = workers.pieces() if workers else (x for x, _ in job.pieces(at_once=source.can_be_read_twice))
             return _joined(pieces, dtype).assign_attrs(as_attrs(settings))
         to = to.store(resume=resume) if hasattr(to, "store") else to
-        settings["weights"] = weights_digest(model)
+        state = State(model, metric)
+        settings |= {"weights": weights_digest(model), "state": state.digests}
         writing: Any = shared_writer if split else store.StoreWriter
-        with writing(to, settings, dtype=dtype, resume=resume, overwrite=overwrite) as writer:
+        with (
+            writing(to, settings, dtype=dtype, resume=resume, overwrite=overwrite) as writer,
+            state.watching(writer.path),
+        ):
             with on_all_ranks():
                 job.survey(dtype, workers is None, writer.path, writer.samples)
                 stored = store.open_store(writer.path) if writer.samples else None
+            target = Target(writer.path, state, resume, writer.samples, writer.digest, stored)
+            layout.has_lengths = stored is None or LENGTH in stored.coords
             if workers:
-                workers.write(writer, stored)
+                workers.write(writer, target)
             else:
-                for piece, digest in job.pieces(writer.samples, writer.digest, stored):
+                for piece, digest in job.pieces(target):
                     writer.append(piece, digest)
     return store.open_store(writer.path)
 

@@ -8,7 +8,7 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from ..anatomy.probing import agree, tolerance
-from ..engine.batches import Row
+from ..anatomy.parallel import failing_together, is_split
 from ..engine.reading import Reader, Reading
 from ..hooks.hook import integers
 from ..progress import Progress, reporting
@@ -27,11 +26,11 @@ from ..room import free_memory, require_disk, require_memory
 from .footprint import float_size, require_pass
 from .inputs import Inputs, Sample, in_groups
 from .layout import GRADIENT, Layout, Table
+from .resuming import State
 
 # A window ends at either limit. A kill loses the work on one window at most.
 _WINDOW_BYTES = 64 << 20
 _WINDOW_TOKENS = 1 << 15
-_TIPPED_NEURONS = 0.1  # the relative change where another batch's rounding picks other active neurons
 _LEAST_SHARE = 512  # tokens for one task on a worker
 _LESS = "capture fewer layers or tokens."
 TO_DISK = f"Write it to disk with to=, or {_LESS}"
@@ -65,6 +64,18 @@ class Choice:
 
     def rows(self, sample: Sample) -> int:
         return 1 if self.is_mean else len(self.within(sample))
+
+
+@dataclass(frozen=True)
+class Target:
+    """The store that a capture writes into. It holds the first `samples` of the inputs, with this `digest`."""
+
+    path: Path
+    state: State
+    is_resumed: bool
+    samples: int
+    digest: str
+    stored: xr.Dataset | None
 
 
 @dataclass
@@ -106,11 +117,9 @@ class Job:
             )
             _require_pass(reader, longest, table)
 
-    def pieces(
-        self, done: int = 0, done_digest: str = "", stored: xr.Dataset | None = None, at_once: bool = False
-    ) -> Iterator[tuple[xr.Dataset, str]]:
+    def pieces(self, target: Target | None = None, at_once: bool = False) -> Iterator[tuple[xr.Dataset, str]]:
         """Each of `windows` as a Dataset, with its digest."""
-        windows = self.windows(done, done_digest, stored, at_once)
+        windows = self.windows(target, at_once)
         with self.reporting() as advance:
             for window, digest in windows:
                 yield self._compute(window, advance), digest
@@ -119,17 +128,12 @@ class Job:
         return reporting(self.progress, "capture", self.total_tokens, unit="token", unit_scale=True)
 
     def windows(
-        self,
-        done: int = 0,
-        done_digest: str = "",
-        stored: xr.Dataset | None = None,
-        at_once: bool = False,
-        threads: int = 0,
+        self, target: Target | None = None, at_once: bool = False, threads: int = 0
     ) -> Iterator[tuple[list[Sample], str]]:
         """The samples in windows, each with a digest of the inputs so far.
 
-        The first `done` samples are `stored` already, and are only compared. `at_once` makes one window of all, and
-        with `threads` there are enough windows to keep that many busy.
+        The samples that `target` holds already are only compared. `at_once` makes one window of all, and with
+        `threads` there are enough windows to keep that many busy.
         """
         samples, seen = iter(self.source), hashlib.sha256()
         ends: list[Sample] = []
@@ -137,37 +141,20 @@ class Job:
         def note(window: Iterable[Sample]) -> str:
             for sample in window:
                 seen.update(ascii((len(sample.ids), sample.labels)).encode() + sample.ids.tobytes())
+                for name, values in sorted(sample.extras.items()):
+                    seen.update(name.encode() + values.tobytes())
                 ends[1:] = [sample]
             return seen.hexdigest()
 
-        if stored is not None:
-            if note(itertools.islice(samples, done)) != done_digest:
-                raise ValueError(
-                    f"Cannot resume: the store holds {done} samples, and the first {done} of these inputs, or their "
-                    "labels, are not the same. Pass the same inputs in the same order, or overwrite=True."
-                )
-            for sample in ends:
-                self._check_same_values(sample, stored)
-        return ((window, note(window)) for window in ([list(samples)] if at_once else self._windows(samples, threads)))
-
-    def _check_same_values(self, sample: Sample, stored: xr.Dataset) -> None:
-        """Only results tell whether all is as it was: a hook may read any object, and an adapter be switched off."""
-        dtype = getattr(torch, stored.attrs["storage_dtype"])
-        tipped = _TIPPED_NEURONS * ("approximate" in stored.attrs)
-        limit = max(5 * tolerance(self.reader.engine.model), 2 * torch.finfo(dtype).eps, tipped)
-
-        def same(new: xr.Dataset, old: xr.Dataset) -> bool:
-            old = old.isel({dim: slice(size) for dim, size in new.sizes.items()})
-            pairs = ([torch.tensor(x[name].values).nan_to_num(0, 0, 0).flatten() for x in (new, old)] for name in new)
-            return all(agree(first, second, limit) for first, second in pairs)
-
-        now = self._compute([sample])
-        is_random = not same(now, self._compute([sample]))
-        if not is_random and not same(now, stored.wb.select(sample=sample.number)):
+        if target is not None and (done := target.samples) and note(itertools.islice(samples, done)) != target.digest:
             raise ValueError(
-                f"Cannot resume: sample {sample.number} now gives other values than the store holds, so the model, "
-                "the hooks or the metric do something else than before. Use the same, or overwrite=True."
+                f"Cannot resume: the store holds {done} samples, and the first {done} of these inputs, or their "
+                "labels, are not the same. Pass the same inputs in the same order, or overwrite=True."
             )
+        if target is not None and target.is_resumed:
+            with failing_together() if is_split(self.reader.engine.model) else nullcontext():
+                target.state.require_same(target.path, target.stored, ends, lambda sample: self._compute([sample]))
+        return ((window, note(window)) for window in ([list(samples)] if at_once else self._windows(samples, threads)))
 
     def _windows(self, samples: Iterator[Sample], threads: int) -> Iterator[list[Sample]]:
         engine, before, tokens, rows, longest = self.reader.engine, 0, 0, 0, 0
@@ -204,7 +191,7 @@ def compute(
     rows = len(window) if choice.is_mean else sum(map(len, positions))
     _require_pass(reader, longest, _table_bytes(reader, layout, rows, len(longest.ids)))  # a stream had no survey
     table = Table(layout, window, None if choice.is_mean else positions)
-    for reading in reader.read([Row(sample.number, sample.ids) for sample in window]):
+    for reading in reader.read([sample.row for sample in window]):
         _fill(table, reading, positions, window[0].number, choice.is_mean)
         advance(sum(len(row.ids) for row in reading.rows))
     return table.dataset()

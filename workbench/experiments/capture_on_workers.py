@@ -11,7 +11,7 @@ from ..engine.engine import Engine
 from ..engine.reading import Reader
 from ..store import StoreWriter
 from ..store.drop_box import DropBox
-from .capture_job import Job, compute
+from .capture_job import Job, Target, compute
 from .inputs import Sample
 from .metrics import AnyMetric
 
@@ -28,8 +28,8 @@ class OnWorkers:
         self._run(self._job.windows(threads=self._workers.threads), None, lambda piece, _: pieces.append(piece))
         return pieces
 
-    def write(self, writer: StoreWriter, stored: xr.Dataset | None) -> None:
-        windows = self._job.windows(writer.samples, writer.digest, stored, threads=self._workers.threads)
+    def write(self, writer: StoreWriter, target: Target) -> None:
+        windows = self._job.windows(target, threads=self._workers.threads)
         with writer.drop_box() as box:
             self._run(windows, box, lambda written, digest: writer.adopt(box, written, digest))
 

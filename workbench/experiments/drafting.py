@@ -13,6 +13,7 @@ from ..anatomy import anatomy_of
 from ..anatomy.caches import PlainCache
 from ..anatomy.internals import has_torch_hooks
 from ..anatomy.probing import input_device, transformer_in
+from ..anatomy.randomness import copy_of_generator
 from ..anatomy.variables import V
 from ..engine.shortcuts import Shortcuts, context_length
 from ..engine.speculation import Choose, Drafted, Speculation
@@ -79,19 +80,13 @@ class Drafter:
         active = {name: value for name, value in given.items() if value and (value != 1 or name == "top_k")}
         shape = transformers.LogitsProcessorList(_SHAPING[name](value) for name, value in active.items())
         # The draft draws the random numbers that the loop is about to, so that it mostly samples the same tokens.
-        generator = _copy_of_generator(input_device(self.model)) if samples else None
+        generator = copy_of_generator(input_device(self.model)) if samples else None
 
         def choose(tokens: Any, logits: Any) -> Tensor:
             scores = shape(tokens, logits)
             return torch.multinomial(scores.softmax(-1), 1, generator=generator) if samples else scores.argmax(-1)
 
         return choose
-
-
-def _copy_of_generator(device: torch.device) -> torch.Generator:
-    """Of the global one, which other threads draw from too, and so must never be set back."""
-    state = torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-    return torch.Generator(device).set_state(state)
 
 
 def _suits_a_default(model: nn.Module, settings: Settings, samples: Sequence[Sample]) -> bool:

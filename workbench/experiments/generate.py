@@ -1,8 +1,7 @@
 """Generate text with hooks and capture, on transformers' own `generate`."""
 
-import itertools
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -15,15 +14,17 @@ from transformers import StoppingCriteria, StoppingCriteriaList
 
 from .. import store
 from ..anatomy import anatomy_of
-from ..anatomy.probing import evaluating, forked_random_state, input_device
+from ..anatomy.probing import evaluating, input_device
+from ..anatomy.randomness import seeded
 from ..engine.kernels import faster_products
+from ..engine.padding import history_of, padded_inputs
 from ..engine.shortcuts import Shortcuts
 from ..engine.speculation import Drafted
 from ..hooks.hook import Indices
 from ..hooks.scope import Hooks, active_wiring, for_this_call
 from ..hooks.state import changed_state
-from ..hooks.tokens import History
 from .drafting import Drafter
+from .generate_batches import batches
 from .generate_settings import Settings
 from .inputs import Prompts, Sample
 from .layout import Layout
@@ -102,7 +103,7 @@ def generate(
     layout = None if nothing_captured or capture is None else Layout(model, capture, layers)
     if layout is not None:
         layout.check_labels(source.label_names)
-    settings = Settings(model, options)
+    settings = Settings(model, options, len(samples))
     settings.check(samples, batch_size, layout)
     shortcuts = Shortcuts(model, anatomy_of(model))
 
@@ -116,14 +117,14 @@ def generate(
         if shortcuts.allows("faster_kernels"):
             stack.enter_context(faster_products(input_device(model)))
         if seed is not None:
-            stack.enter_context(forked_random_state(model))
-            torch.manual_seed(seed)
+            stack.enter_context(seeded(seed))
         drafter = Drafter.chosen(model, draft, settings, samples, layout.variables if layout else ())
         first_token, started = None, time.perf_counter()
-        for batch in _batches(shortcuts, settings, samples, batch_size if drafter is None else 1):
+        for batch in batches(shortcuts, settings, samples, batch_size if drafter is None else 1):
+            inputs = padded_inputs(model, [sample.row for sample in batch])
             recorder = None if layout is None else Recorder(model, layout, speculates=drafter is not None)
-            watch = _Watch(settings.stopping_criteria(), recorder)
-            found, piece = _generate_batch(model, batch, settings, watch, recorder, drafter, len(results))
+            watch = _Watch(settings.stopping_criteria(inputs["attention_mask"]), recorder)
+            found, piece = _generate_batch(batch, inputs, settings, watch, recorder, drafter, len(results))
             results, first_token = results + found, first_token or watch.first_call
             pieces += [] if piece is None else [piece]
         total = time.perf_counter() - started
@@ -135,7 +136,7 @@ def generate(
         drafter.tally if drafter else None,
     )
     tokenizer, nothing = getattr(model, "tokenizer", None), np.empty(0, np.int64)
-    texts = [_continuation(tokenizer, sample.ids, new) for sample, new in results]
+    texts = [_continuation(tokenizer, nothing if settings.has_encoder else sample.ids, new) for sample, new in results]
     read = [_continuation(tokenizer, nothing, sample.ids) for sample, _ in results]
     generation = Generation(
         texts, [new.tolist() for _, new in results], activations, timing, read, **approximation(model)
@@ -162,19 +163,9 @@ class _Watch(StoppingCriteria):
         return done
 
 
-def _batches(
-    shortcuts: Shortcuts, settings: Settings, samples: Sequence[Sample], size: int
-) -> Iterator[Sequence[Sample]]:
-    lengths = {len(sample.ids) for sample in samples}
-    pads = len(lengths) == 1 or size == 1 or (not settings.counts_padding and shortcuts.allows("left_padding"))
-    for _, run in itertools.groupby(samples, key=lambda sample: pads or len(sample.ids)):
-        alike = list(run)
-        yield from (alike[start : start + size] for start in range(0, len(alike), size))
-
-
 def _generate_batch(
-    model: Any,
     batch: Sequence[Sample],
+    inputs: dict[str, Tensor],
     settings: Settings,
     watch: _Watch,
     recorder: Recorder | None,
@@ -182,23 +173,17 @@ def _generate_batch(
     first_number: int,
 ) -> tuple[list[tuple[Sample, np.ndarray]], xr.Dataset | None]:
     """Each returned sequence's prompt and new tokens, and their activations."""
-    width, device = max(len(sample.ids) for sample in batch), input_device(model)
-    # A row is padded with its own first token, so that a repetition penalty sees no token that the prompt lacks.
-    ids = torch.tensor(
-        np.stack([np.pad(sample.ids, (width - len(sample.ids), 0), "edge") for sample in batch]), device=device
-    )
-    mask = torch.tensor([[0] * (width - len(sample.ids)) + [1] * len(sample.ids) for sample in batch], device=device)
+    options = settings.options_for(batch, inputs["attention_mask"])
+    width = settings.first_new_column(options, inputs["input_ids"].shape[1])
     with ExitStack() as stack:
-        stack.enter_context(changed_state(history=History(mask.bool(), [sample.number for sample in batch])))
-        speculation = stack.enter_context(drafter.running(ids[0].tolist(), recorder is not None)) if drafter else None
-        options = settings.options | {
-            "return_dict_in_generate": True,
-            "stopping_criteria": StoppingCriteriaList([watch]),
-        }
+        stack.enter_context(changed_state(history=history_of([sample.row for sample in batch], inputs)))
+        prompt = batch[0].ids.tolist()
+        speculation = stack.enter_context(drafter.running(prompt, recorder is not None)) if drafter else None
+        options = options | {"return_dict_in_generate": True, "stopping_criteria": StoppingCriteriaList([watch])}
         if recorder is not None:
             stack.enter_context(recorder.recording())
             options["logits_processor"] = recorder.paused_for(settings.options.get("logits_processor") or ())
-        output = model.generate(input_ids=ids, attention_mask=mask, **options)
+        output = settings.model.generate(**inputs, **options)
         if speculation is not None:
             speculation.stop_guessing()
         beams: Tensor | None = output.get("beam_indices")
@@ -211,9 +196,8 @@ def _generate_batch(
             results.append((batch[row // repeats], new[: ends[0] + 1] if len(ends) else new))
         if recorder is None:
             return results, None
-        return results, recorder.dataset(
-            results, output.sequences, mask.repeat_interleave(repeats, 0), beams, first_number
-        )
+        prompts = {name: values.repeat_interleave(repeats, 0) for name, values in inputs.items()}
+        return results, recorder.dataset(results, output.sequences, prompts, beams, first_number)
 
 
 def _continuation(tokenizer: Any, prompt: np.ndarray, new: np.ndarray) -> str:

@@ -13,12 +13,14 @@ from ..anatomy import anatomy_of
 from ..anatomy.sites import Site
 from ..anatomy.variables import DIMS, IN_BLOCKS, SCORES, Point, V
 from ..hooks.hook import Indices, integers, sites_of, variable_name
+from ..prompts.labels import exact_array
+from ..store.selection import LENGTH
 from .inputs import Sample
 from .token_text import TokenTexts
 
 GRADIENT = "_grad"
 _NUMBERED = ("head", "kv_head", "neuron", "expert")  # so that a selection keeps their numbers
-_COORDINATES = {"layer", "token", "sample", "position", "token_id", "token_text", "generated", "prompt"}
+_COORDINATES = {"layer", "token", "sample", "position", "token_id", "token_text", "generated", "prompt", LENGTH}
 
 
 class Layout:
@@ -36,6 +38,7 @@ class Layout:
         self.layers = sorted({point.layer for point in self.sites if point.layer is not None})
         self.anatomy = anatomy_of(model)
         self.token_texts = TokenTexts(getattr(model, "tokenizer", None))
+        self.has_lengths = True  # a store of format 1 has none, and goes on without
         # A dim has one size in a Dataset, so each is as wide as its widest use.
         self.sizes: dict[str, int] = {}
         for point in self.sites:
@@ -122,6 +125,8 @@ class Table:
 
     def dataset(self, **token_coordinates: np.ndarray) -> xr.Dataset:
         columns = {"sample": np.repeat([sample.number for sample in self.samples], self.counts)}
+        if self.layout.has_lengths:
+            columns[LENGTH] = np.repeat([len(sample.ids) for sample in self.samples], self.counts)
         if self.positions is not None:
             ids = np.concatenate([sample.ids[at] for sample, at in zip(self.samples, self.positions, strict=True)])
             columns |= {
@@ -147,4 +152,4 @@ def label_values(name: str, values: list[Any]) -> np.ndarray:
         raise TypeError(
             f"The label {name!r} mixes text and numbers, such as {texts[0]!r} and {number!r}. Use one kind."
         )
-    return np.array(values)
+    return exact_array(values)

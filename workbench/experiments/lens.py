@@ -17,8 +17,8 @@ from ..hooks.hook import Indices, variable_name
 from ..hooks.scope import Hooks
 from ..progress import Progress, reporting
 from ..room import require_memory
+from .answers import Answers, answer_ids, for_samples
 from .capture import capture
-from .metrics import Answers, answer_ids, for_samples
 from .origin import approximation
 from .token_text import TokenTexts
 

@@ -1,21 +1,18 @@
 """Metrics: one number for each sample, from the model's logits."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from ..anatomy import anatomy_of
-from ..anatomy.probing import text_config, vocabulary_size
+from ..anatomy.probing import text_config
 from ..anatomy.variables import V
 from ..engine.scoring import Scorer
 from ..hooks.hook import digest, function_digest
-
-Answers = str | int | Iterable[str | int]
+from .answers import Answers, answer_ids, answer_position, for_samples, listed
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,7 @@ class Metric:
 
 @dataclass(frozen=True)
 class NextTokenMetric:
-    """One of our own metrics, which read the logits at each sample's last position only."""
+    """One of our own metrics, which read the logits at one position of each sample: its last, or its mask token."""
 
     name: str
     answers: tuple[Any, ...]
@@ -76,6 +73,7 @@ class NextTokenMetric:
             score,
             vocabulary,
             needs_clean=not self.answers,
+            position=answer_position(model),
         )
 
 
@@ -84,18 +82,18 @@ AnyMetric = Metric | NextTokenMetric | Callable[[Tensor], Tensor]
 
 def logit_diff(correct: Answers, wrong: Answers) -> NextTokenMetric:
     """The logit of `correct` less that of `wrong`. Each is one token (text or id) for all samples, or one a sample."""
-    answers = _listed(correct), _listed(wrong)
+    answers = listed(correct), listed(wrong)
     return NextTokenMetric("logit_diff", answers, lambda x, _, right, other: _at(x, right) - _at(x, other), True)
 
 
 def logit(answer: Answers) -> NextTokenMetric:
     """The logit of `answer` as the next token."""
-    return NextTokenMetric("logit", (_listed(answer),), lambda x, _, column: _at(x, column), True)
+    return NextTokenMetric("logit", (listed(answer),), lambda x, _, column: _at(x, column), True)
 
 
 def log_prob(answer: Answers) -> NextTokenMetric:
     """The natural log of the probability of `answer` as the next token."""
-    return NextTokenMetric("log_prob", (_listed(answer),), lambda x, _, column: _at(x.log_softmax(-1), column))
+    return NextTokenMetric("log_prob", (listed(answer),), lambda x, _, column: _at(x.log_softmax(-1), column))
 
 
 def kl_divergence() -> NextTokenMetric:
@@ -137,53 +135,6 @@ def _for_any_rows(metric: Callable[[Tensor], Tensor], count: int | None) -> Call
         return metric(logits)
 
     return score
-
-
-def answer_ids(model: nn.Module, answers: Answers, count: int | None) -> Tensor:
-    """One id for all samples, as a scalar in a tensor of one, or one for each."""
-    listed = _listed(answers)
-    if count is not None and len(listed) not in (1, count):
-        raise ValueError(f"There are {len(listed)} answers for {count} samples. Give one for all, or one for each.")
-    return torch.tensor([_token_id(model, answer) for answer in listed])
-
-
-def for_samples(ids: Tensor, samples: Tensor) -> Tensor:
-    if 1 < len(ids) <= samples.max():
-        raise ValueError(f"There are {len(ids)} answers, and more samples than that.")
-    return ids.expand(len(samples)) if len(ids) == 1 else ids[samples]
-
-
-def _listed(answers: Any) -> tuple[Any, ...]:
-    if isinstance(answers, pd.Series) and answers.dtype.kind in "biu":  # a file's answer 7 is read as a number
-        raise ValueError(
-            f"The column {answers.name!r} holds {answers.dtype} values, which could be words or token ids. Pass "
-            "column.astype(str) for words, minding their case and leading space, or column.to_numpy() for ids."
-        )
-    answers = answers.tolist() if isinstance(answers, Tensor | np.ndarray | np.generic) else answers
-    return (answers,) if isinstance(answers, str) or not isinstance(answers, Iterable) else tuple(answers)
-
-
-def _token_id(model: nn.Module, answer: Any) -> int:
-    tokenizer: Any = getattr(model, "tokenizer", None)
-    if isinstance(answer, str):
-        if tokenizer is None:
-            raise ValueError(f"The model has no tokenizer, so give the answer {answer!r} as a token id.")
-        ids = tokenizer(answer, add_special_tokens=False)["input_ids"]
-        # SentencePiece puts a space before a text, so one that begins with a space gets a token too many.
-        if len(ids) == 2 and answer.startswith(" ") and tokenizer.convert_ids_to_tokens(ids[0]) == "▁":
-            ids = ids[1:] if tokenizer.convert_ids_to_tokens(ids[1]).startswith("▁") else ids
-        if len(ids) != 1:
-            pieces = [tokenizer.decode([token]) for token in ids]
-            raise ValueError(
-                f"The answer {answer!r} is {len(ids)} tokens, {pieces}, and must be one. Mind its leading space."
-            )
-        return ids[0]
-    if isinstance(answer, bool) or np.ndim(answer) != 0 or not hasattr(answer, "__index__"):
-        raise ValueError(f"An answer is one token, as a text or an id, and not {answer!r}.")
-    size = vocabulary_size(model)
-    if answer < 0 or (size is not None and answer >= size):
-        raise ValueError(f"The answer {answer} is outside the model's vocabulary of {size}.")
-    return int(answer)
 
 
 def _at(logits: Tensor, columns: Tensor) -> Tensor:

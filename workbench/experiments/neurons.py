@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..anatomy.mlps import Mlp, find_mlps, matrix_of
 from ..anatomy.probing import agree, evaluating, input_device, main_output, run_on, transformer_in
 from ..anatomy.variables import V
+from ..engine.batches import Batch, plain_batch
 from ..hooks.hook import Hook
 from ..hooks.scope import for_this_call
 from ..progress import Progress, reporting
@@ -168,8 +169,7 @@ def evaluate_predictor(
     samples, totals = list(Prompts(model, texts, column=column)), []
     with evaluating(model), torch.no_grad(), reporting(progress, "evaluate", len(samples), unit="text") as advance:
         for sample in samples:
-            ids = torch.tensor(sample.ids, device=input_device(model))[None]
-            totals.append(_compare(model, sparse.predictors, settings, ids))
+            totals.append(_compare(model, sparse.predictors, settings, plain_batch([sample.row], input_device(model))))
             advance(1)
         moved = [_bytes_for_a_token(model, streamer, setting, samples[0].ids[:4]) for setting in settings]
     same, kl, chosen, active, found = np.sum(totals, 0)
@@ -201,7 +201,7 @@ def _choosing(choice: Rule | bool) -> Iterator[None]:
         choosing.reset(token)
 
 
-def _compare(model: Any, predictors: list[Predictor], settings: list[Rule], ids: Tensor) -> np.ndarray:
+def _compare(model: Any, predictors: list[Predictor], settings: list[Rule], batch: Batch) -> np.ndarray:
     """(5, setting) sums over one text. A neuron is truly active if the same rule would pick it from its true value."""
     by_layer, guesses = {predictor.mlp.layer: predictor for predictor in predictors}, []
     counts = np.zeros((3, len(settings)))
@@ -217,7 +217,8 @@ def _compare(model: Any, predictors: list[Predictor], settings: list[Rule], ids:
 
     def log_probs(choice: Rule | bool) -> Tensor:
         with _choosing(choice):
-            return main_output(run_on(model, ids))[0].float().log_softmax(-1)
+            assert batch.tokens.ids is not None
+            return main_output(run_on(model, batch.tokens.ids, **batch.extras))[0].float().log_softmax(-1)
 
     with for_this_call([Hook(V.PRE_MLP, guess, list(by_layer)), Hook(V.POST_ACT, score, list(by_layer))], model):
         dense = log_probs(False)

@@ -14,6 +14,7 @@ from sklearn.preprocessing import StandardScaler
 
 from ..hooks.hook import Indices, integers
 from ..progress import Progress, reporting
+from ..prompts.labels import are_missing
 from ..room import free_memory, require_memory
 from .labelled import labelled_rows, mark_of
 
@@ -44,9 +45,16 @@ def probe(
     the `baseline` of ignoring the activations, and the `weights` and `intercept` of a probe fitted to all rows,
     in the activations' own units. With two classes, they are those of the second against the first.
 
-    With `max_rows`, at most so many rows are drawn at random, and only those are read.
+    Rows whose label is missing are left out. With `max_rows`, at most so many rows are drawn at random, and only
+    those are read.
     """
     array, rows, targets = labelled_rows(acts, label, variable)
+    if not (is_labelled := ~are_missing(targets)).any():
+        raise ValueError(f"The label {label!r} is missing in every row.")
+    if not is_labelled.all():
+        array, targets = array.isel({rows: np.flatnonzero(is_labelled)}), targets[is_labelled]
+        if targets.dtype.kind == "f" and (targets % 1 == 0).all():  # the gaps made floats of integers and booleans
+            targets = targets.astype(np.int64)
     task = task or ("regress" if targets.dtype.kind == "f" else "classify")
     if task not in ("classify", "regress") or penalty <= 0:
         raise ValueError(f"`task` is 'classify' or 'regress', and `penalty` is positive; got {task!r} and {penalty}.")

@@ -18,13 +18,14 @@ from ..anatomy.attention import cache_among
 from ..anatomy.overrides import wrapped
 from ..anatomy.probing import transformer_in
 from ..anatomy.variables import SCORES, Point, V
+from ..engine.padding import ONE_GREEDY_SEQUENCE, history_of
 from ..engine.token_rows import to_rows
 from ..hooks.context import HookContext
 from ..hooks.hook import Edit
 from ..hooks.passes import LOSS
 from ..hooks.scope import for_this_call
 from ..hooks.state import changed_state, state
-from ..hooks.tokens import History, Tokens, cached_length
+from ..hooks.tokens import Tokens, cached_length
 from ..weights.drafts import drafting
 from .inputs import Sample
 from .layout import Layout, Table
@@ -105,14 +106,14 @@ class Recorder:
         self,
         results: Sequence[tuple[Sample, np.ndarray]],
         sequences: Tensor,
-        prompt_mask: Tensor,
+        prompts: dict[str, Tensor],
         beams: Tensor | None,
         first_number: int,
     ) -> xr.Dataset:
         """For each row of `sequences`: its prompt and new tokens in `results`, its row at each step in `beams`."""
-        width, recorded = prompt_mask.shape[1], self.steps
+        width, recorded = prompts["input_ids"].shape[1], self.steps
         ends = np.array([width + len(new) for _, new in results])
-        finals = self._read_last_tokens(results, sequences, prompt_mask, beams is not None, int(ends.max()))
+        finals = self._read_last_tokens(results, sequences, prompts, beams is not None, int(ends.max()))
         # Assisted decoding takes tokens back, so a later step replaces an earlier one.
         step_of = {column: step for step in recorded for column in range(step.start, step.stop)}
         final_of = {column: step for step in finals for column in range(step.start, step.stop)}
@@ -163,7 +164,7 @@ class Recorder:
         self,
         results: Sequence[tuple[Sample, np.ndarray]],
         sequences: Tensor,
-        prompt_mask: Tensor,
+        prompts: dict[str, Tensor],
         is_beam: bool,
         stop: int,
     ) -> list[_Step]:
@@ -175,6 +176,7 @@ class Recorder:
         takes_one_more = not is_beam and is_one_short and cache is not None and not cache.is_compileable
         if (
             takes_one_more
+            and not any(prompt.extras.keys() - {"position_ids", "attention_mask"} for prompt, _ in results)
             and "token_type_ids" not in call
             and cached_length(cache) in (None, stop - 1)
             and (mask is None or mask.ndim == 2)
@@ -187,27 +189,22 @@ class Recorder:
             transformer_in(self.model)(**call)
         else:
             # The cache of a finished beam is gone, and a static one is full: go through the sequences again.
-            with changed_state(history=History(prompt_mask.bool(), [prompt.number for prompt, _ in results])):
-                self._retrace(sequences.clamp(min=0), prompt_mask, stop)
+            with changed_state(history=history_of([prompt.row for prompt, _ in results], prompts)):
+                self._retrace(sequences.clamp(min=0), prompts, stop)
         return self.steps
 
-    def _retrace(self, sequences: Tensor, prompt_mask: Tensor, stop: int) -> None:
+    def _retrace(self, sequences: Tensor, prompts: dict[str, Tensor], stop: int) -> None:
         def force(ids: Tensor, scores: Tensor) -> Tensor:
             token = sequences[:, min(ids.shape[1], stop - 1), None].to(scores.device)
             return torch.full_like(scores, -torch.inf).scatter_(1, token, 0)
 
-        width = prompt_mask.shape[1]
         self.model.generate(
-            input_ids=sequences[:, :width],
-            attention_mask=prompt_mask,
-            max_new_tokens=stop - width + 1,
+            **prompts,
+            max_new_tokens=stop - prompts["input_ids"].shape[1] + 1,
             logits_processor=LogitsProcessorList([force]),
             use_cache=self._last_call.get("use_cache", True),
-            **_PLAIN,
+            **ONE_GREEDY_SEQUENCE,
         )
-
-
-_PLAIN = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "eos_token_id": None, "disable_compile": True}
 
 
 def _by_key_position(scores: Tensor, ctx: HookContext) -> Tensor:

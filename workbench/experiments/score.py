@@ -8,7 +8,7 @@ import xarray as xr
 from torch import nn
 
 from ..anatomy.probing import evaluating
-from ..engine.batches import Batch, Row
+from ..engine.batches import Batch
 from ..engine.engine import Engine
 from ..hooks.scope import Hooks, for_this_call
 from ..progress import Progress, reporting
@@ -37,7 +37,7 @@ def score(
     scorer, labels = scorer_for(metric, model, len(samples)), label_coords(samples, ())
     if scorer.needs_clean and hooks is None:
         raise ValueError(f"{scorer.name} compares the run under hooks= with the one without. Pass some.")
-    rows = sorted((Row(sample.number, sample.ids) for sample in samples), key=lambda row: len(row.ids))
+    rows = sorted((sample.row for sample in samples), key=lambda row: row.form)
     scores = np.empty(len(rows), np.float32)
 
     def score_batch(batch: Batch, which: slice) -> tuple[slice, np.ndarray]:

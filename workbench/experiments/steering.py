@@ -7,10 +7,14 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from torch import Tensor
 
+from ..hooks.context import HookContext
 from ..hooks.edits import Positions, steer
 from ..hooks.hook import Hook, Indices
 from ..hooks.scope import Hooks, as_context
+from ..hooks.tokens import Tokens
+from ..prompts.labels import are_missing
 from .generate import generate
 from .inputs import Prompts
 from .labelled import label_coords, labelled_rows, mark_of
@@ -28,13 +32,14 @@ def difference_of_means(
         acts = capture(model, texts, "post_mlp", tokens="last", labels={"mood": moods})
         hook = steer("post_mlp", difference_of_means(acts, "mood", "happy").sel(layer=12), strength=2)
 
-    `acts` is a capture or a store, which is read in bounded memory. Every row counts equally.
+    `acts` is a capture or a store, which is read in bounded memory. Every row counts equally, and one whose label is
+    missing counts on neither side.
     """
     array, rows, values = labelled_rows(acts, label, variable)
     means = []
     for wanted, chosen in (
         (positive, values == positive),
-        (negative, values != positive if negative is None else values == negative),
+        (negative, (values != positive) & ~are_missing(values) if negative is None else values == negative),
     ):
         if not chosen.any():
             which = f"other than {positive!r}" if wanted is None else repr(wanted)
@@ -69,12 +74,12 @@ def steering_sweep(
         raise ValueError(
             "A sweep gives one text for each strength. For more, pass wb.generate a wb.steer with a list of strengths."
         )
-    samples = list(Prompts(model, prompts))
+    samples = list(Prompts(model, prompts, column=options.pop("column", "text")))
     labels = label_coords(samples, ("strength", "step", "text", "token_id", "token_text"), "prompt")
     hook = steer(variable, vector, layers, strengths * len(samples), positions)
     pctx = copy.copy(as_context(hooks, model))  # with the user's own `context` and `logs`
     pctx.hooks = [*(_told_of_prompts(other, len(strengths)) for other in pctx.hooks), hook]
-    out = generate(model, [sample.ids for sample in samples for _ in strengths], pctx, **options)
+    out = generate(model, [replace(sample, labels={}) for sample in samples for _ in strengths], pctx, **options)
     steps, shape = max(map(len, out.token_ids)), (len(samples), len(strengths))
     ids = np.array([new + [-1] * (steps - len(new)) for new in out.token_ids])
     texts = TokenTexts(getattr(model, "tokenizer", None)).padded(ids)
@@ -92,6 +97,18 @@ def steering_sweep(
 
 def _told_of_prompts(hook: Hook, repeats: int) -> Hook:
     """To the user's hooks, all rows of one prompt are the same sample."""
+
+    def call(x: Tensor, ctx: HookContext) -> Tensor | None:
+        rows = ctx.tokens
+        prompts = replace(rows, samples=rows.samples // repeats, prompt_of=lambda n: _any_prompt(rows, n, repeats))
+        return hook.fn(x, replace(ctx, tokens=prompts))
+
     told = copy.copy(hook)
-    told.fn = lambda x, ctx: hook.fn(x, replace(ctx, tokens=replace(ctx.tokens, samples=ctx.tokens.samples // repeats)))
+    told.fn = call
     return told
+
+
+def _any_prompt(rows: Tokens, prompt: int, repeats: int) -> np.ndarray | None:
+    """A batch may hold only some of a prompt's rows."""
+    found = map(rows.prompt_of, range(prompt * repeats, (prompt + 1) * repeats))
+    return next((ids for ids in found if ids is not None), None)

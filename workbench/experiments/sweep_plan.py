@@ -67,7 +67,7 @@ class Sweep:
         sides = [list(Inputs(model, source)) for source in (clean, corrupt)]
         pairs, labels = _pairs(sides, texts), label_coords(list(map(_without_prompts, sides[0])), _TAKEN)
         chosen = integers(positions, "positions")
-        longest = max(len(pair.clean) for pair in pairs)
+        longest = max(len(pair.clean.ids) for pair in pairs)
         in_range(chosen or (), longest, "position")
         units, unit_axis = _units(model, sites, over, heads, neurons)
         cells = Cells(
@@ -129,7 +129,7 @@ class Sweep:
             return {}
         found: dict[str, Any] = {}
         for prefix, side in (("", "clean"), ("corrupt_", "corrupt")):
-            rows = [getattr(pair, side) for pair in self.pairs]
+            rows = [getattr(pair, side).ids for pair in self.pairs]
             ids = np.array(
                 [[row[at] if -len(row) <= at < len(row) else -1 for row in rows] for at in self.cells.positions]
             )
@@ -150,15 +150,14 @@ def _without_prompts(sample: Sample) -> Sample:
 def _pairs(sides: list[list[Sample]], texts: TokenTexts) -> list[Pair]:
     if len(sides[0]) != len(sides[1]):
         raise ValueError(f"There are {len(sides[0])} clean prompts and {len(sides[1])} corrupt ones. They go in pairs.")
-    pairs = [Pair(first.number, first.ids, second.ids) for first, second in zip(*sides, strict=True)]
-    for pair in pairs:
-        if len(pair.clean) != len(pair.corrupt):
+    for clean, corrupt in zip(*sides, strict=True):
+        if len(clean.ids) != len(corrupt.ids):
             raise ValueError(
-                f"The two prompts of pair {pair.sample} must have equally many tokens, so that positions line up.\n"
-                f"  clean,   {len(pair.clean)} tokens: {texts(pair.clean).tolist()}\n"
-                f"  corrupt, {len(pair.corrupt)} tokens: {texts(pair.corrupt).tolist()}"
+                f"The two prompts of pair {clean.number} must have equally many tokens, so that positions line up.\n"
+                f"  clean,   {len(clean.ids)} tokens: {texts(clean.ids).tolist()}\n"
+                f"  corrupt, {len(corrupt.ids)} tokens: {texts(corrupt.ids).tolist()}"
             )
-    return pairs
+    return [Pair(clean.row, corrupt.row) for clean, corrupt in zip(*sides, strict=True)]
 
 
 def _units(

@@ -107,7 +107,7 @@ def _scores_from_workers(
 
 def _groups(sweep: Sweep, batch_tokens: int) -> list[np.ndarray]:
     """The pairs' indices in groups of about a batch. A user's metric gets the same rows together as in one process."""
-    lengths = [len(pair.corrupt) for pair in sweep.pairs]
+    lengths = [len(pair.corrupt.ids) for pair in sweep.pairs]
     is_users = sweep.scorer.reads_all_positions
     room = max(batch_tokens, WHOLE_LOGITS_TOKENS) if is_users else batch_tokens
     groups: list[list[int]] = []

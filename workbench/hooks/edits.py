@@ -1,6 +1,5 @@
 """Ready-made hooks: add a vector to a variable, or knock parts of it out."""
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
@@ -12,10 +11,10 @@ from torch import Tensor
 from ..anatomy.variables import DIMS, PER_HEAD, SCORES, V
 from .context import HookContext
 from .hook import Edit, Indices, call_text, digest, in_range, integers, variable_name
+from .references import Reference
+from .tokens import Tokens
 
 Positions = Indices | Literal["prompt", "response"]
-
-_FAR = 1 << 32  # beyond any position
 
 
 def steer(
@@ -64,8 +63,12 @@ def steer(
         return where.blend(steered, x, ctx)
 
     layers = integers(layers, "layers")
+    learned: list[Tensor] = [strength] if isinstance(strength, Tensor) else []
     text = call_text("steer", repr(str(variable)), layers=layers, strength=strengths.tolist(), positions=where.given)
-    data = digest(*(part.detach().cpu().double().numpy().tobytes() for part in by_layer.values()))
+
+    def data() -> str:  # a tensor may be changed in place, as while it is trained
+        return digest(*(part.detach().cpu().double().numpy().tobytes() for part in (*by_layer.values(), *learned)))
+
     return where.hook(variable, add, layers, text, data, per_sample=strengths.ndim > 0)
 
 
@@ -84,8 +87,9 @@ def ablate(
         ablate("attn_weighted_values", layers=[9], heads=[6, 9])
         ablate("attn_weighted_values", heads=[(9, 9), (10, 0)])     # (layer, head) pairs
 
-    `method="mean"` puts in the mean over the tokens of `reference`, a capture. `"resample"` gives each sample the
-    values of one reference sample, picked by `seed`, position by position (where it lacks one, the nearest before).
+    `method="mean"` puts in the mean over the tokens of `reference`, a capture. First tokens, whose values are far
+    larger in most models, get their own mean, and the others theirs. `"resample"` gives each sample the values of
+    another sample of the reference, picked by `seed`, position by position (where it lacks one, the nearest before).
     """
     variable, where = variable_name(variable), _Where(positions)
     if heads is not None and variable not in PER_HEAD:
@@ -94,7 +98,7 @@ def ablate(
         raise ValueError(f"{variable} has no neurons. To ablate neurons, use 'post_act'.")
     unit = "head" if heads is not None else "neuron"
     units, layers = _by_layer(neurons if heads is None else heads, integers(layers, "layers"), unit)
-    replacement, data = _replacement(variable, method, reference, seed)
+    replacement, data = _replacement(variable, method, reference, seed, where)
 
     def knock_out(x: Tensor, ctx: HookContext) -> Tensor:
         ablated = replacement(x, ctx).to(x)
@@ -120,7 +124,9 @@ class _Where:
             raise ValueError(f"`positions` takes None, integers, 'prompt' or 'response', not {positions!r}.")
         self.given = positions if isinstance(positions, str) else integers(positions, "positions")
 
-    def hook(self, variable: str, fn: Any, layers: Indices, text: str, data: str, per_sample: bool) -> Edit:
+    def hook(
+        self, variable: str, fn: Any, layers: Indices, text: str, data: Callable[[], str], per_sample: bool
+    ) -> Edit:
         first = min(self.given) if isinstance(self.given, tuple) else 0
         per_sample = per_sample or isinstance(self.given, str) or first < 0
         hook = Edit(variable, fn, layers, text=text, data=data, per_sample=per_sample)
@@ -129,19 +135,21 @@ class _Where:
 
     def blend(self, edited: Tensor, x: Tensor, ctx: HookContext) -> Tensor:
         chosen = ctx.mask
-        if not isinstance(ctx.variable, V) and x.shape[:2] != chosen.shape:
+        if not _has_token_axes(x, ctx):
             if self.given is None:
                 return edited.expand_as(x).clone()
             raise ValueError(
                 f"`positions` needs (batch, position, ...) axes; {ctx.variable} has shape {tuple(x.shape)}."
             )
         if self.given is not None:
-            chosen = chosen & self._matches(ctx.positions, ctx.tokens.prompt_lengths.to(x.device))
+            chosen = chosen & self._matches(ctx.positions, ctx.tokens)
         return edited.where(ctx.along_tokens(chosen), x)
 
-    def _matches(self, positions: Tensor, prompt_lengths: Tensor) -> Tensor:
+    def _matches(self, positions: Tensor, tokens: Tokens) -> Tensor:
         if not isinstance(self.given, tuple):
-            return positions < prompt_lengths if self.given == "prompt" else positions >= prompt_lengths - 1
+            replies = tokens.reply_starts.to(positions.device)
+            return positions < replies if self.given == "prompt" else positions >= replies - 1
+        prompt_lengths = tokens.prompt_lengths.to(positions.device)
         if min(self.given) < 0 and min(self.given) < -(shortest := int(prompt_lengths.min())):
             raise ValueError(f"There is no position {min(self.given)} in a prompt of {shortest} tokens.")
         wanted = torch.tensor(self.given, device=positions.device)
@@ -173,8 +181,8 @@ def _by_layer(units: Any, layers: tuple[int, ...] | None, unit: str) -> tuple[di
 
 
 def _replacement(
-    variable: str, method: str, reference: xr.Dataset | xr.DataArray | None, seed: int
-) -> tuple[Callable[[Tensor, HookContext], Tensor], str]:
+    variable: str, method: str, reference: xr.Dataset | xr.DataArray | None, seed: int, where: _Where
+) -> tuple[Callable[[Tensor, HookContext], Tensor], Callable[[], str]]:
     """What takes the place of an ablated value, and a digest of where it comes from."""
     if method not in ("zero", "mean", "resample"):
         raise ValueError(f"`method` is 'zero', 'mean' or 'resample', not {method!r}.")
@@ -183,7 +191,7 @@ def _replacement(
             f"method='mean' and 'resample', and only they, take reference=wb.capture(model, texts, '{variable}')."
         )
     if reference is None:
-        return lambda x, _: x.new_zeros(()), ""
+        return lambda x, _: x.new_zeros(()), str
     if variable in SCORES:
         raise ValueError(
             f"{variable} has an axis of keys, which differs from sample to sample. Only method='zero' applies."
@@ -193,40 +201,31 @@ def _replacement(
     values = reference[variable] if isinstance(reference, xr.Dataset) else reference
     if "token" not in values.dims:
         raise ValueError("The reference has no `token` dim. Capture it without pooling.")
-    values = values.transpose(*["layer"] * ("layer" in values.dims), "token", ...)
-
-    @functools.cache
-    def at(layer: int | None) -> xr.DataArray:
-        if "layer" in values.coords and layer not in np.atleast_1d(values["layer"]):
-            raise ValueError(f"The reference has layers {values['layer'].values.tolist()}, and not layer {layer}.")
-        found = values.sel(layer=layer) if "layer" in values.dims else values
-        return found if method == "resample" else found.chunk({"token": 8192}).astype(float).mean("token").compute()
+    source = Reference(values, seed)
+    if method == "mean" and source.has_only_first_tokens and where.given != (0,):
+        raise ValueError(
+            "The reference holds only first tokens, whose mean is unlike that of any others. Capture later tokens too, "
+            "or pass positions=0."
+        )
 
     def mean(x: Tensor, ctx: HookContext) -> Tensor:
-        return _for_one_token(torch.tensor(at(ctx.layer).values)[..., : x.shape[-1]], x, ctx)
-
-    data = digest(values["token_id"].values.tobytes(), str(seed).encode())
-    return (mean if method == "mean" else _resampler(values, at, seed)), data
-
-
-def _resampler(
-    values: xr.DataArray, at: Callable[[int | None], xr.DataArray], seed: int
-) -> Callable[[Tensor, HookContext], Tensor]:
-    _, samples = np.unique(values["sample"].values, return_inverse=True)
-    # A reference may hold only some positions, in any order.
-    places = samples * _FAR + values["position"].values
-    by_place = np.argsort(places)
-    places = places[by_place]
-    starts = np.searchsorted(places, np.arange(samples.max() + 1) * _FAR)
-    order = np.random.default_rng(seed).permutation(len(starts))
-    donors = np.empty_like(order)
-    donors[order] = np.roll(order, 1)  # one cycle, so that no sample of the reference gets its own values back
+        first, later = (_for_one_token(_narrowed(part, x), x, ctx).to(x) for part in source.means(ctx.layer))
+        is_first = ctx.positions == 0
+        if _has_token_axes(x, ctx):
+            return first.where(ctx.along_tokens(is_first), later)
+        return first.where(is_first.view(-1, 1), later) if x.shape[:-1] == (is_first.numel(),) else later
 
     def resample(x: Tensor, ctx: HookContext) -> Tensor:
-        donor = donors[ctx.tokens.samples.cpu().numpy() % len(donors)]
-        latest = np.searchsorted(places, donor * _FAR + ctx.positions.cpu().numpy(), "right") - 1
-        rows = by_place[np.maximum(latest, starts[donor])]
-        taken = torch.tensor(at(ctx.layer).isel(token=rows.ravel()).values).unflatten(0, rows.shape)
-        return ctx.along_tokens(taken)[..., : x.shape[-1]]
+        return _narrowed(ctx.along_tokens(source.of_donors(ctx)), x)
 
-    return resample
+    return (mean if method == "mean" else resample), source.digest
+
+
+def _narrowed(values: Tensor, x: Tensor) -> Tensor:
+    """A capture is as wide as its widest layer."""
+    return values[..., : x.shape[-1]] if values.ndim else values
+
+
+def _has_token_axes(x: Tensor, ctx: HookContext) -> bool:
+    """Whether `x` is laid out by row and position. Nothing is known of a module's output."""
+    return isinstance(ctx.variable, V) or x.shape[:2] == ctx.tokens.shape

@@ -51,6 +51,7 @@ class Edit(Hook):
     """A hook of our own. It never writes to its input and treats each token alone, so tokens may be regrouped freely.
 
     `per_sample` says that it treats a token differently from one sample to the next, so that samples cannot share it.
+    `data` gives a digest of the values that `text` does not show.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class Edit(Hook):
         layers: Indices = None,
         *,
         text: str = "",
-        data: str = "",
+        data: Callable[[], str] = str,
         per_sample: bool = False,
     ) -> None:
         super().__init__(variable, fn, layers)
@@ -71,7 +72,7 @@ class Edit(Hook):
         return self.text
 
     def fingerprint(self) -> str:
-        return f"{self.text} {self.data}".strip()
+        return f"{self.text} {self.data()}".strip()
 
 
 def variable_name(variable: Any) -> str:

@@ -1,7 +1,7 @@
 """One forward pass with hooks: each point's chain of hooks, gradient hooks, the loss, and checkpointing's replays."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,12 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..anatomy.internals import CHECKPOINT_FUNCTION, write_count
+from ..anatomy.internals import write_count
 from ..anatomy.parallel import failing_together, keep_in_step, require_same
 from ..anatomy.probing import main_output
 from ..anatomy.sites import Site
 from ..anatomy.taps import Taps, current
-from ..anatomy.variables import Point, V
+from ..anatomy.variables import SCORES, Point, V
+from .checkpointing import Checkpointing, checkpointed_modules, not_followed
 from .context import HookContext, PrecomputeContext, with_layer_entry
 from .hook import Edit, Hook
 from .state import isolated
@@ -48,29 +49,35 @@ class Wiring:
 
 
 class Pass:
-    def __init__(self, model: nn.Module, wiring: Wiring, tokens: Tokens) -> None:
+    """`passed` are the hooks that came with this call, and so come again if the call is repeated. None means all."""
+
+    def __init__(
+        self, model: nn.Module, wiring: Wiring, tokens: Tokens, passed: Collection[Hook] | None = None
+    ) -> None:
         self.model, self.wiring, self.tokens = model, wiring, tokens
+        self.other_tokens: dict[Point, Tokens] = {}  # for the points whose rows are not those of `tokens`
         self.taps = Taps(model, wiring.sites, tokens.shape, self._visit)
         self.is_split = any(site.slices is not None for site in wiring.sites.values())
         self.visited: set[Point] = set()
         self.after_visit: Callable[[Point], None] = lambda _: None
+        self._passed = passed
         self._replay: Iterator[Callable[[Tensor], Tensor]] | None = None
         # While a checkpointed block first runs: for each visit, what to do when it comes round again.
         self._script: list[Callable[[Tensor], Tensor]] | None = None
+        self._around_call = self._followed = Checkpointing()
+        self._has_backward = False
 
     @contextmanager
     def running(self) -> Iterator[None]:
         if self.is_split:
             ids = self.tokens.shape if self.tokens.ids is None else self.tokens.ids.tolist()
             keep_in_step(inputs=ids, hooks=sorted(map(str, self.wiring.sites)))
+        self._around_call = self._followed = Checkpointing.here()
+        self._has_backward = torch.is_grad_enabled() or self._around_call.is_reentrant
         with ExitStack() as stack:
             stack.enter_context(self.taps.installed())
-            if torch.is_grad_enabled():
-                for path, module in self.model.named_modules():
-                    if module.training and CHECKPOINT_FUNCTION in vars(module):
-                        stack.enter_context(
-                            self.taps.around(path, CHECKPOINT_FUNCTION, partial(self._checkpoint, path))
-                        )
+            for path, attribute in checkpointed_modules(self.model) if torch.is_grad_enabled() else ():
+                stack.enter_context(self.taps.around(path, attribute, partial(self._checkpoint, path)))
             yield
 
     def losses(self, logits: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -95,32 +102,39 @@ class Pass:
             raise ValueError("A hook edited unreduced_loss, but the call computes no loss. Pass labels= to the model.")
 
     def _visit(self, point: Point, x: Tensor) -> Tensor:
+        lost = self._lost_in_recomputation(point) if self._has_backward else []
         if self._replay is not None:
+            if lost:
+                raise not_followed(lost[0])
             return next(self._replay)(x)
         self.visited.add(point)
-        chain = self._run_chain if self._script is None else partial(self._run_for_replay, self._script)
+        chain: Callable[[Point, Tensor], Tensor] = self._run_chain
+        if lost:
+            chain = partial(self._run_unless_it_matters, lost)
+        elif self._script is not None:
+            chain = partial(self._run_for_replay, self._script)
         x = _on_all_ranks(chain, point, x) if self.is_split else chain(point, x)
         self.after_visit(point)
         return x
 
     def _run_chain(self, point: Point, x: Tensor, edits: list[tuple[Hook, HookContext]] | None = None) -> Tensor:
         """Run the point's hooks in order. `edits` collects those that changed something."""
+        tokens = self.other_tokens.get(point, self.tokens)
         for hook, pctx in self.wiring.chains[point]:
             if not hook.backward:
-                ctx = HookContext(pctx, pctx.context, point.variable, point.layer, self.tokens, x)
+                ctx = HookContext(pctx, pctx.context, point.variable, point.layer, tokens, x)
                 before = None if edits is None else _frozen(ctx)
                 x, is_edit = _call(hook, x, ctx, compare=edits is not None)
                 if edits is not None and before is not None and is_edit:
                     edits.append((hook, before))
-        return self._watch_gradient(point, x)
+        return self._watch_gradient(point, tokens, x)
 
-    def _watch_gradient(self, point: Point, x: Tensor) -> Tensor:
+    def _watch_gradient(self, point: Point, tokens: Tokens, x: Tensor) -> Tensor:
         links = [(hook, pctx) for hook, pctx in self.wiring.chains[point] if hook.backward]
         if not links or not torch.is_grad_enabled():
             return x
-        tokens = self.tokens  # the graph must not keep this pass, and through it itself, alive
 
-        def on_gradient(point: Point, gradient: Tensor) -> Tensor:
+        def on_gradient(point: Point, gradient: Tensor) -> Tensor:  # it must not keep this pass, and so itself, alive
             for hook, pctx in links:
                 ctx = HookContext(pctx, pctx.context, point.variable, point.layer, tokens, gradient)
                 gradient, _ = _call(hook, gradient, ctx)
@@ -130,33 +144,62 @@ class Pass:
         x.register_hook(partial(_on_all_ranks, on_gradient, point) if self.is_split else partial(on_gradient, point))
         return x
 
-    def _run_for_replay(self, script: list[Callable[[Tensor], Tensor]], point: Point, x: Tensor) -> Tensor:
+    def _run_noting_edits(self, point: Point, x: Tensor) -> tuple[Tensor, list[tuple[Hook, HookContext]]]:
         edits: list[tuple[Hook, HookContext]] = []
         # The hooks keep their own tensors for backward, so that checkpointing need not see them run twice.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-            result = self._run_chain(point, x, edits)
-        if not torch.is_grad_enabled():
-            script.append(partial(self._edit_again, point, edits))  # reentrant: only the replay builds a graph
+            return self._run_chain(point, x, edits), edits
+
+    def _run_for_replay(self, script: list[Callable[[Tensor], Tensor]], point: Point, x: Tensor) -> Tensor:
+        result, edits = self._run_noting_edits(point, x)
+        if not torch.is_grad_enabled():  # reentrant: only the replay builds a graph
+            script.append(partial(self._edit_again, point, self.other_tokens.get(point, self.tokens), edits))
         elif edits or result.requires_grad != x.requires_grad:
             script.append(partial(_as_before, result.detach().clone(), result.requires_grad))
         else:
             script.append(lambda again: again)
         return result
 
-    def _edit_again(self, point: Point, edits: list[tuple[Hook, HookContext]], x: Tensor) -> Tensor:
+    def _edit_again(self, point: Point, tokens: Tokens, edits: list[tuple[Hook, HookContext]], x: Tensor) -> Tensor:
         for hook, ctx in edits:
             x, _ = _call(hook, x, ctx)
-        return self._watch_gradient(point, x)
+        return self._watch_gradient(point, tokens, x)
+
+    def _lost_in_recomputation(self, point: Point) -> list[Hook]:
+        """The point's hooks that a checkpoint around it may compute again without."""
+        hooks = [hook for hook, _ in self.wiring.chains[point]]
+        if Checkpointing.here() != self._followed:
+            return hooks
+        if self._passed is None or self._around_call == Checkpointing():
+            return []
+        return [hook for hook in hooks if hook not in self._passed]  # `attach` may have ended by then
+
+    def _run_unless_it_matters(self, lost: list[Hook], point: Point, x: Tensor) -> Tensor:
+        """Hooks that only read may be missing from a recomputation. Any others would give a wrong gradient."""
+        result, edits = self._run_noting_edits(point, x)
+        editors = [hook for hook, _ in edits if hook in lost]
+        if not torch.is_grad_enabled():
+            wrong = editors or [hook for hook in lost if hook.backward]
+        elif point.variable in SCORES or result.requires_grad != x.requires_grad:  # the graph is another
+            wrong = lost
+        else:
+            wrong = [] if torch.equal(result, x) else editors
+        if wrong:
+            raise not_followed(wrong[0])
+        return result
 
     def _checkpoint(
         self, path: str, checkpoint: Callable[..., Any], body: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         """Bind the hooks to the part of the graph that backward will compute again, perhaps on another thread."""
+        if self._script is not None or Checkpointing.here() != self._followed:  # inside another checkpoint
+            return checkpoint(body, *args, **kwargs)
         script: list[Callable[[Tensor], Tensor]] = []
         has_run = False
 
         def bound(*inputs: Any, **options: Any) -> Any:
             nonlocal has_run
+            outside, self._followed = self._followed, Checkpointing.here()
             try:
                 if has_run:
                     self._replay = iter(script)
@@ -165,6 +208,7 @@ class Pass:
                 return body(*inputs, **options)
             finally:
                 self._script = self._replay = None
+                self._followed = outside
 
         return checkpoint(bound, *args, **kwargs)
 

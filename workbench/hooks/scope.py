@@ -4,7 +4,6 @@ While any hooks hold, the model's `forward` is wrapped. The wrapper gathers thos
 `Pass` with them. Nothing else is changed between passes.
 """
 
-import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -27,7 +26,8 @@ from .context import PrecomputeContext
 from .hook import Edit, Hook, sites_of
 from .passes import LOSS, Pass, Wiring, contains, in_pass_of
 from .state import changed_state, state
-from .tokens import History, first_input, remember, tokens_of_call
+from .tokens import History, by_name, first_input, remember, token_ids, tokens_of_call
+from .two_stacks import TwoStacks, has_two_stacks
 
 Hooks = Hook | Iterable[Hook] | PrecomputeContext | None
 
@@ -153,10 +153,12 @@ def as_context(hooks: Hooks, model: nn.Module) -> PrecomputeContext:
 
 
 def accept_pctx(model: nn.Module) -> None:
-    """Let `forward` and `generate` take `pctx=` from now on."""
-    for method, door in (("forward", _forward), ("generate", _generate)):
-        keep_wrapped(model, method, partial(_with_pctx, model, door))
-    keep_wrapped(model, REPLICATE, partial(_replicate))
+    """Let `forward` and `generate` take `pctx=` from now on, in the model and in each model that it holds."""
+    for module in model.modules():
+        if module is model or isinstance(module, PreTrainedModel):
+            for method, door in (("forward", _forward), ("generate", _generate)):
+                keep_wrapped(module, method, partial(_with_pctx, module, door))
+            keep_wrapped(module, REPLICATE, partial(_replicate))
 
 
 def _with_pctx(
@@ -196,7 +198,7 @@ def _generate(model: nn.Module, generate: Callable[..., Any], /, *args: Any, **k
         return generate(*args, **kwargs)
     mask = kwargs.get("attention_mask")
     mask = torch.ones(prompts.shape[:2], device=prompts.device) if mask is None else mask
-    with changed_state(history=History(mask.bool())):
+    with changed_state(history=History(mask.bool(), token_ids(prompts))):
         return generate(*args, **kwargs)
 
 
@@ -204,9 +206,12 @@ def _generate(model: nn.Module, generate: Callable[..., Any], /, *args: Any, **k
 def _forward(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if in_pass_of(model) or not (wiring := active_wiring(model)).sites:
         return forward(*args, **kwargs)
-    arguments = kwargs | dict(zip(inspect.signature(forward).parameters, args, strict=False)) if args[1:] else kwargs
-    tokens, history = tokens_of_call(args, arguments, state.get().history)
-    run = Pass(model, wiring, tokens)
+    arguments, generation, has_two = by_name(forward, args, kwargs), state.get().history, has_two_stacks(model)
+    # The cache and the mask of an encoder-decoder model are about different tokens. `TwoStacks` tells them apart.
+    about_tokens = {"input_ids": first_input(args, kwargs)} if has_two else arguments
+    tokens, history = tokens_of_call(args, about_tokens, None if has_two else generation)
+    run = Pass(model, wiring, tokens, passed={hook for scope in state.get().scopes for hook in scope.hooks})
+    stacks = TwoStacks(run, generation) if has_two else None
 
     # Generation computes the last position's logits only, but a hook is promised every position of the call.
     reads_head = any(point.variable in AFTER_BLOCKS for point in wiring.sites)
@@ -222,6 +227,6 @@ def _forward(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwa
     missed = [point for point in wiring.sites if point not in run.visited and isinstance(point.variable, V)]
     if missed and not model.training:  # training may drop layers at random
         raise RuntimeError(f"A hook on {missed[0]} did not fire: the model ran differently from when it was checked.")
-    note_pass(model, run.visited, history.columns)
-    remember(history, (*(item for _, item in items_of(output)), *arguments.values()))
+    note_pass(model, run.visited, max(history.columns, stacks.history.columns if stacks else 0))
+    remember(stacks.history if stacks else history, (*(item for _, item in items_of(output)), *arguments.values()))
     return output.to_tuple() if wants_tuple else output

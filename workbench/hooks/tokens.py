@@ -1,8 +1,11 @@
 """Which tokens a forward pass is about: their ids, their positions, and which of them are padding."""
 
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import Cache
@@ -12,14 +15,16 @@ from ..anatomy.attention import cache_among
 
 @dataclass(frozen=True)
 class Tokens:
-    """The tokens of one pass. `samples` and `prompt_lengths` broadcast against (batch, position)."""
+    """The tokens of one pass. `samples`, `prompt_lengths` and `reply_starts` broadcast against (batch, position)."""
 
     ids: Tensor | None  # b n; None when the model was given embeddings
     mask: Tensor  # b n
     positions: Tensor  # b n
     samples: Tensor
     prompt_lengths: Tensor
+    reply_starts: Tensor  # the position of the reply's first token, which may be yet to come
     key_positions: Tensor  # b (cached + n): -1 for padding
+    prompt_of: Callable[[int], np.ndarray | None]  # all of a sample's ids, where they are known
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -31,8 +36,18 @@ class History:
     """What the passes of one generation have in common."""
 
     prompt_mask: Tensor  # prompts, columns; a pass that comes with a mask of its own goes by that
+    prompt_ids: Tensor | None = None
     samples: list[int] | None = None  # the number of each prompt, where it is not its row
+    reply_starts: list[int] | None = None  # of each prompt, where it is not the prompt's end
     columns: int = 0  # read so far
+    decoder: "History | None" = None  # of an encoder-decoder model, where the rest is about the encoder
+
+    def prompt_of(self, sample: int) -> np.ndarray | None:
+        numbers, ids = self.samples or range(len(self.prompt_mask)), self.prompt_ids
+        if ids is None or ids.shape != self.prompt_mask.shape or sample not in numbers:
+            return None
+        row = numbers.index(sample)
+        return ids[row].cpu().numpy()[self.prompt_mask[row].cpu().numpy()]
 
 
 # A decoding loop written by hand carries nothing from call to call but the cache, which it may copy.
@@ -42,6 +57,15 @@ _ON_CACHE = "workbench_history"
 def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     candidates = (kwargs.get("input_ids"), kwargs.get("inputs"), kwargs.get("inputs_embeds"), *args, *kwargs.values())
     return next((x for x in candidates if isinstance(x, Tensor) and x.ndim > 0), None)
+
+
+def token_ids(given: Tensor) -> Tensor | None:
+    return None if given.is_floating_point() else given
+
+
+def by_name(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call, where those after the first may have been passed by position."""
+    return kwargs | dict(zip(inspect.signature(forward).parameters, args, strict=False)) if args[1:] else kwargs
 
 
 def tokens_of_call(args: tuple[Any, ...], kwargs: dict[str, Any], history: History | None) -> tuple[Tokens, History]:
@@ -62,23 +86,26 @@ def tokens_of_call(args: tuple[Any, ...], kwargs: dict[str, Any], history: Histo
     else:
         real = torch.ones(batch, cached + length, dtype=torch.bool, device=given.device)
         if history is not None:
-            known = _for_each_row(history.prompt_mask, real)[:, : cached + length]
+            known = for_each_row(history.prompt_mask, real)[:, : cached + length]
             real[:, : known.shape[1]] = known
     # One token after a cache that was filled without hooks is a step past the prompt.
-    history = history or History(real[:, :cached] if cached and length == 1 else real)
+    history = history or History(real[:, :cached] if cached and length == 1 else real, token_ids(given))
     history.columns = cached + length
 
     width = history.prompt_mask.shape[1]
-    prompts = real[:, :width] if width <= real.shape[1] else _for_each_row(history.prompt_mask, real)
+    prompts = real[:, :width] if width <= real.shape[1] else for_each_row(history.prompt_mask, real)
     samples = torch.tensor(history.samples or range(len(history.prompt_mask)))[:, None]
-    counted = real.cumsum(1) - 1
+    counted, lengths = real.cumsum(1) - 1, prompts.sum(1, keepdim=True)
+    replies = lengths if history.reply_starts is None else torch.tensor(history.reply_starts)[:, None]
     tokens = Tokens(
-        ids=None if given.is_floating_point() else given,
+        ids=token_ids(given),
         mask=real[:, cached:],
         positions=counted[:, cached:].clamp(min=0),
-        samples=_for_each_row(samples, torch.arange(batch, device=given.device)[:, None]),
-        prompt_lengths=prompts.sum(1, keepdim=True),
+        samples=for_each_row(samples, torch.arange(batch, device=given.device)[:, None]),
+        prompt_lengths=lengths,
+        reply_starts=for_each_row(replies, lengths),
         key_positions=counted.where(real, -1),
+        prompt_of=history.prompt_of,
     )
     return tokens, history
 
@@ -88,7 +115,7 @@ def remember(history: History, outputs: tuple[Any, ...]) -> None:
         setattr(cache, _ON_CACHE, history)
 
 
-def _for_each_row(of_prompts: Tensor, otherwise: Tensor) -> Tensor:
+def for_each_row(of_prompts: Tensor, otherwise: Tensor) -> Tensor:
     """Beams, and several samples of one prompt, are neighbouring rows. A loop that drops rows loses track of them."""
     repeats, rest = divmod(len(otherwise), len(of_prompts))
     return otherwise if rest else of_prompts.to(otherwise.device).repeat_interleave(repeats, dim=0)

@@ -56,10 +56,12 @@ def from_values(values: Sequence[Any]) -> Sequence[Any]:
 
 
 def exact_array(numbers: Sequence[bool | int | float]) -> np.ndarray:
-    """The numbers as one array. It holds their texts if numpy would round an integer, or has no type for it."""
+    """The numbers as one array. It holds their texts if no type of number holds them all exactly."""
     array = np.array(numbers)
     if array.dtype.kind in "bi" or all(isinstance(x, float) or abs(x) <= 2**53 for x in numbers):
         return array
+    if all(isinstance(x, int) and 0 <= x < 2**64 for x in numbers):
+        return np.array(numbers, np.uint64)
     return np.array([_as_text(None if _is_missing(x) else x) for x in numbers], object)
 
 

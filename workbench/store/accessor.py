@@ -8,7 +8,7 @@ import xarray as xr
 
 from . import regroup
 from .schema import row_dim
-from .selection import selected_rows
+from .selection import TOKENS_HELD, selected_rows
 
 Activations = TypeVar("Activations", xr.Dataset, xr.DataArray)
 Wanted = int | Sequence[int] | np.ndarray | slice | None
@@ -25,12 +25,16 @@ class WorkbenchAccessor(Generic[Activations]):
     def select(self, sample: Wanted = None, position: Wanted = None) -> Activations:
         """The rows of these samples and positions, in the order asked for: `acts.wb.select(sample=3, position=-1)`.
 
-        Negative positions count from each sample's own end. An integer that is not there raises a KeyError, while a
+        Negative positions count from each sample's true end. An integer that is not there raises a KeyError, while a
         slice takes what is there. The `token` dim is always kept, and a store's activations stay unread.
         """
-        rows = selected_rows(self._acts, sample, position)
+        rows, held = selected_rows(self._acts, sample, position)
         is_run = rows.size and (np.diff(rows) == 1).all()
-        return self._acts.isel({row_dim(self._acts): slice(rows[0], rows[-1] + 1) if is_run else rows})
+        chosen = self._acts.isel({row_dim(self._acts): slice(rows[0], rows[-1] + 1) if is_run else rows})
+        if held is not None:
+            chosen = chosen.copy(deep=False)
+            chosen["position"].encoding[TOKENS_HELD] = held
+        return chosen
 
     def by_sample(self) -> Activations:
         """The dims (sample, position) in the place of `token`, padded with NaN. `token_id` is -1 in the padding.

@@ -20,7 +20,7 @@ def list_stores(root: str | os.PathLike[str] = ".") -> pd.DataFrame:
                 rows.append(row | {"status": "damaged", "error": str(error)})
             continue
         status = "unfinished" if manifest.shards is None else "finished"
-        origin = {key: value for key, value in manifest.origin.items() if key != "versions"}
+        origin = {key: value for key, value in manifest.origin.items() if key not in ("versions", "state")}
         rows.append(origin | row | {"status": status, "storage_dtype": manifest.dtype})
     columns = dict.fromkeys(["name", "status", *(key for row in rows for key in row), "error", "path"])
     return pd.DataFrame(rows, columns=list(columns), dtype=object)

@@ -18,6 +18,7 @@ from .errors import StoreError, damaged_shard
 from .lazy import OuterArray, picks_all
 from .manifest import Entry, Index, Manifest
 from .schema import RAGGED_DIM, Schema
+from .selection import LENGTH, TOKENS_HELD
 from .shard_reader import ShardReader, size_fault
 
 _STEP_BYTES = 8 << 20  # the most that is read at a time where only a part of each row is kept
@@ -70,6 +71,8 @@ def _open_generation(folder: Path, manifest: Manifest, skip_damaged: bool) -> xr
         preferred = {schema.row_dim: tuple(entry.rows for entry in entries) or 1}
         for name in schema.row_fields:
             acts.variables[name].encoding["preferred_chunks"] = preferred
+        if "position" in acts.coords and LENGTH not in acts.coords:
+            acts.variables["position"].encoding[TOKENS_HELD] = manifest.origin.get("tokens", "all")
     acts.attrs = {**manifest.attrs, **acts.attrs, "complete": int(manifest.shards == len(entries))}
     return acts
 

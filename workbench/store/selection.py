@@ -1,5 +1,6 @@
 """Finding the rows of given samples and positions, from the `sample` and `position` coordinates alone."""
 
+import json
 from dataclasses import replace
 from typing import Any
 
@@ -9,20 +10,46 @@ import xarray as xr
 from .samples import Samples, coordinate, find, integers
 from .schema import row_dim
 
+LENGTH = "sample_length"  # the coordinate that tells where a sample ends, whichever of its rows are held
+# Stores of format 1 lack it. This key of their `position`'s encoding, which follows it into every array, holds
+# capture's `tokens=`.
+TOKENS_HELD = "tokens_held"
 _ROWS_AT_ONCE = 1 << 22
 
 
-def selected_rows(acts: xr.Dataset | xr.DataArray, sample: Any, position: Any) -> np.ndarray:
+def selected_rows(acts: xr.Dataset | xr.DataArray, sample: Any, position: Any) -> tuple[np.ndarray, str | None]:
+    """The rows. Where positions are chosen of activations without `LENGTH`, also what to note under `TOKENS_HELD`."""
     samples = _chosen_samples(coordinate(acts, "sample", row_dim(acts)), sample)
     rows = samples.rows()
     if position is None or not rows.size:
-        return rows
+        return rows, None
     all_positions = coordinate(acts, "position")
     positions = (all_positions if samples.order is None else all_positions[rows]).values
+    wanted: Any = position if isinstance(position, slice) else integers("position", position)
+    bounds = [wanted.start or 0, wanted.stop or 0] if isinstance(wanted, slice) else wanted
     ends = np.maximum.reduceat(positions, samples.starts) + 1
-    if isinstance(position, slice):
-        return rows[_in_slice(positions, np.repeat(ends, samples.counts), position)]
-    return rows[_find_positions(samples, positions, ends, integers("position", position))]
+    if has_lengths := LENGTH in acts.coords:
+        ends = coordinate(acts, LENGTH)[rows[samples.starts]].values
+    has_ends = has_lengths or _holds_each_end(acts, samples, ends)
+    if min(bounds, default=0) < 0 and not has_ends:
+        raise ValueError(
+            f"These activations hold only some of each sample's tokens, and no {LENGTH!r} to count back from. "
+            "Select positions that count from 0."
+        )
+    lengths = np.repeat(ends, samples.counts)
+    is_slice = isinstance(wanted, slice)
+    chosen = _in_slice(positions, lengths, wanted) if is_slice else _find_positions(samples, positions, ends, wanted)
+    if has_lengths:
+        return rows[chosen], None
+    keeps_ends = has_ends and np.isin(groups := samples.groups()[chosen], groups[(positions + 1 == lengths)[chosen]])
+    return rows[chosen], "last" if np.all(keeps_ends) else "some"
+
+
+def _holds_each_end(acts: xr.Dataset | xr.DataArray, samples: Samples, held_ends: np.ndarray) -> bool:
+    kept = acts["position"].encoding.get(TOKENS_HELD, "all")
+    if kept == "all":
+        return bool((samples.counts >= held_ends).all())
+    return kept == "last" or (kept.startswith("[") and -1 in json.loads(kept))
 
 
 def _chosen_samples(numbers: xr.Variable, sample: Any) -> Samples:

@@ -52,7 +52,7 @@ class StoreWriter:
             for piece, digest in pieces(skip=writer.samples):
                 writer.append(piece, digest)
 
-    An existing store is refused unless `resume=True`, which needs the same `origin` (but for its "versions") and
+    An existing store is refused unless `resume=True`, which needs the same `origin` (but for versions and state) and
     `dtype`, or `overwrite=True`, which replaces it only when the block ends without an exception. Otherwise every piece
     that was appended is committed, however the block ends.
     """
@@ -265,7 +265,7 @@ class StoreWriter:
 
 def _differences(stored: Manifest, wanted: Manifest) -> list[str]:
     found = [f"the storage dtype was {stored.dtype!r} and is now {wanted.dtype!r}"] * (stored.dtype != wanted.dtype)
-    for name in sorted((stored.origin.keys() | wanted.origin.keys()) - {"versions"}):
+    for name in sorted((stored.origin.keys() | wanted.origin.keys()) - {"versions", "state"}):
         was, now = (
             json.dumps(origin[name], sort_keys=True, ensure_ascii=False) if name in origin else "not set"
             for origin in (stored.origin, wanted.origin)

@@ -1,0 +1,130 @@
+"""A capture as the source of the values that an ablation puts in: its means, or another sample's values."""
+
+import functools
+
+import numpy as np
+import torch
+import xarray as xr
+import xxhash
+from torch import Tensor
+
+from ..store.lazy import is_in_memory
+from .context import HookContext
+
+_FAR = 1 << 32  # beyond any position
+_ROWS_AT_ONCE = 8192
+_ROWS_HASHED = 256  # of a reference on disk
+
+
+class Reference:
+    """One variable of a capture, or of any selection of its rows. It is read only as far as it is needed."""
+
+    def __init__(self, values: xr.DataArray, seed: int) -> None:
+        if not values.sizes["token"]:
+            raise ValueError("The reference holds no tokens.")
+        self._values, self._seed = values.transpose(*["layer"] * ("layer" in values.dims), "token", ...), seed
+        has_positions = "position" in values.coords
+        self._is_first = values["position"].values == 0 if has_positions else np.zeros(values.sizes["token"], bool)
+        self._means: dict[int | None, tuple[Tensor, Tensor]] = {}
+        self._digest: str | None = None
+
+    @property
+    def has_only_first_tokens(self) -> bool:
+        return bool(self._is_first.all())
+
+    def digest(self) -> str:
+        """Changes with the tokens, the values and the seed."""
+        if self._digest is None:
+            self._digest = f"{digest_of_array(self._values)} {self._seed}"
+        return self._digest
+
+    def means(self, layer: int | None) -> tuple[Tensor, Tensor]:
+        """The mean of the first tokens, and that of the others. Where the reference lacks one kind, both are alike."""
+        if layer not in self._means:
+            values = self._at(layer)
+            kinds = [rows for rows in map(np.flatnonzero, (self._is_first, ~self._is_first)) if len(rows)]
+            means = [torch.tensor(_mean(values, rows)) for rows in kinds]
+            self._means[layer] = means[0], means[-1]
+        return self._means[layer]
+
+    def of_donors(self, ctx: HookContext) -> Tensor:
+        """(batch, position, ...): for each token, the value at its position in another sample."""
+        numbers, inverse = np.unique(ctx.tokens.samples.cpu().numpy(), return_inverse=True)
+        chosen = np.array([self._donors.choose(number, ctx.tokens.prompt_of(number)) for number in numbers.tolist()])
+        rows = self._donors.rows(chosen[inverse], ctx.positions.cpu().numpy())
+        return torch.tensor(self._at(ctx.layer).isel(token=rows.ravel()).values).unflatten(0, rows.shape)
+
+    @functools.cached_property
+    def _donors(self) -> "_Donors":
+        return _Donors(self._values, self._seed)
+
+    def _at(self, layer: int | None) -> xr.DataArray:
+        values = self._values
+        if "layer" in values.coords and layer not in np.atleast_1d(values["layer"]):
+            raise ValueError(f"The reference has layers {values['layer'].values.tolist()}, and not layer {layer}.")
+        return values.sel(layer=layer) if "layer" in values.dims else values
+
+
+def digest_of_array(array: xr.DataArray) -> str:
+    """Of its values and its coordinates. Of a capture on disk, only some rows are read."""
+    rows = next((dim for dim in ("token", "sample") if dim in array.dims), None)
+    if rows is not None and not is_in_memory(array.variable):
+        array = array.isel({rows: slice(None, None, max(1, array.sizes[rows] // _ROWS_HASHED))})
+    found = xxhash.xxh3_64(str(array.shape).encode())
+    for values in (array.values, *(array[name].values for name in sorted(array.coords, key=str))):
+        found.update(ascii(values.tolist()).encode() if values.dtype.hasobject else values.tobytes())
+    return found.hexdigest()
+
+
+def _mean(values: xr.DataArray, rows: np.ndarray) -> np.ndarray:
+    """In bounded memory. NaN, as in the loss of a last token, does not count."""
+    total = count = np.zeros(values.shape[1:])
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        block = values.isel(token=rows[start : start + _ROWS_AT_ONCE]).values
+        total, count = total + np.nansum(block, 0, float), count + (~np.isnan(block)).sum(0)
+    return np.where(count > 0, total / np.maximum(count, 1), np.nan)
+
+
+class _Donors:
+    """The samples of a reference, numbered from 0 in the order of their own numbers, in one cycle at random."""
+
+    def __init__(self, values: xr.DataArray, seed: int) -> None:
+        self._numbers, samples = np.unique(values["sample"].values, return_inverse=True)
+        # A reference may hold only some positions, in any order.
+        places = samples * _FAR + values["position"].values
+        self._by_place = np.argsort(places)
+        self._places, self._ids = places[self._by_place], values["token_id"].values[self._by_place]
+        self._starts = np.searchsorted(self._places, np.arange(len(self._numbers) + 1) * _FAR)
+        order = np.random.default_rng(seed).permutation(len(self._numbers))
+        self._next = np.empty_like(order)
+        self._next[order] = np.roll(order, 1)
+
+    def choose(self, sample: int, ids: np.ndarray | None) -> int:
+        """The next in the cycle that is not the sample itself, under this number or another."""
+        count, place = len(self._numbers), int(np.searchsorted(self._numbers, sample))
+        donor = place if place < count and self._numbers[place] == sample else sample % count
+        for _ in range(count):
+            donor = int(self._next[donor])
+            if not self._is_same(donor, sample, ids):
+                return donor
+        raise ValueError(
+            f"The reference holds no sample but sample {sample} itself, so resampling would change nothing. Capture "
+            "other prompts for it, with all their tokens."
+        )
+
+    def rows(self, donors: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """The reference's row for each position, or the nearest before it."""
+        latest = np.searchsorted(self._places, donors * _FAR + positions, "right") - 1
+        return self._by_place[np.maximum(latest, self._starts[donors])]
+
+    def _is_same(self, donor: int, sample: int, ids: np.ndarray | None) -> bool:
+        has_its_number = self._numbers[donor] == sample
+        if ids is None:
+            return has_its_number
+        held = slice(*self._starts[donor : donor + 2])
+        positions, tokens = self._places[held] % _FAR, self._ids[held]
+        inside = positions < len(ids)
+        if not np.array_equal(tokens[inside], ids[positions[inside]]):
+            return False
+        # Prompts of one template have some tokens in common, so a few alone do not tell.
+        return has_its_number or inside.sum() == len(ids)
