@@ -11,6 +11,7 @@ from numpy import nan
 from numpy.testing import assert_array_equal
 
 import workbench as wb
+from workbench.store import StoreError, StoreWriter, concat
 from workbench.store.single import Contents
 
 FOLDER = Path(__file__).parent / "fixtures" / "format1"
@@ -62,6 +63,28 @@ def test_the_store_opens(chunks):
     assert [acts.attrs[name] for name in names] == ["LlamaForCausalLM", 1, "bfloat16", 1]
     assert json.loads(acts.attrs["variables"]) == ["post_mlp", "attn_probs"]
     assert wb.list_stores(FOLDER)[["name", "status"]].values.tolist() == [["store", "finished"]]
+
+
+def test_the_store_goes_on_in_the_new_format(tmp_path):
+    path = shutil.copytree(FOLDER / "store", tmp_path / "store")
+    old, origin = wb.open_store(path).load(), json.loads((path / "manifest.json").read_text())["origin"]
+    with StoreWriter(path, origin, dtype="bfloat16", resume=True):
+        pass
+    assert wb.open_store(path).attrs["format_version"] == 1
+    more = old.isel(token=[0, 1]).assign_coords(sample=("token", [3, 3]))
+    with StoreWriter(path, origin, dtype="bfloat16", resume=True) as writer:
+        assert writer.samples == 3
+        writer.append(more, "")
+    assert_same(wb.open_store(path, skip_damaged=True), concat([old, more]))
+    assert wb.open_store(path).attrs["format_version"] == 2
+
+    [index] = path.glob("*.jsonl")
+    entry = json.loads(index.read_text().splitlines()[-1])
+    with (path / entry["file"]).open("r+b") as shard:
+        shard.seek(entry["arrays"]["post_mlp"][1])
+        shard.write(b"\xff")
+    with pytest.raises(StoreError, match=entry["file"]):
+        wb.open_store(path).load()
 
 
 def held_in_format_2():

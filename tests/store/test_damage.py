@@ -169,6 +169,17 @@ def test_a_shard_in_the_place_of_another_is_refused(tmp_path):
         open_store(tmp_path / "acts")["wide"].load()
 
 
+def test_an_unfinished_store_with_a_damaged_value_is_not_resumed(tmp_path):
+    path = tmp_path / "acts"
+    with pytest.raises(ZeroDivisionError), StoreWriter(path, ORIGIN) as writer:  # noqa: PT012
+        writer.append(piece(0), "")
+        raise ZeroDivisionError
+    [entry] = entries(path)
+    with flipped(path / entry["file"], entry["arrays"]["wide"][1]), pytest.raises(StoreError, match=entry["file"]):
+        write(path, [piece(1)], resume=True)
+    assert_same(open_store(write(path, [piece(1)], resume=True)), concat([piece(0), piece(1)]))
+
+
 @quick(150)
 @given(data=st.data(), shape=arrays.array_shapes(min_dims=1, max_dims=3, max_side=9), block=st.integers(4, 70))
 def test_an_index_touches_every_block_that_it_reads(data, shape, block):

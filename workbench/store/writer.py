@@ -23,7 +23,9 @@ import xarray as xr
 
 from .drop_box import DropBox
 from .errors import StoreError
+from .interrupts import InterruptGuard
 from .manifest import (
+    FORMAT_VERSION,
     LOCK,
     MANIFEST,
     Entry,
@@ -40,6 +42,7 @@ from .precision import check_dtype
 from .reader import check_shards
 from .schema import Schema, row_dim
 from .shard import Written, write_shard
+from .shard_reader import ShardReader
 
 # One piece is encoded while the other waits for the disk. `append` blocks beyond that, so memory stays constant.
 _PIECES_HELD = 2
@@ -54,7 +57,8 @@ class StoreWriter:
 
     An existing store is refused unless `resume=True`, which needs the same `origin` (but for versions and state) and
     `dtype`, or `overwrite=True`, which replaces it only when the block ends without an exception. Otherwise every piece
-    that was appended is committed, however the block ends.
+    that was appended is committed, however the block ends. Ctrl-C waits while the writer opens, takes a piece or
+    closes, so that the store is whole and free again by the time that `KeyboardInterrupt` leaves the block.
     """
 
     def __init__(
@@ -85,9 +89,20 @@ class StoreWriter:
         self._room = threading.Semaphore(_PIECES_HELD)  # not the queue's own bound: the closing None must never wait
         self._thread = threading.Thread(target=self._commit_in_order, name="workbench-store-commit", daemon=True)
         self._lock = filelock.FileLock(self.path / LOCK, blocking=False, thread_local=False)
+        self._guard = InterruptGuard(StoreWriter.__enter__, StoreWriter._add, StoreWriter.__exit__)
         self._existing()
 
     def __enter__(self) -> "StoreWriter":
+        self._guard.install()
+        try:
+            self._open()
+            self._guard.deliver()
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+        return self
+
+    def _open(self) -> None:
         self._made_folder = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -103,7 +118,6 @@ class StoreWriter:
         except BaseException as error:
             self._lock.release()
             raise self._explained(error)  # noqa: B904  (it is `error` itself, or has `error` as its cause)
-        return self
 
     def append(self, piece: xr.Dataset, digest: str) -> None:
         """Hand over the next samples, which the caller must not change afterwards. Waits while the disk is behind."""
@@ -142,10 +156,18 @@ class StoreWriter:
     def _add(self, make: Callable[[Path], Written]) -> None:
         self._room.acquire()
         self._pending.put(self._pool.submit(make, self.path / self._manifest.shard_name(next(self._numbers))))
+        self._guard.deliver()
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        try:
+            if self._thread.is_alive():
+                self._close(error)
+        finally:
+            self._guard.remove()
+
+    def _close(self, error: BaseException | None) -> None:
         self._succeeded = error is None
-        # The thread does the closing too, so a second interrupt while we wait here cannot leave it half done.
+        # The thread does the closing too, so an exception from another signal's handler cannot leave it half done.
         self._pending.put(None)
         self._thread.join()
         if self._failure is None or self._failure is error:
@@ -183,6 +205,8 @@ class StoreWriter:
         if existing is not None and self._resume:
             index = Index.read(self.path, existing)
             check_shards(self.path, index.entries)
+            if existing.shards is None:  # a damaged store must not be finished and marked complete
+                self._verify(existing, index)
             os.truncate(self.path / existing.index_name, index.size)
             self._keep_committed(existing, index)
             self._manifest, self._schema, self._shards = existing, index.schema, len(index.entries)
@@ -195,13 +219,19 @@ class StoreWriter:
         if existing is None:
             self._manifest.write(self.path)
 
+    def _verify(self, manifest: Manifest, index: Index) -> None:
+        for entry in index.entries:
+            self._guard.deliver()  # this takes as long as reading the store does
+            with ShardReader(self.path, manifest.generation, entry) as shard:
+                shard.verify()
+
     def _commit_in_order(self) -> None:
         while (pending := self._pending.get()) is not None:
             try:
                 entry, schema = pending.result()
                 if self._failure is None:  # after a failure, later pieces would leave a gap in the samples
                     self._commit(entry, schema)
-            except Exception as error:
+            except BaseException as error:  # whatever it is, this thread must go on to release the lock
                 self._failure = self._failure or self._explained(error)
             self._room.release()
         try:
@@ -214,8 +244,9 @@ class StoreWriter:
 
     def _commit(self, entry: Entry, own: Schema) -> None:
         schema = self._schema.merged(own) if self._schema else own
-        if self._manifest.shards is not None:  # a finished store grows again
-            self._manifest = replace(self._manifest, shards=None)
+        # A finished store grows again, and an older one takes the format of its new shard.
+        if self._manifest.shards is not None or self._manifest.format_version < FORMAT_VERSION:
+            self._manifest = replace(self._manifest, shards=None, format_version=FORMAT_VERSION)
             self._manifest.write(self.path)
         commit(self.path, self._manifest, entry, schema if schema != self._schema else None)
         self._schema, self._shards = schema, self._shards + 1
