@@ -68,7 +68,7 @@ def test_a_hook_can_be_switched_off_edited_and_removed(panel):
     for label in ("mlp_residual, layer 0", "mlp_residual, layer 1", "mlp_residual, layer 2", "mlp_residual, layer 1"):
         click(panel.hook_form.map, label)
     panel.hook_form.attach_button.click()
-    assert "have changed" in panel.generating.status.text
+    assert "it ran with no edits" in panel.generating.notice.text
     assert run(panel).texts != plain == panel.generating.baseline.texts
     click(panel.hook_form.list, "Edit ablate mlp_residual, layers 0, 2")
     panel.hook_form.layers.value = "0"
@@ -307,6 +307,24 @@ def test_stop_also_drops_a_press_that_has_not_started(panel):
     resume.set()
     panel.wait()
     assert (len(passes), panel.generating.status.text) == (1, "Stopped after 1 token")
+
+
+def test_a_result_is_out_of_date_just_while_the_controls_differ(panel):
+    tab = panel.generating
+    attach(panel, "ablate", "mlp_residual", layers="0")
+    tab.output.observe(lambda _: panel.hooks and click(panel.hook_form.list, "ablate mlp_residual, layer 0"), "spans")
+    run(panel)
+    assert tab.notice.text == "Out of date: it ran with ablate mlp_residual, layer 0. Press Generate again."
+    click(panel.hook_form.list, "ablate mlp_residual, layer 0")
+    tab.seed.value = 5  # it has no effect without sampling
+    assert tab.notice.text == ""
+    tab.prompt.value = "Another"
+    assert f"prompt was {PROMPT!r}" in tab.notice.text
+    panel.patching.method.value = "attribution"
+    panel.patch()
+    panel.wait()
+    panel.patching.method.value = "exact"
+    assert "method was 'attribution'" in panel.patching.notice.text
 
 
 def test_cancel_clears_the_error_of_the_form(panel, shown_errors):

@@ -70,6 +70,7 @@ class FromFile(Tab):
         self.table = Markup(self.errors, page=self._turn, sample=lambda number: self.viewer.prefer(sample=number))
         for control in (self.path, self.options):
             control.observe(lambda _: self.preview(), "value")
+        self.watch(self.path, self.options, self.first, self.chat, self.new_tokens, self.tokens, self.store)
         self._viewer_section = section(self.viewer)
         set_visible(self._viewer_section, False)
         generating, capturing = (self.new_tokens, self.start_button), (self.tokens, self.store, self.capture_button)
@@ -78,6 +79,7 @@ class FromFile(Tab):
                 row(self.path, self.upload, self.options, self.first),
                 row(self.chat, *generating, *capturing, self.stop_button, self.status),
                 self.errors,
+                self.notice,
                 self.table,
             ),
             self._viewer_section,
@@ -104,17 +106,24 @@ class FromFile(Tab):
         self._captures = captures
         self.start()
 
+    def settings(self) -> dict[str, Any]:
+        reading = {name: getattr(self, name).value for name in ("options", "first", "chat")}
+        found = {"prompts": self.path.value.strip(), **reading}
+        if not self._captures:
+            return found | {"new_tokens": self.new_tokens.value}
+        captured = [entry.description for entry in self.bench.hooks.captures]
+        return found | {"capture": captured, "tokens": self.tokens.value, "store": self.store.value.strip()}
+
     def job(self) -> Callable[[], None]:
         reading, hooks = self._reading(), self.bench.hooks.edits or None
-        settings = {"prompts": reading.call.args[0], "first": reading.first, "hooks": self.bench.hooks.edit_labels}
         if not self._captures:
             options = {"max_new_tokens": self.new_tokens.value, "do_sample": False}
-            return partial(self._generate, reading, hooks, options, settings | options)
+            return partial(self._generate, reading, hooks, options)
         if not (captures := self.bench.hooks.captures):
             raise ValueError("There is nothing to capture. Add a hook that captures a variable.")
         chosen = {"tokens": self.tokens.value, "layers": self.bench.layers_of(captures)}
         more = {"hooks": hooks, "to": self.store.value.strip() or None}
-        return partial(self._capture, reading, captures, chosen | more, settings | chosen)
+        return partial(self._capture, reading, captures, chosen | more)
 
     def show_busy(self, is_busy: bool) -> None:
         super().show_busy(is_busy)
@@ -156,11 +165,11 @@ class FromFile(Tab):
         self._show_table()
         return Given(self.prompts, "prompts")
 
-    def _generate(self, reading: Reading, hooks: Any, options: dict[str, Any], settings: dict[str, Any]) -> None:
+    def _generate(self, reading: Reading, hooks: Any, options: dict[str, Any]) -> None:
         prompts = self._read(reading)
         call = Call("generate", self.bench.model, prompts, hooks=hooks, **options)
         result = call.run(stopping_criteria=[self._counting("Generating")])
-        self.result, self._settings = result, settings
+        self.result = result
         self._lines = lambda: [*reading.lines, f"out = {call}", "prompts.assign(generated=out.texts)"]
         self._show_table()
         if hooks:
@@ -182,13 +191,11 @@ class FromFile(Tab):
 
         return step
 
-    def _capture(
-        self, reading: Reading, captures: list[Entry], options: dict[str, Any], settings: dict[str, Any]
-    ) -> None:
+    def _capture(self, reading: Reading, captures: list[Entry], options: dict[str, Any]) -> None:
         call = Call("capture", self.bench.model, self._read(reading), [each.variable for each in captures], **options)
         counted = self.status.text
         acts = call.run(progress=self.report("Capturing"))
-        self.result, self._settings, self._lines = acts, settings, lambda: [*reading.lines, f"acts = {call}"]
+        self.result, self._lines = acts, lambda: [*reading.lines, f"acts = {call}"]
         self.viewer.show(self.bench.sources(acts, "acts", captures))
         set_visible(self._viewer_section, True)
         self._show_table()

@@ -47,9 +47,10 @@ class Generating(Tab):
         self.texts = Markup(self.errors, token=self.viewer.choose_token)
         self.viewer.on_token = lambda _: self._show_texts()
         settings = [self.new_tokens, self.temperature, self.top_k, self.top_p, self.seed, self.chat]
+        self.watch(self.prompt, *settings)
         controls = row(*settings, self.start_button, self.stop_button, self.status)
         self.children = [
-            section(self.prompt, controls, self.errors, self.output, self.texts),
+            section(self.prompt, controls, self.errors, self.notice, self.output, self.texts),
             section(self.viewer),
             self.footer_section,
         ]
@@ -58,13 +59,21 @@ class Generating(Tab):
         for control in (self.top_k, self.top_p, self.seed):
             control.disabled = not self.temperature.value
 
+    def settings(self) -> dict[str, Any]:
+        captured = [entry.description for entry in self.bench.hooks.captures]
+        return {"prompt": self.prompt.value, "chat_template": self.chat.value, "capture": captured} | self._options()
+
+    def _options(self) -> dict[str, Any]:
+        options: dict[str, Any] = {"max_new_tokens": self.new_tokens.value, "do_sample": self.temperature.value > 0}
+        if options["do_sample"]:
+            options |= {name: getattr(self, name).value for name in ("temperature", "top_k", "top_p", "seed")}
+        return options
+
     def job(self) -> Callable[[], None]:
         text, captures, edits = self.prompt.value, self.bench.hooks.captures, self.bench.hooks.edits
         if not text:
             raise ValueError("The prompt is empty. Type some text for the model to go on from.")
-        options: dict[str, Any] = {"max_new_tokens": self.new_tokens.value, "do_sample": self.temperature.value > 0}
-        if options["do_sample"]:
-            options |= {name: getattr(self, name).value for name in ("temperature", "top_k", "top_p", "seed")}
+        options = self._options()
         prompt = [{"role": "user", "content": text}] if self.chat.value else text
         capturing = {
             "capture": [entry.variable for entry in captures] or None,
@@ -72,13 +81,10 @@ class Generating(Tab):
         }
         call = Call("generate", self.bench.model, prompt, hooks=edits or None, **capturing, **options)
         plain = Call("generate", self.bench.model, prompt, **options) if edits else None
-        labels = self.bench.hooks.edit_labels
-        return partial(self._generate, text, call, plain, captures, {"prompt": text, "hooks": labels, **options})
+        return partial(self._generate, text, call, plain, captures)
 
-    def _generate(
-        self, text: str, call: Call, plain: Call | None, captures: list[Entry], settings: dict[str, Any]
-    ) -> None:
-        self.baseline, self._lens, self._settings = None, None, settings
+    def _generate(self, text: str, call: Call, plain: Call | None, captures: list[Entry]) -> None:
+        self.baseline, self._lens = None, None
         self.viewer.show({}, "Generating…")
         self.texts.show()
         self.status.text = "Reading the prompt…"
@@ -94,7 +100,7 @@ class Generating(Tab):
             self.output.text = ""
         count, was_stopped = len(result.token_ids[0]), self.worker.stopping.is_set()
         if was_stopped:
-            call.kwargs["max_new_tokens"] = settings["max_new_tokens"] = count
+            call.kwargs["max_new_tokens"] = count
         self.result, self._lines, self._text = result, lambda: [f"out = {call}"], text + gap
         acts = result.activations
         if acts is not None and (self.viewer.token is None or self.viewer.token >= acts.sizes["token"]):

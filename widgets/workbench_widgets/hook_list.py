@@ -24,10 +24,13 @@ class Entry:
     is_on: bool = True
 
     @property
-    def label(self) -> str:
+    def description(self) -> str:
         layers = f"layer{'s' * (len(self.layers) > 1)} {format_numbers(sorted(self.layers))}" if self.layers else ""
-        whole = ", ".join(filter(None, [f"{self.action} {self.variable}", layers, self.detail]))
-        return textwrap.shorten(whole, 110, placeholder=" …")
+        return ", ".join(filter(None, [f"{self.action} {self.variable}", layers, self.detail]))
+
+    @property
+    def label(self) -> str:
+        return textwrap.shorten(self.description, 110, placeholder=" …")
 
 
 class HookList(Markup):
@@ -47,7 +50,7 @@ class HookList(Markup):
 
     @property
     def edit_labels(self) -> list[str]:
-        return [entry.label for entry in self.entries if entry.is_on and entry.call is not None]
+        return [entry.description for entry in self.entries if entry.is_on and entry.call is not None]
 
     @property
     def captures(self) -> list[Entry]:

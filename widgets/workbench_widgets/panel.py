@@ -222,7 +222,7 @@ class Workbench(Part):
 
     def _hooks_changed(self) -> None:
         for tab in self._named_tabs.values():
-            tab.hooks_changed()
+            tab.compare()
 
     def _ablate(self, heads: list[list[int]]) -> None:
         self.hook_form.list.add(ablation_of(heads))

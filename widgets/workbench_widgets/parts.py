@@ -44,7 +44,7 @@ class PlainText(anywidget.AnyWidget):
 class Title(PlainText):
     """Each panel has one, so the styles of all its parts come with it."""
 
-    _css = (STATIC / "panel.css").read_text(encoding="utf-8")
+    _css = "".join(file.read_text(encoding="utf-8") for file in sorted(STATIC.glob("*.css")))
 
     def __init__(self, name: str, detail: str = "") -> None:
         super().__init__(style="wb-title")

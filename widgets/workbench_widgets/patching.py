@@ -82,12 +82,13 @@ class Patching(Tab):
         for control in (self.clean, self.corrupt, self.correct, self.wrong):
             control.observe(self._align, "value")
         self._align()
+        self.watch(self.clean, self.corrupt, self.correct, self.wrong, self.sweep, self.method, self.file)
         set_visible(self._pattern_section, False)
         controls = row(
             self.correct, self.wrong, self.sweep, self.method, self.start_button, self.stop_button, self.status
         )
         self.children = [
-            section(self.clean, self.corrupt, self.aligned, self.file, controls, self.errors),
+            section(self.clean, self.corrupt, self.aligned, self.file, controls, self.errors, self.notice),
             section(self.viewer),
             self._pattern_section,
             self.footer_section,
@@ -116,6 +117,11 @@ class Patching(Tab):
             warning = node("div.wb-warning", uneven) if len(clean) != len(corrupt) else None
             self.aligned.show(node("div.wb-aligned.wb-scroll", *columns), warning)
 
+    def settings(self) -> dict[str, Any]:
+        path = self.file.value.strip()
+        typed = {name: getattr(self, name).value for name in ("clean", "corrupt", "correct", "wrong")}
+        return ({"pairs": path} if path else typed) | {"sweep": self.sweep.value, "method": self.method.value}
+
     def job(self) -> Callable[[], None]:
         if self.sweep.value is None:
             raise ValueError("This model has none of the variables that this tab patches. See wb.describe(model).")
@@ -123,19 +129,17 @@ class Patching(Tab):
         path, options = self.file.value.strip(), {"over": ["layer", axis], "method": self.method.value}
         typed = {name: getattr(self, name).value for name in ("clean", "corrupt", "correct", "wrong")}
         has_patterns = axis == "head" and "attn_probs" in self.bench.description.variables
-        settings = ({"pairs": path} if path else typed) | {"variable": variable, **options}
-        settings["hooks"] = self.bench.hooks.edit_labels
 
         def work() -> None:
             task = _Task.from_file(path) if path else _Task(**typed, shown=typed["clean"])
             call = Call("patch", model, task.clean, task.corrupt, variable, metric=task.metric, hooks=hooks, **options)
             patterns = Call("capture", model, task.shown, "attn_probs", hooks=hooks) if has_patterns else None
-            self._patch(call, patterns, settings, task.code)
+            self._patch(call, patterns, task.code)
 
         return work
 
-    def _patch(self, call: Call, patterns: Call | None, settings: dict[str, Any], first_line: str) -> None:
-        self._patterns, self._settings, self.status.text = None, settings, "Patching…"
+    def _patch(self, call: Call, patterns: Call | None, first_line: str) -> None:
+        self._patterns, self.status.text = None, "Patching…"
         self.viewer.show({}, "Patching…")
         self.pattern.show({})
         set_visible(self._pattern_section, False)

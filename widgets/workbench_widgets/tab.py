@@ -1,5 +1,10 @@
-"""What the Workbench's tabs share: one job at a time on the model, Stop, the result's code, and saving it."""
+"""What the Workbench's tabs share: one job at a time on the model, Stop, the result's code, and saving it.
 
+A result keeps the settings that it was made with. They are compared with the controls whenever those may have changed,
+and they are the config under which the result is saved.
+"""
+
+import threading
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -16,6 +21,7 @@ from .calls import Given, program
 from .hook_list import Entry, HookList
 from .markup import Markup, button, code_box, node
 from .parts import ErrorBox, Part, PlainText, section, set_visible
+from .request import Request
 from .viewer import Heads, Source, Viewer
 
 
@@ -54,6 +60,8 @@ class Bench:
 
 
 class Tab(Part):
+    """A subclass gives `settings`, `job` and `artifacts`, calls `watch` on its controls, and lays out `notice`."""
+
     result: Any = None
 
     def __init__(self, bench: Bench, verb: str, viewer: Viewer) -> None:
@@ -69,10 +77,17 @@ class Tab(Part):
         self.footer = Markup(self._footer_errors, code=self._switch_code, save=self._press_save)
         self.footer_section = section(self.footer, self._footer_errors)
         self._lines: Callable[[], list[str]] = list
-        self._settings: dict[str, Any] = {}
-        self._shows_code, self._saved = False, ""
+        self.notice = PlainText(style="wb-notice", role="note")
+        self._request: Request | None = None  # of the result on show, or of the work under way
+        self._comparing = threading.Lock()
+        self._shows_code = False
+        self._saved: tuple[str, Any] | None = None  # the view that was saved last, and the run that has it
         viewer.view.observe(lambda _: self._show_footer(), "tree")
         viewer.toolbar.observe(lambda _: self._show_footer(), "tree")
+
+    def settings(self) -> dict[str, Any]:
+        """All in the controls that the result depends on, as plain data. It is quick, and never raises."""
+        raise NotImplementedError
 
     def job(self) -> Callable[[], None]:
         """Read the controls now, and give the work to do in the background."""
@@ -96,7 +111,8 @@ class Tab(Part):
     def submit(self, work: Callable[[], object]) -> None:
         """Work under way is stopped first."""
         self.stop()
-        self.worker.submit(lambda: self._run(work))
+        request = self._request_now()
+        self.worker.submit(lambda: self._run(work, request))
 
     def show_busy(self, is_busy: bool) -> None:
         self.start_button.disabled, self.stop_button.disabled = is_busy, not is_busy
@@ -122,9 +138,17 @@ class Tab(Part):
 
         return progress
 
-    def hooks_changed(self) -> None:
-        if self.result is not None and not self.worker.is_busy:
-            self.status.text = f"The hooks have changed. Press {self.verb} again."
+    def watch(self, *controls: ipywidgets.ValueWidget) -> None:
+        """Compare the result with the settings whenever one of these controls changes."""
+        for control in controls:
+            control.observe(lambda _: self.compare(), "value")
+
+    def compare(self) -> None:
+        """Mark what is on show as out of date if it was made with other settings, and unmark it if not."""
+        with self._comparing:
+            changes = [] if self._request is None else self._request.changes(self._request_now())
+            self.notice.text = f"Out of date: {'; '.join(changes)}. Press {self.verb} again." if changes else ""
+            (self.add_class if changes else self.remove_class)("wb-out-of-date")
 
     @property
     def code(self) -> str:
@@ -132,12 +156,12 @@ class Tab(Part):
 
     def save(self, run: Any = None) -> Any:
         """Keep the result, its code and the figure on show in a run, and return that."""
-        if self.result is None:
+        if self.result is None or self._request is None:
             raise ValueError(f"There is no result to save yet. Press {self.verb} first.")
         found = self.artifacts() | {"code": self.code}
         found |= {} if (figure := self.viewer.figure) is None else {"figure": figure}
         run = self.bench.run if run is None else run
-        config = {"model": self.bench.model.value.name_or_path, **self._settings}
+        config = {"model": self.bench.model.value.name_or_path, **self._request.config}
         target = run if isinstance(run, wb.Run) else wb.Run(config, run)
         with nullcontext() if target is run else target:
             for name, value in found.items():
@@ -147,11 +171,16 @@ class Tab(Part):
     def close(self) -> None:
         if hasattr(self, "worker"):
             self.worker.close()
-            self.result, self._lines = None, list
+            self.result, self._request, self._lines = None, None, list
         super().close()
 
-    def _run(self, work: Callable[[], object]) -> None:
-        self.result, self._saved = None, ""
+    def _request_now(self) -> Request:
+        return Request(self.settings(), self.bench.hooks.edit_labels)
+
+    def _run(self, work: Callable[[], object], request: Request) -> None:
+        self.result, self._request, self._saved = None, request, None
+        self.compare()
+        self._show_footer()
         self.show_busy(True)
         try:
             with wb.isolated():
@@ -162,6 +191,9 @@ class Tab(Part):
                 self.viewer.show({})
             raise
         finally:
+            if self.result is None:
+                self._request = None
+            self.compare()
             self.show_busy(False)
             self._show_footer()
 
@@ -171,13 +203,21 @@ class Tab(Part):
 
     def _press_save(self) -> None:
         def save() -> None:
-            self._saved = f"Saved in {self.save().path}"
+            self.viewer.wait()
+            if self._saved_in() is None:  # the second click of a double click finds it saved
+                self._saved = self.viewer.code, self.save()
             self._show_footer()
 
         self.worker.submit(save)
 
+    def _saved_in(self) -> Any:
+        """The run that has the result and the view on show, or None."""
+        view, run = self._saved or (None, None)
+        return run if view == self.viewer.code else None
+
     def _show_footer(self) -> None:
         if self.result is None:
             return self.footer.show()
-        saving = button("Save to a run", "save"), node("span.wb-muted", self._saved)
+        run = self._saved_in()
+        saving = button("Save to a run", "save"), None if run is None else node("span.wb-muted", f"Saved in {run.path}")
         self.footer.show(*code_box(self.code if self._shows_code else None, *saving))

@@ -1,0 +1,38 @@
+"""All that a result was made with, to compare with the controls and to save as its config."""
+
+from dataclasses import dataclass
+from typing import Any
+
+_MOST_CHARACTERS = 60
+
+
+@dataclass(frozen=True)
+class Request:
+    """`settings` come from a tab's controls, and `hooks` has a full description of each edit."""
+
+    settings: dict[str, Any]
+    hooks: list[str]
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.settings | {"hooks": self.hooks}
+
+    def changes(self, now: "Request") -> list[str]:
+        """A phrase for each way in which this request differs from `now`."""
+        changed = [name for name, value in self.settings.items() if now.settings.get(name) != value]
+        phrases = [f"{name.replace('_', ' ')} was {_short(self.settings[name])}" for name in changed]
+        if not changed and now.settings != self.settings:
+            phrases.append("the settings have changed")
+        if now.hooks != self.hooks:
+            phrases.append(f"it ran with {' and '.join(map(_cut, self.hooks)) or 'no edits'}")
+        return phrases
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "not set" if value in (None, "", []) else _cut(repr(value))
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "…"
