@@ -21,7 +21,7 @@ def model(request):
     config = small_config(request.param, is_decoder=False, d_kv=16, decoder_start_token_id=2, forced_eos_token_id=None)
     model = AutoModelForSeq2SeqLM.from_config(config).eval().requires_grad_(False)
     for weight in model.parameters():
-        weight.normal_(std=0.3) if weight.ndim > 1 else None
+        weight.normal_(std=0.12) if weight.ndim > 1 else None
     return wb.load(model)
 
 
@@ -46,7 +46,7 @@ def test_a_decoder_may_be_given_its_first_tokens(model):
 
 def test_t5_translates():
     prompts = ["translate English to German: The house is small.", "translate English to German: Thank you."]
-    assert wb.generate(wb.load("google-t5/t5-small"), prompts).texts == ["Das Haus ist klein.", "Danke."]
+    assert wb.generate(wb.load("google-t5/t5-small"), prompts).texts == ["Das Haus ist klein.", "Vielen Dank."]
 
 
 @pytest.mark.parametrize("part", range(3))

@@ -32,6 +32,7 @@ _BATCH_TOKENS_ELSEWHERE = 4096
 _PASSES_AT_ONCE, _TOKENS_AT_ONCE = 48, 16_384
 # These give a module other tokens than a plain pass would, or leave it out, so its state and the data can spoil them.
 NEED_CONFIRMING = ("packing", "late_start", "last_mlp")
+_ROUNDING_ON_REAL_TEXT = 5e-3  # in float32, the last heads of Pythia-70m differ by 0.2% from one batch to another
 
 
 class Engine:
@@ -77,7 +78,8 @@ class Engine:
 
     def confirm(self, results: Iterable[tuple[Tensor, Tensor]]) -> bool:
         """Compare results by the shortcuts with those of the plain way. If they differ, the engine turns plain."""
-        agrees = all(agree(fast, plain, tolerance(self.model)) for fast, plain in results)
+        limit = max(tolerance(self.model), _ROUNDING_ON_REAL_TEXT)
+        agrees = all(agree(*(x.reshape(len(x), -1) for x in pair), limit) for pair in results)
         self.is_confirmed = all(from_all(agrees)) if is_split(self.model) else agrees
         self.is_plain = not self.is_confirmed
         return self.is_confirmed

@@ -64,9 +64,11 @@ class Reader:
 
     def _read_and_confirm(self, rows: Sequence[Row]) -> Iterator[Reading]:
         """The plain pass is one of the batches, so that an offloaded model brings no weight again for it."""
-        together = len(self._rows_of_batch(rows, 0)[0])
-        # What goes wrong at either end of a packed batch, or leaks along it, shows in a row between two others.
-        witness = rows[2 - together] if together < 3 else min(rows[1 : together - 1], key=lambda row: len(row.ids))
+        first = self._rows_of_batch(rows, 0)[0]
+        # What goes wrong at either end of a packed batch, or leaks along it, shows in a row between two others, and
+        # best in one that shares little with them.
+        inside = first[1:-1] or [rows[2 - len(first)]]
+        witness = replace(min(inside, key=lambda row: (len(row.known), len(row.ids))), known=NO_SLOTS)
 
         def step(start: int) -> tuple[int, Callable[[], Reading]]:
             if not start:

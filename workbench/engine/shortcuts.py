@@ -229,7 +229,7 @@ class Shortcuts:
 
     def _try_left_padding(self) -> bool:
         _require(hasattr(self.model, "generate"), "the model does not generate")
-        ids = self._probe()[0]
+        ids = made_up_tokens(self.model, 2, 9).cpu().numpy()
         return is_unmoved_by_padding(self.model, [Row(0, ids[0, :5]), Row(1, ids[1])], 9, steps=3)
 
 

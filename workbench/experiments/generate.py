@@ -14,6 +14,7 @@ from transformers import StoppingCriteria, StoppingCriteriaList
 
 from .. import store
 from ..anatomy import anatomy_of
+from ..anatomy.parallel import from_all, is_split
 from ..anatomy.probing import evaluating, input_device
 from ..anatomy.randomness import seeded
 from ..engine.kernels import faster_products
@@ -117,7 +118,7 @@ def generate(
         if shortcuts.allows("faster_kernels"):
             stack.enter_context(faster_products(input_device(model)))
         if seed is not None:
-            stack.enter_context(seeded(seed))
+            stack.enter_context(seeded(from_all(seed)[0] if is_split(model) else seed))
         drafter = Drafter.chosen(model, draft, settings, samples, layout.variables if layout else ())
         first_token, started = None, time.perf_counter()
         for batch in batches(shortcuts, settings, samples, batch_size if drafter is None else 1):
