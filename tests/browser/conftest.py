@@ -1,10 +1,22 @@
 """One server, and a Chromium page that can reach nothing else."""
 
+import functools
+
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import ElementHandle, Locator, Mouse, Page, expect, sync_playwright
 
 import bootstrap
 from tests.browser.lab import PATIENCE, running_lab
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _clicks_are_held():
+    """A person holds the button for about 100 ms, and a page that redraws meanwhile can lose the click."""
+    with pytest.MonkeyPatch.context() as patch:
+        for kind in (Locator, ElementHandle, Mouse, Page):
+            for name in ("click", "dblclick"):
+                patch.setattr(kind, name, functools.partialmethod(getattr(kind, name), delay=100))
+        yield
 
 
 @pytest.fixture(scope="module")

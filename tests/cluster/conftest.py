@@ -1,5 +1,3 @@
-import logging
-
 import dask
 import pytest
 import torch
@@ -21,7 +19,7 @@ def client(tmp_path_factory):
             host="127.0.0.1",
             dashboard_address=None,
             scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-            silence_logs=logging.CRITICAL,
+            silence_logs=False,  # or Dask raises the level of pytest's own handler, and later tests see no logs
             local_directory=tmp_path_factory.mktemp("dask"),
         ) as cluster,
         Client(cluster, set_as_default=False) as client,
