@@ -113,7 +113,8 @@ def _lines(arrays: Sequence[tuple[int, str, xr.DataArray]], look: Look) -> tuple
             array = _of_layer(array, look.layer)
             note = f"layer {array['layer'].item()}"
         array = (array.mean("repeat") if "repeat" in array.dims else array).transpose(..., "step")
-        own, rows = drawing.lines_of(array) if by_layer else ([drawing.line_style(label, number)], [array.values])
+        own = drawing.line_styles(array) if by_layer else [drawing.line_style(label, number)]
+        rows = np.atleast_2d(array.values)
         for plain, row in zip(own, rows, strict=True):
             row = row.astype(float)
             style = plain if np.isfinite(row[-1]) else plain | {"diverged": True}

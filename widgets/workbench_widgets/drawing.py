@@ -12,6 +12,7 @@ import xarray as xr
 
 import workbench as wb
 
+from . import scales
 from .markup import Node, button, node, table
 from .parts import sendable, visible
 
@@ -26,9 +27,8 @@ def drawn(sketch: "wb.views.Sketch", marked: Mapping[str, int], can_ablate: bool
     """`marked` has the chosen index along some dims."""
     array = sketch.array
     if sketch.form == "lines":
-        return lines(
-            *lines_of(array), str(array.dims[-1]), sketch.label, sketch.log, along=array[array.dims[-1]].values
-        )
+        rows, along = scales.unpadded(array)
+        return lines(line_styles(array), rows, str(array.dims[-1]), sketch.label, sketch.log, along)
     if sketch.form == "tokens":
         limit = wb.views.scale_limit(array.values, sketch.limit)
         coloured = strip(array, marked.get("token"), array.values, limit, sketch.signed, sketch.label)
@@ -104,8 +104,8 @@ def grid(sketch: "wb.views.Sketch", marked: Mapping[str, int], height: int = 420
     return [*nodes, _scale(limit, signed, sketch.label)]
 
 
-def lines_of(array: xr.DataArray) -> tuple[list[dict[str, Any]], list[np.ndarray]]:
-    """Each line's label and style, and its values."""
+def line_styles(array: xr.DataArray) -> list[dict[str, Any]]:
+    """The label and style of each line along the last dim."""
     named, styles = list(map(str, array.dims[:-1])), []
     layers = array.sizes["layer"] if "layer" in named else 1
     shades = mpl.colormaps["viridis"](np.linspace(0.2, 0.92, layers))  # its ends are lost on one theme or the other
@@ -113,7 +113,7 @@ def lines_of(array: xr.DataArray) -> tuple[list[dict[str, Any]], list[np.ndarray
         at = dict(zip(named, case, strict=True))
         label = ", ".join(f"{'' if dim == 'run' else dim + ' '}{array[dim].values[index]}" for dim, index in at.items())
         styles.append(line_style(label, at.get("run", 0), shades[at["layer"]] if layers > 1 else None))
-    return styles, list(array.values.reshape(len(styles), -1))
+    return styles
 
 
 def line_style(label: str, run: int, shade: Any = None) -> dict[str, Any]:
@@ -139,10 +139,8 @@ def lines(
     words = None if not xs or xs[0].dtype.kind in "iuf" else [visible(str(x)) for x in xs[0]]
     found, most = [], max(200, _MOST_POINTS // max(1, len(values) // 4))
     for style, x, y in zip(styles, xs, values, strict=True):
-        kept = wb.views.thinned(y, most)
-        found.append(
-            style | {"x": (kept if words else x[kept]).astype("<f8").tobytes(), "y": y[kept].astype("<f8").tobytes()}
-        )
+        x, y = scales.points(np.arange(len(x)) if words else x, y, log, most)
+        found.append(style | {"x": x.astype("<f8").tobytes(), "y": y.astype("<f8").tobytes()})
     plot: Node = {"kind": "lines", "lines": found, "xTitle": sendable(x_title), "yTitle": y_title, "xLabels": words}
     plot |= {"log": log, "height": height, "whole": all(x.dtype.kind != "f" for x in xs)}
     named = [style for style in styles if style["label"] and not style.get("faint") and with_legend]
@@ -150,11 +148,14 @@ def lines(
         node("span", swatch(style), style["label"]) for style in named[:: -(-len(named) // _MOST_IN_LEGEND) or 1]
     )
     chart = node("div.wb-lines", plot=plot, role="img", aria_label=f"{y_title or 'values'} over {x_title}")
-    return [chart, node("div.wb-legend", *entries)]
+    notes = (node("span", note) for note in scales.left_out([style["label"] for style in styles], values, log))
+    return [chart, node("div.wb-legend", *entries, *notes)]
 
 
 def swatch(style: Mapping[str, Any]) -> Node:
-    return node("span.wb-swatch", style=f"border-top:3px {'dotted' if style['dashes'] else 'solid'} {style['colour']}")
+    ends = list(itertools.accumulate(map(int, (style["dashes"] or "1").split())))
+    stops = ",".join(f"{'transparent' if at % 2 else style['colour']} 0 {end}px" for at, end in enumerate(ends))
+    return node("span.wb-swatch", style=f"width:22px;height:3px;background:repeating-linear-gradient(90deg,{stops})")
 
 
 def _tiles(tiles: xr.DataArray, can_ablate: bool) -> list[Node]:

@@ -50,6 +50,7 @@ class Viewer(Part):
         self.errors, self.note = ErrorBox(), PlainText(style="wb-muted")
         self.on_token: Callable[[int], None] = lambda _: None
         self.on_cell: Callable[[dict[str, Any]], None] = lambda _: None
+        self.on_drawn: Callable[[], None] = lambda: None
         self.token: int | None = None
         self._worker, self._on_ablate = Worker(self.errors), on_ablate
         actions: dict[str, Any] = {"token": self.choose_token, "cell": self._choose_cell, "head": self.open_head}
@@ -225,6 +226,7 @@ class Viewer(Part):
             self._image.value = picture or b""
             set_visible(self._image, picture is not None)
             self.toolbar.show(self._tools())
+            self.on_drawn()
 
     def _content(self, name: str, source: Source) -> tuple[list[Node], bytes | None, str]:
         """Nodes, a picture, and a note."""

@@ -152,8 +152,10 @@ function lines(box, spec, room) {
     const own = [...line.x].map((x, at) => [across(x), down(line.y[at]), line, at]).filter(([, y]) => Number.isFinite(y));
     for (const point of own) point[1] = Math.max(-1e5, Math.min(1e5, point[1])); // browsers drop far larger ones
     const style = { stroke: line.colour, "stroke-dasharray": line.dashes, opacity: line.faint ? 0.25 : 1, class: "wb-line" };
-    shape(frame, "polyline", { points: own.map(([x, y]) => `${x.toFixed(1)},${y.toFixed(1)}`).join(" "), ...style });
-    if (own.length < 20 && !line.faint) for (const [cx, cy] of own) shape(frame, "circle", { cx, cy, r: 2.5, fill: line.colour });
+    const isJoined = (at) => Number.isFinite(line.y[at]); // a NaN breaks the line
+    shape(frame, "path", { d: own.map(([x, y, , at]) => `${isJoined(at - 1) ? "L" : "M"}${x.toFixed(1)},${y.toFixed(1)}`).join(""), ...style });
+    const dots = line.faint ? [] : own.filter(([, , , at]) => own.length < 20 || !(isJoined(at - 1) || isJoined(at + 1)));
+    for (const [cx, cy] of dots) shape(frame, "circle", { cx, cy, r: 2.5, fill: line.colour });
     points.push(own);
   }
   let pointed;
