@@ -53,10 +53,10 @@ def test_a_fraction_counts_only_the_pairs_that_reach_a_position(effect):
 
 def test_labels_say_where_pairs_and_their_sides_differ(effect):
     axis = wb.views.patching_effect(effect).axes[0].xaxis
-    assert labels(axis) == ["$  0", "a → b  1", "y *  2", "z  3"]
+    assert labels(axis) == ["$  0", "a → b  1", "  2", "  3"]
     assert [label.get_color() == CHANGED_COLOUR for label in axis.get_ticklabels()] == [False, True, False, False]
     assert not any(label.get_parse_math() for label in axis.get_ticklabels())
-    assert "shown for sample 1" in axis.get_label_text()
+    assert "only a number where the pairs' tokens differ" in axis.get_label_text()
     assert labels(wb.views.patching_effect(effect.T).axes[0].yaxis) == labels(axis)
 
 

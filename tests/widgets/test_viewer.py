@@ -54,7 +54,7 @@ def test_the_overview_opens_into_a_pattern_and_sliders_move_it(viewer, acts):
     assert title(viewer) == "attn_probs · layer 9 · head 2"
     (plot,) = plots(viewer.view)
     np.testing.assert_array_equal(np.frombuffer(plot["values"], "<f4"), acts["attn_probs"][1, :, 2].values.ravel())
-    assert plot["columnLabels"][1] == "␣t1"
+    assert plot["across"]["labels"][1] == "␣t1"
     click(viewer.view, " t3")
     viewer.wait()
     tips = [node["tip"] for node in nodes(viewer.view) if node.get("action") == ["token", 1]]

@@ -1,8 +1,6 @@
 """A visualizer's sketch as a tree for the browser, with hover and clicks. Only the numbers on show are sent."""
 
-import codecs
 import itertools
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,7 +15,6 @@ from .markup import Node, button, node, table
 from .parts import sendable, visible
 
 _BLUE, _RED = "31,119,212", "222,76,28"  # as in plots.js
-_BYTE = re.compile(rb"\\x([89a-f][0-9a-f])")
 _DASHES = ("", "6 3", "2 3", "8 3 2 3")
 _MOST_POINTS, _MOST_IN_LEGEND, _MOST_TEXT_ROWS = 1200, 14, 40
 _STRONG = 0.3  # the share of its attention from which a head is named for what it does
@@ -34,7 +31,7 @@ def drawn(sketch: "wb.views.Sketch", marked: Mapping[str, int], can_ablate: bool
         coloured = strip(array, marked.get("token"), array.values, limit, sketch.signed, sketch.label)
         return [coloured, _scale(limit, sketch.signed, sketch.label)]
     if sketch.form == "ranking":
-        return [_ranking(sketch)]
+        return [_ranking(sketch, marked.get("token"))]
     return _tiles(array, can_ablate) if sketch.form == "tiles" else grid(sketch, marked)
 
 
@@ -46,61 +43,58 @@ def strip(
     signed: bool = False,
     label: str = "",
 ) -> Node:
-    """Running text in which each token can be clicked. Without values, generated tokens are tinted."""
-    texts, positions = _texts(tokens), _along(tokens, "position", np.arange(tokens.sizes["token"]))
-    generated, spans = _along(tokens, "generated", np.zeros(len(texts), bool)), []
-    for at, (text, shown) in enumerate(zip(texts, _whole_characters(texts), strict=True)):
-        tip, style = f"{visible(text)}  (position {positions[at]})", None
+    """Running text in which each token can be clicked. Without values, generated tokens are tinted.
+
+    Each sample begins a paragraph, and a mark stands where tokens are left out.
+    """
+    names, texts = (wb.views.readable_tokens(tokens, running=running) for running in (False, True))
+    positions, samples = _along(tokens, "position", np.arange(len(texts))), wb.views.samples_of(tokens)
+    generated, jumps, spans = _along(tokens, "generated", np.zeros(len(texts), bool)), wb.views.jumps(tokens), []
+    for at, (name, text) in enumerate(zip(names, texts, strict=True)):
+        if at and samples[at] != samples[at - 1]:
+            spans.append(node("hr"))
+        elif jumps[at]:
+            spans.append(node("small.wb-gap", "…", tip=f"From position {positions[at - 1]} to {positions[at]}"))
+        tip, style = f"{visible(name)}  (position {positions[at]})", None
         if values is not None and not np.isnan(value := float(values[at])):
             tip += f"\n{label}: {value:.4g}"
             style = (
                 f"background:rgba({_RED if signed and value > 0 else _BLUE},{0.75 * min(1, abs(value) / limit):.2f})"
             )
         kind = "span" + ".wb-generated" * bool(generated[at] and values is None) + ".wb-chosen" * (at == chosen)
-        spans.append(node(kind, shown.replace("\n", "↵\n"), action=["token", at], tip=tip, style=style))
+        spans.append(node(kind, text.replace("\n", "↵\n"), action=["token", at], tip=tip, style=style))
     return node("div.wb-output.wb-tokens.wb-scroll", *spans)
 
 
 def grid(sketch: "wb.views.Sketch", marked: Mapping[str, int], height: int = 420) -> list[Node]:
-    array, texts, first = sketch.array, sketch.texts, 0
+    """A click sends the row and the column, in the sketch's array, of the very value whose colour it met."""
+    array, texts, window = sketch.array, sketch.texts, range(len(sketch.array))
     down, across = map(str, array.dims)
     if texts is not None and len(texts) > _MOST_TEXT_ROWS:  # a window around the chosen row
         first = int(np.clip(marked.get(down, len(texts)) - _MOST_TEXT_ROWS // 2, 0, len(texts) - _MOST_TEXT_ROWS))
-        array, texts = array[first : first + _MOST_TEXT_ROWS], texts[first : first + _MOST_TEXT_ROWS]
-    values = wb.views.keep_peaks(wb.views.keep_peaks(array.values).T).T
+        window = window[first : first + _MOST_TEXT_ROWS]
+    rows, columns = wb.views.peak_places(array.values[window.start : window.stop])
+    rows = rows + window.start
+    values = array.values[rows, columns]
     limit, signed = wb.views.scale_limit(values, sketch.limit), sketch.signed or bool((values < 0).any())
-    (rows, row_notes, _), (columns, column_notes, words) = (
-        _axis(array, dim, size) for dim, size in zip((down, across), values.shape, strict=True)
-    )
-    marks = [
-        (marked[dim] - offset) * size // array.sizes[dim]
-        if 0 <= marked.get(dim, -1) - offset < array.sizes[dim]
-        else None
-        for dim, size, offset in zip((down, across), values.shape, (first, 0), strict=True)
-    ]
     plot = {
         "kind": "grid",
         "values": np.ascontiguousarray(values, "<f4").tobytes(),
-        "rowLabels": rows,
-        "rowNotes": row_notes,
-        "columnLabels": columns,
-        "columnNotes": column_notes,
-        "words": words,
+        "down": _axis(array, down, window, rows.T, marked.get(down)),
+        "across": _axis(array, across, range(array.shape[1]), columns, marked.get(across)),
         "yTitle": "query" if across == "key" else sendable(down),
         "xTitle": sendable(across),
-        "texts": None if texts is None else list(map(visible, texts.ravel())),
-        "marked": marks,
+        "texts": None if texts is None else ["" if x is None else visible(x) for x in texts[rows, columns].flat],
         "height": height,
         "limit": limit,
         "signed": signed,
         "square": sketch.square,
         "label": sendable(sketch.label),
     }
-    action = ["cell", first, *(size / shown for size, shown in zip(array.shape, values.shape, strict=True))]
     described = f"{sketch.label} by {down} and {across}"
-    nodes = [node("div.wb-grid", plot=plot, action=action, role="img", aria_label=described)]
-    if len(array) < len(sketch.array):
-        nodes.append(node("div.wb-muted", f"{len(array)} of {len(sketch.array)} rows. Click a token to move there."))
+    nodes = [node("div.wb-grid", plot=plot, action=["cell"], role="img", aria_label=described)]
+    if len(window) < len(array):
+        nodes.append(node("div.wb-muted", f"{len(window)} of {len(array)} rows. Click a token to move there."))
     return [*nodes, _scale(limit, signed, sketch.label)]
 
 
@@ -198,14 +192,19 @@ def _tiles(tiles: xr.DataArray, can_ablate: bool) -> list[Node]:
     return [node("div.wb-beside", table(["head", *heads], rows, "wb-tiles"), node("div.wb-aside", *kinds, hint))]
 
 
-def _ranking(sketch: "wb.views.Sketch") -> Node:
+def _ranking(sketch: "wb.views.Sketch", chosen: int | None) -> Node:
     array, rows = sketch.array, []
     assert sketch.texts is not None
     columns = {name: _along(array, name, None) for name in ("sample", "position") if name in array.coords}
-    limit = wb.views.scale_limit(array.values, None)
-    for at, (before, text, value) in enumerate(zip(sketch.texts, _texts(array), array.values.tolist(), strict=True)):
-        tint = f"background:rgba({_RED if value > 0 else _BLUE},{0.7 * abs(value) / limit:.2f})"
-        token = node("span", text.replace("\n", "↵"), style=tint, action=["token", int(array["row"][at])])
+    limit, texts = wb.views.scale_limit(array.values, None), array["token_text"].values
+    for at, (before, text, value) in enumerate(zip(sketch.texts, texts, array.values.tolist(), strict=True)):
+        tint, row = (
+            f"background:rgba({_RED if value > 0 else _BLUE},{0.7 * abs(value) / limit:.2f})",
+            int(array["row"][at]),
+        )
+        token = node(
+            "span" + ".wb-chosen" * (row == chosen), text.replace("\n", "↵"), style=tint, action=["token", row]
+        )
         context = node("span.wb-context", before.replace("\n", "↵"), token)
         rows.append([f"{value:.4g}", *(values[at] for values in columns.values()), context])
     return table(["value", *columns, "token, after its context"], rows)
@@ -220,32 +219,48 @@ def _scale(limit: float, signed: bool, label: str) -> Node:
     )
 
 
-def _axis(array: xr.DataArray, dim: str, shown: int) -> tuple[list[str], list[str] | None, bool]:
-    """Labels, what hovering adds to each, and whether they are words."""
+def _axis(array: xr.DataArray, dim: str, window: range, places: np.ndarray, marked: int | None) -> dict[str, Any]:
+    """One axis of a grid. Each row of `places` runs along it, and holds the index of the value in each cell.
+
+    `labels` are for the ticks, and `names` tell a hover what an index stands for, unless that is the index itself.
+    """
+    count = places.shape[1]
+    starts, is_grouped = window.start + np.arange(count) * len(window) // count, count < len(window)
+    labels, words = _labels(array, dim)
+
+    def label(at: int) -> str:
+        return f"{labels[at]:g}" if labels.dtype.kind == "f" else sendable(str(labels[at]))
+
+    def name(at: int) -> str:
+        return label(at) if words is None else f"{visible(words[at])}  (position {label(at)})"
+
+    is_counted = words is None and np.array_equal(labels, np.arange(len(labels)))
+    is_broken = words is not None and (np.diff(labels[window.start : window.stop]) != 1).any()
+    return {
+        "labels": [
+            label(at) if words is None else visible(words[at]) + f" {label(at)}" * bool(is_broken) for at in starts
+        ],
+        "names": None if is_counted else {str(at): name(at) for at in (np.unique(places) if is_grouped else starts)},
+        "first": window.start,
+        "places": np.ascontiguousarray(places, "<u4").tobytes() if is_grouped else None,
+        "marked": int(np.searchsorted(starts, marked, "right")) - 1
+        if marked is not None and marked in window
+        else None,
+        "words": words is not None or labels.dtype.kind not in "iuf",
+    }
+
+
+def _labels(array: xr.DataArray, dim: str) -> tuple[np.ndarray, Sequence[str] | None]:
+    """The labels along a dim. Where it lies along tokens, these are positions, and come with the tokens' texts."""
     labels, texts = array[dim].values, array.coords.get("token_text")
-    starts = np.arange(shown) * len(labels) // shown
-    words = None
+    if texts is not None and dim == "token":
+        return _along(array, "position", np.arange(len(labels))), wb.views.readable_tokens(array)
     if texts is not None and texts.dims == (dim,):
-        words, labels = texts.values, _along(array, "position", labels)
-    elif dim == "key" and texts is not None and "position" in array.coords:
-        by_position = dict(zip(array["position"].values.tolist(), texts.values, strict=True))
-        words = np.array([by_position.get(key, str(key)) for key in labels.tolist()], object)
-    if words is not None:
-        return [visible(word) for word in words[starts]], [f"  (position {x})" for x in labels[starts]], True
-    notes = ["  (the largest from here to the next)"] * shown if shown < len(labels) else None
-    texts_shown = [f"{x:g}" if isinstance(x, float) else sendable(str(x)) for x in labels[starts].tolist()]
-    return texts_shown, notes, labels.dtype.kind not in "iuf"
-
-
-def _whole_characters(texts: Sequence[str]) -> list[str]:
-    """A character that spans several tokens, each a few `\\xNN` bytes, shows in the last of them."""
-    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-    pieces = (_BYTE.sub(lambda found: bytes.fromhex(found[1].decode()), sendable(text).encode()) for text in texts)
-    return [decoder.decode(piece, at == len(texts) - 1) for at, piece in enumerate(pieces)]
-
-
-def _texts(array: xr.DataArray) -> list[str]:
-    return list(map(str, _along(array, "token_text", array["token"].values)))
+        return labels, texts.values.tolist()
+    if texts is not None and dim == "key" and {"token", "position"} <= {*array.dims, *array.coords}:
+        by_position = dict(zip(_along(array, "position", None).tolist(), wb.views.readable_tokens(array), strict=True))
+        return labels, [by_position.get(key, f"({key})") for key in labels.tolist()]
+    return labels, None
 
 
 def _along(array: xr.DataArray, name: str, default: Any) -> Any:

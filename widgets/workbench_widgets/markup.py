@@ -3,7 +3,7 @@
 A view that changes only swaps its tree, so the number of widgets stays flat however long a panel is used.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import anywidget
@@ -12,6 +12,7 @@ import traitlets
 from .parts import STATIC, ErrorBox, sendable
 
 Node = dict[str, Any]
+_CELL, _MOST_SENT = 300, 100_000  # characters
 
 
 def node(tag: str, /, *children: Any, **options: Any) -> Node:
@@ -34,12 +35,28 @@ def button(label: str, *action: Any, style: str = "wb-link", **options: Any) -> 
     return node(f"button.{style}", label, action=list(action), **options)
 
 
-def table(header: Iterable[Any], rows: Iterable[Iterable[Any]], style: str = "wb-table") -> Node:
+def cut(text: str, most: int = _CELL, style: str = "") -> Node:
+    """The start of a long text, with a button that opens the rest in place."""
+    if len(text) <= most:
+        return node(f"span{style}", text)
+    unsent = f" [and {len(text) - _MOST_SENT:,} more characters]" * (len(text) > _MOST_SENT)
+    rest = node("span.wb-rest", text[most:_MOST_SENT] + unsent)
+    return node(f"span{style}", text[:most], rest, node("button.wb-link.wb-opener", aria_label="Show all of this text"))
+
+
+def table(
+    header: Iterable[Any], rows: Iterable[Iterable[Any]], style: str = "wb-table", folded: Collection[int] = ()
+) -> Node:
+    """Long texts are cut, and the columns at the indices `folded` are hidden. A click opens either."""
+
     def row(tag: str, cells: Iterable[Any]) -> Node:
-        return node("tr", *(node(tag, cell) for cell in cells))
+        shown = (cut(cell) if isinstance(cell, str) and len(cell) > _CELL else cell for cell in cells)
+        return node("tr", *(node(tag + ".wb-extra" * (at in folded), cell) for at, cell in enumerate(shown)))
 
     body = node("tbody", *(row("td", cells) for cells in rows))
-    return node("div.wb-scroll", node(f"table.{style}", node("thead", row("th", header)), body))
+    whole = node("div.wb-scroll", node(f"table.{style}", node("thead", row("th", header)), body))
+    more = f"{len(folded):,} more column{'s' * (len(folded) > 1)}"
+    return node("div.wb-folded", whole, node("button.wb-link.wb-opener", more)) if folded else whole
 
 
 def code_box(code: str | None, *more: Node | None) -> list[Node]:
@@ -52,7 +69,7 @@ def code_box(code: str | None, *more: Node | None) -> list[Node]:
 class Markup(anywidget.AnyWidget):
     """`actions` maps the first item of a click's action to a function of the others. `errors` shows what they raise."""
 
-    _esm = "".join((STATIC / name).read_text(encoding="utf-8") for name in ("plots.js", "markup.js"))
+    _esm = "".join((STATIC / name).read_text(encoding="utf-8") for name in ("plots.js", "presses.js", "markup.js"))
 
     tree: traitlets.List[Node] = traitlets.List().tag(sync=True)
 

@@ -21,6 +21,27 @@ class Slice:
     picked: dict[str, int]
     note: str = ""  # which part of a capture it is
 
+    @property
+    def labels(self) -> dict[str, Any]:
+        return {dim: self.choices[dim][index] for dim, index in self.picked.items()}
+
+    @property
+    def has_several_samples(self) -> bool:
+        return _samples(self.array) is not None
+
+    def place_of(self, row: int) -> tuple[int, int]:
+        """The sample of this row along `token`, and the row's index among those of its sample."""
+        samples = self.array["sample"].values
+        return int(samples[row]), int((samples[:row] == samples[row]).sum())
+
+    def row_of(self, sample: int | None, index: int | None) -> int | None:
+        """The reverse of `place_of`, or None if the slice lacks that token. A lone sample stands for any."""
+        rows: Any = range(self.array.sizes.get("token", 1))
+        if self.has_several_samples:
+            samples = self.array["sample"].values
+            rows = np.flatnonzero(samples == (samples.min() if sample is None else sample))
+        return int(rows[index]) if index is not None and index < len(rows) else None
+
 
 def take(array: Any, dims: Sequence[str], wanted: Mapping[str, Any], is_ranked: bool = False) -> Slice:
     """The `wanted` label along each of `dims`, or else the first; and one sample, unless tokens are to be ranked."""

@@ -40,7 +40,8 @@ class Source:
 class Viewer(Part):
     """Draws one of the sources given to `show`. Choices outlast it, so a new result appears in the old one's view.
 
-    With `on_ablate`, heads get a button for it. `on_token` and `on_cell` hear of clicks.
+    With `on_ablate`, heads get a button for it. `on_token` hears the index of a clicked token in its sample,
+    and `on_cell` the labels of a clicked cell, along the sliders' dims too.
     """
 
     def __init__(self, placeholder: str, on_ablate: Callable[[Heads], None] | None = None) -> None:
@@ -53,7 +54,7 @@ class Viewer(Part):
         self.on_drawn: Callable[[], None] = lambda: None
         self.token: int | None = None
         self._worker, self._on_ablate = Worker(self.errors), on_ablate
-        actions: dict[str, Any] = {"token": self.choose_token, "cell": self._choose_cell, "head": self.open_head}
+        actions: dict[str, Any] = {"token": self._click_token, "cell": self._choose_cell, "head": self.open_head}
         actions |= {"view": lambda name: self.prefer(visualizer=name)} | ({"ablate": on_ablate} if on_ablate else {})
         self.toolbar = Markup(self.errors, export=self._export, **actions)
         self.view = Markup(self.errors, **actions)
@@ -69,7 +70,9 @@ class Viewer(Part):
         self._picks: dict[str, Any] = {}  # dim -> label
         self._shown: tuple[Source, Any, Slice] | None = None
         self._sketches: dict[Any, Any] = {}  # the last of each visualizer, so that going back to an overview is quick
-        self._sketch: Any = None
+        self._drawn: tuple[Any, Slice] | None = (
+            None  # the sketch that clicks are about; it stays while the next is made
+        )
         self._choices: Mapping[str, Sequence[Any]] = {}
         self.variable.observe(lambda change: self._on_control(variable=change.new), "value")
         self.visualizer.observe(lambda change: self._on_control(visualizer=change.new), "value")
@@ -170,7 +173,7 @@ class Viewer(Part):
     def close(self) -> None:
         if hasattr(self, "_sources"):
             self._worker.close()
-            self._sources, self._sketches, self._shown, self._sketch = {}, {}, None, None
+            self._sources, self._sketches, self._shown, self._drawn = {}, {}, None, None
         super().close()
 
     @property
@@ -186,12 +189,24 @@ class Viewer(Part):
             self._picks = self._picks | {dim: self._choices[dim][change.new]}
             self.refresh()
 
-    def _choose_cell(self, first: int, down: float, across: float, row: int, column: int) -> None:
-        array = self._sketch.array
-        indices = dict(zip(map(str, array.dims), (first + int(row * down), int(column * across)), strict=True))
+    def _click_token(self, row: int) -> None:
+        """A ranking may hold many samples, and a click then opens the token's own."""
+        if (drawn := self._drawn) is None:
+            return
+        part = drawn[1]
+        if part.has_several_samples:
+            sample, row = part.place_of(row)
+            self._picks, self._chosen[self._current_name] = self._picks | {"sample": sample}, "token_values"
+        self.choose_token(row)
+
+    def _choose_cell(self, row: int, column: int) -> None:
+        if (drawn := self._drawn) is None:
+            return
+        array, part = drawn[0].array, drawn[1]
+        indices = dict(zip(map(str, array.dims), (row, column), strict=True))
         labels = {dim: array[dim].values.tolist()[at] for dim, at in indices.items() if dim not in ("token", "key")}
         self._picks = self._picks | labels
-        self.on_cell(labels)
+        self.on_cell(part.labels | labels)
         if "token" in indices:
             self.choose_token(indices["token"])
         else:
@@ -215,7 +230,7 @@ class Viewer(Part):
             set_visible(self.variable, len(sources) > 1)
             if name is None or name not in sources:
                 self._offer([], None, None)
-                note = self._placeholder
+                note, self._drawn = self._placeholder, None
                 return
             if not sources[name].is_loaded:
                 self.note.text = sources[name].waiting
@@ -252,9 +267,10 @@ class Viewer(Part):
         key = source, part.code
         if self._sketches.get(visualizer, (None,))[0] != key:
             self._sketches[visualizer] = key, visualizer.sketch(part.array)
-        self._shown, self._sketch = (source, visualizer, part), self._sketches[visualizer][1]
-        if self._sketch is not None:
-            return self._sketched(self._sketch), None, part.note
+        self._shown, sketch = (source, visualizer, part), self._sketches[visualizer][1]
+        self._drawn = None if sketch is None else (sketch, part)
+        if sketch is not None:
+            return self._sketched(sketch, part), None, part.note
         try:
             figure = self.figure
         except Exception:
@@ -264,16 +280,18 @@ class Viewer(Part):
         self._image.layout.width = f"{figure.get_figwidth() * figure.dpi:.0f}px"
         return [], wb.views.to_png(figure), part.note
 
-    def _sketched(self, sketch: "wb.views.Sketch") -> list[Node]:
+    def _sketched(self, sketch: "wb.views.Sketch", part: Slice) -> list[Node]:
         array, marked = sketch.array, {}
         for dim in map(str, array.dims):
-            if dim == "token" and self.token is not None and self.token < array.sizes[dim]:
-                marked[dim] = self.token
+            if dim == "token" and (at := part.row_of(self._picks.get("sample"), self.token)) is not None:
+                marked[dim] = at
             elif "token" not in array.dims and dim in self._picks and sketch.form == "grid":
                 with contextlib.suppress(ValueError):
                     marked[dim] = array[dim].values.tolist().index(self._picks[dim])
         nodes = drawing.drawn(sketch, marked, self._on_ablate is not None)
-        if array.dims == ("token", "key") and array.shape[0] == array.shape[1]:
+        if array.dims == ("token", "key") and np.array_equal(
+            array["key"], array.coords.get("position", array["token"])
+        ):
             at, limit = marked.get("token", len(array) - 1), wb.views.scale_limit(array.values[-1], sketch.limit)
             hint = node("div.wb-muted", "What the outlined token attends to. Click another to follow it.")
             nodes = [drawing.strip(array, at, array.values[at], limit, False, sketch.label), hint, *nodes]
@@ -285,11 +303,13 @@ class Viewer(Part):
         _, visualizer, part = self._shown
         tools = []
         if visualizer is wb.views.attention_pattern and {"layer", "head"} <= part.picked.keys():
-            layer, head = (part.choices[dim][part.picked[dim]] for dim in ("layer", "head"))
+            layer, head = part.labels["layer"], part.labels["head"]
             tools.append(button("← All heads", "view", "head_overview"))
             if self._on_ablate is not None:
                 tools.append(button(f"Ablate head {layer}.{head}", "ablate", [[layer, head]]))
         exports = (button(kind.upper(), "export", kind, tip="Download this figure") for kind in ("png", "svg"))
+        if self._drawn is not None and (title := self._drawn[0].title):
+            tools.append(node("span.wb-strong", title))
         return node("div.wb-wrap.wb-tools", *tools, node("span.wb-spacer"), *exports)
 
     def _offer(self, fitting: Sequence[Any], visualizer: Any, part: Slice | None) -> None:
@@ -346,5 +366,5 @@ def _as_table(array: xr.DataArray) -> Node:
     head = array.isel({dim: slice(_MOST_TEXTS) for dim in array.dims})
     places = list(zip(range(_MOST_TEXTS), np.ndindex(head.shape), strict=False))
     labels, values = [head[dim].values for dim in head.dims], head.values
-    rows = ([*(along[i] for along, i in zip(labels, at, strict=True)), str(values[at])[:2000]] for _, at in places)
+    rows = ([*(along[i] for along, i in zip(labels, at, strict=True)), str(values[at])] for _, at in places)
     return table([*head.dims, "value"], rows)

@@ -3,10 +3,11 @@
 from .activations import activation_heatmap
 from .attention import attention_pattern
 from .attribution import logit_attribution
+from .characters import readable_tokens
 from .figures import LINE_COLOURS, new_figure, to_png
 from .grids import array_heatmap, histogram_over_time
 from .heads import head_overview, head_scores
-from .heatmaps import heatmap, keep_peaks, scale_limit
+from .heatmaps import heatmap, keep_peaks, peak_places, scale_limit
 from .labels import label_axis, token_label
 from .lens import logit_lens
 from .lines import history_lines, line_plot, thinned
@@ -14,6 +15,7 @@ from .patching import patching_effect
 from .probes import probe_scores
 from .profile import generation_profile
 from .registry import Visualizer, named, visualizer, visualizers
+from .rows import jumps, samples_of
 from .sketches import Sketch
 from .spectrum import power_along_positions, power_spectrum
 from .steering import steering_texts
@@ -32,6 +34,7 @@ __all__ = [
     "heatmap",
     "histogram_over_time",
     "history_lines",
+    "jumps",
     "keep_peaks",
     "label_axis",
     "line_plot",
@@ -40,9 +43,12 @@ __all__ = [
     "named",
     "new_figure",
     "patching_effect",
+    "peak_places",
     "power_along_positions",
     "power_spectrum",
     "probe_scores",
+    "readable_tokens",
+    "samples_of",
     "scale_limit",
     "steering_texts",
     "thinned",

@@ -1,6 +1,7 @@
 """The heatmap that other views build on: labelled axes, and a colour scale that outliers cannot wash out."""
 
 import math
+from itertools import pairwise
 
 import matplotlib as mpl
 import numpy as np
@@ -110,8 +111,34 @@ def robust_limit(values: np.ndarray, quantile: float) -> float | None:
 
 def keep_peaks(values: np.ndarray) -> np.ndarray:
     """Merge rows into the largest magnitude of each group. Plain resampling would drop a lone active neuron."""
+    return values if len(values) <= _MOST_CELLS else np.take_along_axis(values, _peak_rows(values), 0)
+
+
+def peak_places(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which value each cell of a heatmap shows. Beyond 1,024 rows or columns, it is the largest magnitude of a group.
+
+    Parameters
+    ----------
+    values
+        A 2-D array.
+
+    Returns
+    -------
+    The row and the column in `values` of each cell, as two arrays in the shape of the heatmap.
+
+    Examples
+    --------
+        rows, columns = peak_places(values)
+        cells = values[rows, columns]
+    """
+    rows = _peak_rows(values)
+    columns = _peak_rows(keep_peaks(values).T).T
+    return np.take_along_axis(rows, columns, 1), columns
+
+
+def _peak_rows(values: np.ndarray) -> np.ndarray:
     if len(values) <= _MOST_CELLS:
-        return values
-    starts = np.arange(_MOST_CELLS) * len(values) // _MOST_CELLS
-    high, low = np.fmax.reduceat(values, starts), np.fmin.reduceat(values, starts)
-    return np.where(high >= -low, high, low)
+        return np.broadcast_to(np.arange(len(values))[:, None], values.shape)
+    edges = np.arange(_MOST_CELLS + 1) * len(values) // _MOST_CELLS
+    # fmax turns NaN into -1, so that a missing value stands for its group only if all are missing.
+    return np.stack([start + np.fmax(np.abs(values[start:stop]), -1).argmax(0) for start, stop in pairwise(edges)])

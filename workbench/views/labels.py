@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import MaxNLocator
 
+from .characters import readable_tokens
 from .rows import jumps
 
 MOST_LABELS = 40
@@ -50,7 +51,8 @@ def label_axis(axis: Axis, array: xr.DataArray, dim: str) -> None:
         step = math.ceil(along.size / MOST_LABELS)
         shown = along[::step]
         ticks = np.arange(0, along.size, step)
-        labels = [token_label(str(text)) for text in shown["token_text"].values]
+        texts = readable_tokens(along)[::step] if dim == "token" else shown["token_text"].values
+        labels = [token_label(str(text)) for text in texts]
         if step > 1 or (dim == "token" and jumps(along).any()):
             positions = shown["position"].values if _lies_along(along, "position") else ticks
             labels = [f"{label}  {position}" for label, position in zip(labels, positions, strict=True)]

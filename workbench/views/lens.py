@@ -6,10 +6,12 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
+from .characters import readable_tokens
 from .figures import new_figure
 from .heatmaps import add_colour_bar, draw_cells, read_values, write_in_cells
 from .labels import plain_text, set_title, token_label
 from .registry import result_visualizer
+from .rows import positions_of, samples_of
 from .selections import with_dims
 from .sketches import Sketch
 
@@ -26,7 +28,11 @@ _LABELS = {
 
 
 def _top(lens: xr.Dataset) -> xr.Dataset:
-    return with_dims(lens.isel(rank=0, missing_dims="ignore"), "token", "layer").transpose("token", "layer")
+    """A cell that was masked, in the lens or in the capture that it read, has no probability and gets no token."""
+    top = with_dims(lens.isel(rank=0, missing_dims="ignore"), "token", "layer").transpose("token", "layer")
+    return top.assign(
+        top_text=top["top_text"].copy(data=np.where(top["top_prob"].notnull(), top["top_text"], np.array(None)))
+    )
 
 
 def _table(lens: xr.Dataset) -> Sketch:
@@ -48,7 +54,7 @@ def logit_lens(lens: xr.Dataset, *, color: Literal["top_prob", "target_prob", "t
     tokens, layers = whole.sizes["token"], whole.sizes["layer"]
     spread = np.linspace(0, layers - 1, min(layers, _MOST_LAYERS)).round().astype(int)
     lens = whole.isel(token=slice(-_MOST_TOKENS, None), layer=spread)
-    values = read_values(lens[color])
+    values = read_values(lens[color].where(lens["top_prob"].notnull()))
     rows, columns = values.shape
 
     figure = new_figure(max(2.2 + 0.66 * columns, 5), 1.0 + 0.23 * max(rows, 7))
@@ -67,15 +73,16 @@ def logit_lens(lens: xr.Dataset, *, color: Literal["top_prob", "target_prob", "t
         add_colour_bar(figure, image, values, _LABELS[color])
     if rows > _TALL:  # a bar as tall as the table would be as wide as a column
         figure.axes[-1].set_box_aspect(30)
-    write_in_cells(image, np.vectorize(token_label, [object])(lens["top_text"].values, _LONGEST_CELL))
+    cells = ["" if text is None else token_label(text, _LONGEST_CELL) for text in lens["top_text"].values.flat]
+    write_in_cells(image, np.array(cells, object).reshape(values.shape))
 
-    texts, positions, samples = (np.atleast_1d(lens[name]) for name in ("token_text", "position", "sample"))
-    labels = [f"{token_label(text)}  {position}" for text, position in zip(texts, positions, strict=True)]
+    read = lens["top_prob"]
+    labels = [f"{token_label(text)}  {at}" for text, at in zip(readable_tokens(read), positions_of(read), strict=True)]
     axes.set_yticks(range(rows), labels, fontsize=9, **plain_text())
     axes.set_xticks(range(columns), lens["layer"].values.tolist())
     axes.tick_params(axis="x", labelsize=9, labeltop=rows > _TALL)
     axes.set(xlabel="layer", ylabel="token read")
-    axes.hlines(np.flatnonzero(np.diff(samples)) + 0.5, -0.5, columns - 0.5, color="#333333", linewidth=0.7)
+    axes.hlines(np.flatnonzero(np.diff(samples_of(read))) + 0.5, -0.5, columns - 0.5, color="#333333", linewidth=0.7)
     rank = int(lens["rank"])
     set_title(
         axes,

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
+from .characters import readable_tokens
 from .figures import new_figure
 from .heatmaps import MISSING_COLOUR, heatmap, read_values, scale_limit
 from .labels import MOST_LABELS, SLANTED, label_axis, picked, plain_text, samples_title, set_title, token_label
@@ -21,16 +22,23 @@ _POSITIVE, _NEGATIVE = "#c43c3c", "#327cb7"  # from the two arms of the heatmap'
 _MOST_BARS = 200  # more bars or cells than this are thinner than a line
 _NAMED_PEAKS = 5
 _MOST_SLANTED = 28  # more labels would overlap
+_VARIED = "only a number where the pairs' tokens differ"
 
 
 def _change(effect: xr.DataArray) -> Sketch | None:
     if len(_swept(effect)) != 2 or effect.name is None:
         return None
     change = _mean_change(effect, fraction=False)
+    notes = []
     if "position" in change.dims and "token_text" in effect.coords:
-        longest = with_dims(effect["token_text"], "sample").transpose("sample", "position")
-        change.coords["token_text"] = "position", max(longest.values, key=np.count_nonzero)
-    return Sketch("grid", change, f"change in {effect.name}", signed=True)
+        texts, varies = _shared_tokens(effect, "")
+        change.coords["token_text"] = (
+            "position",
+            np.where(varies, [f"({at})" for at in change["position"].values], texts),
+        )
+        notes = [_VARIED] * bool(varies.any())
+    title = " · ".join([*_title(effect), *notes])
+    return Sketch("grid", change, f"change in {effect.name}", signed=True, title=title)
 
 
 @result_visualizer("wb.patch or wb.path_patch", xr.DataArray, ["clean", "corrupt", "sample"], _change)
@@ -60,15 +68,19 @@ def patching_effect(effect: xr.DataArray, *, fraction: bool = False, limit: floa
     if "position" in dims and "token_text" in effect.coords:
         _label_positions(axes.xaxis if dims[-1] == "position" else axes.yaxis, effect)
         figure.set_figheight(figure.get_figheight() + 0.9 * (dims[-1] == "position"))
+    set_title(axes, *_title(effect))
+    return figure
+
+
+def _title(effect: xr.DataArray) -> list[str]:
     method = effect.attrs.get("method", "exact")
-    set_title(
-        axes,
+    parts = [
         effect.attrs.get("variable", ""),
         {"exact": "", "attribution": "estimated by attribution"}.get(method, method),
         *picked(effect, "layer", "position", "head", "neuron"),
         samples_title(effect),
-    )
-    return figure
+    ]
+    return list(filter(None, parts))
 
 
 def _swept(effect: xr.DataArray) -> list[str]:
@@ -117,26 +129,30 @@ def _name_peaks(axes: Axes, change: xr.DataArray) -> None:
         axes.annotate(str(index), (x, y), (7, 0), textcoords="offset points", va="center", fontsize=8)
 
 
-def _label_positions(axis: Axis, effect: xr.DataArray) -> None:
-    """Label positions with one pair's tokens, and say where that pair does not speak for the others."""
-    clean_ids, corrupt_ids, clean, corrupt = (
-        with_dims(effect[name], "sample").transpose("position", "sample").values
-        for name in ("token_id", "corrupt_token_id", "token_text", "corrupt_token_text")
+def _shared_tokens(effect: xr.DataArray, side: str) -> tuple[np.ndarray, np.ndarray]:
+    """The token at each position, and whether pairs differ there, so that no token can stand for their mean."""
+    ids, texts = (
+        with_dims(effect[side + name], "sample").transpose("position", "sample").values
+        for name in ("token_id", "token_text")
     )
-    present = clean_ids >= 0
-    shown = present.sum(0).argmax()  # the longest pair has every position that any has
-    varies = (present & ((clean_ids != clean_ids[:, [shown]]) | (corrupt_ids != corrupt_ids[:, [shown]]))).any(1)
-    changed = (clean_ids != corrupt_ids).any(1)
+    first = xr.DataArray(texts[:, 0], dims="token")
+    first = first.assign_coords(token_text=first, position=("token", effect["position"].values))
+    return np.array(readable_tokens(first), object), (ids != ids[:, :1]).any(1)
+
+
+def _label_positions(axis: Axis, effect: xr.DataArray) -> None:
+    """Label each position with its number, and with the tokens that all pairs have there."""
+    (clean, clean_varies), (corrupt, corrupt_varies) = (_shared_tokens(effect, side) for side in ("", "corrupt_"))
+    changed = with_dims(effect["token_id"] != effect["corrupt_token_id"], "sample").any("sample").values
+    varies = clean_varies | corrupt_varies
 
     # Of a long prompt, each stretch gets one label: its first changed token, if it has one.
     step = math.ceil(len(changed) / MOST_LABELS)
     ticks = [start + int(changed[start : start + step].argmax()) for start in range(0, len(changed), step)]
     labels = []
     for at in ticks:
-        text = token_label(clean[at, shown]) if present[at, shown] else ""
-        if clean_ids[at, shown] != corrupt_ids[at, shown]:
-            text += f" → {token_label(corrupt[at, shown])}"
-        labels.append(f"{text}{' *' if varies[at] else ''}  {effect['position'].values[at]}")
+        sides = [] if varies[at] else [clean[at], corrupt[at]][: 1 + changed[at]]
+        labels.append(f"{' → '.join(map(token_label, filter(None, sides)))}  {effect['position'].values[at]}")
     across = axis.axes.xaxis is axis
     slant = {} if not across else SLANTED if len(ticks) <= _MOST_SLANTED else {"rotation": 90}
     axis.set_ticks(ticks, labels, fontsize=9, **slant, **plain_text())
@@ -144,8 +160,6 @@ def _label_positions(axis: Axis, effect: xr.DataArray) -> None:
         if changed[at]:
             tick_label.set_color(CHANGED_COLOUR)
 
-    notes = ["orange: clean → corrupt"] if changed.any() else []
-    if varies.any():
-        notes.append(f"* varies by sample, shown for sample {np.atleast_1d(effect['sample'])[shown]}")
+    notes = ["orange: clean → corrupt"] * bool(changed.any()) + [_VARIED] * bool(varies.any())
     separator, size = (" ", 10) if across else ("\n", 9)
     axis.set_label_text(f"position{separator}({'; '.join(notes)})" if notes else "position", fontsize=size)

@@ -18,6 +18,19 @@ def samples_of(array: xr.DataArray) -> np.ndarray:
 
     Captures that were joined use the same sample numbers. So where a sample has a position twice, its rows count as
     one sample only for as long as their positions rise.
+
+    Parameters
+    ----------
+    array
+        An array along `token`, with or without the coordinates `sample` and `position`.
+
+    Returns
+    -------
+    One integer for each row.
+
+    Examples
+    --------
+        starts = np.flatnonzero(np.diff(samples_of(acts.token_id))) + 1     # the rows where another sample begins
     """
     positions = positions_of(array)
     named = np.broadcast_to(array.coords.get("sample", 0), positions.shape)
@@ -38,7 +51,21 @@ def sample_rows(array: xr.DataArray) -> list[np.ndarray]:
 
 
 def jumps(array: xr.DataArray) -> np.ndarray:
-    """For each row, whether the row above it is of the same sample and yet not the token before it."""
+    """Where tokens are left out between one row and the next.
+
+    Parameters
+    ----------
+    array
+        An array along `token`, with or without the coordinates `sample` and `position`.
+
+    Returns
+    -------
+    For each row, whether the row above it is of the same sample and yet not the token before it.
+
+    Examples
+    --------
+        jumps(acts.token_id.wb.select(sample=0, position=[0, 1, 5]))    # [False, False, True]
+    """
     found = np.zeros(array.sizes["token"], bool)
     found[1:] = (np.diff(samples_of(array)) == 0) & (np.diff(positions_of(array)) != 1)
     return found

@@ -9,6 +9,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
+from .characters import readable_tokens
 from .figures import LINE_COLOURS, new_figure
 from .heatmaps import read_values, robust_limit, scale_limit
 from .labels import plain_text, running_text, set_title, slice_title
@@ -19,10 +20,6 @@ from .sketches import Sketch
 _LINE, _MOST_TOKENS, _TOP, _CONTEXT, _GAP_COLUMNS = 90, 2048, 12, 6, 3
 _FONT_POINTS, _LINE_INCHES = 9.5, 0.22
 _COLUMN_INCHES = 0.602 * _FONT_POINTS / 72  # a character of DejaVu Sans Mono
-
-
-def texts_of(array: xr.DataArray) -> list[str]:
-    return list(map(str, array["token_text" if "token_text" in array.coords else "token"].values))
 
 
 def _coloured(array: xr.DataArray, label: str = "value") -> Sketch:
@@ -41,16 +38,17 @@ def _by_norm(array: xr.DataArray) -> Sketch:
 def _ranked(array: xr.DataArray) -> Sketch:
     values, positions, samples = read_values(array), positions_of(array), samples_of(array)
     top = np.argsort(-np.nan_to_num(values, nan=-np.inf), kind="stable")[:_TOP]
-    before = [_context(array, positions, samples == samples[at], int(positions[at])) for at in top]
-    ranking = array[top].copy(data=values[top]).assign_coords(row=("token", top))
+    texts, names = (np.array(readable_tokens(array, running=running), object) for running in (True, False))
+    before = [_context(texts, positions, samples == samples[at], int(positions[at])) for at in top]
+    ranking = array[top].copy(data=values[top]).assign_coords(row=("token", top), token_text=("token", names[top]))
     return Sketch("ranking", ranking, "value", signed=True, texts=np.array(before, object))
 
 
-def _context(array: xr.DataArray, positions: np.ndarray, in_sample: np.ndarray, position: int) -> str:
+def _context(texts: np.ndarray, positions: np.ndarray, in_sample: np.ndarray, position: int) -> str:
     """The tokens just before this position of the sample, with a mark for each stretch that the array does not hold."""
     start = max(0, position - _CONTEXT)
     rows = np.flatnonzero(in_sample & (positions >= start) & (positions < position))
-    held = dict(zip(positions[rows].tolist(), texts_of(array[rows]), strict=True))
+    held = dict(zip(positions[rows].tolist(), texts[rows], strict=True))
     return "".join(held.get(at, GAP * (at == start or at - 1 in held)) for at in range(start, position))
 
 
@@ -74,7 +72,7 @@ def top_tokens(array: xr.DataArray) -> Figure:
     """
     sketch, figure = _ranked(array), new_figure()
     assert sketch.texts is not None
-    pairs = zip(sketch.texts, texts_of(sketch.array), strict=True)
+    pairs = zip(sketch.texts, sketch.array["token_text"].values, strict=True)
     labels = [f"{running_text(before)[-40:]}[{running_text(token)[:20]}]" for before, token in pairs]
     axes = figure.subplots()
     axes.barh(range(len(labels)), sketch.array.values, color=LINE_COLOURS[0])
@@ -89,7 +87,7 @@ def _places(array: xr.DataArray) -> list[tuple[str, int, int, int]]:
     """Each token's text, line, column and width. A sample starts a paragraph, and a jump within one leaves room."""
     samples, after_gap = samples_of(array), jumps(array)
     places, line, column = [], 0, 0
-    for index, text in enumerate(running_text(text)[:_LINE] for text in texts_of(array)):
+    for index, text in enumerate(running_text(text)[:_LINE] for text in readable_tokens(array, running=True)):
         width = max(1, len(text) + sum(unicodedata.east_asian_width(character) in "WF" for character in text))
         room = _GAP_COLUMNS * int(after_gap[index])
         if index and samples[index] != samples[index - 1]:

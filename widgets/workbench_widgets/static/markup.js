@@ -6,6 +6,7 @@ function built(node) {
   for (const child of node.children ?? []) element.append(built(child));
   element.node = node;
   if (node.plot) element.classList.add("wb-plot");
+  if (node.action) element.classList.add("wb-acts");
   return element;
 }
 
@@ -14,11 +15,25 @@ function nearest(element, has) {
   return element;
 }
 
+// The elements that `selector` finds, each under a key that finds it again after a redraw.
+function keyed(root, selector, describe) {
+  const counts = new Map();
+  return [...root.querySelectorAll(selector)].map((element) => {
+    const name = describe(element);
+    counts.set(name, (counts.get(name) ?? 0) + 1);
+    return [`${counts.get(name)} ${name}`, element];
+  });
+}
+
+const scrollers = (root) => keyed(root, ".wb-scroll, .wb-grid", (box) => box.ariaLabel ?? "");
+const openers = (root) => keyed(root, ".wb-opener", (button) => (button.textContent ? "" : button.parentElement.textContent));
+
 function render({ model, el }) {
   const tip = Object.assign(document.createElement("div"), { className: "wb-tip mathjax_ignore", role: "tooltip" });
   let drawnAt = 0;
   let pointer = null;
   let pointed = null;
+  let press = null; // while the pointer is down, the tree stays as it is, and a click means the cell where it went down
   const within = (box, { clientX, clientY }) => {
     const { left, top } = box.getBoundingClientRect();
     return [clientX - left + box.scrollLeft, clientY - top + box.scrollTop];
@@ -43,21 +58,38 @@ function render({ model, el }) {
     boxes.forEach((box, at) => PLOTS[box.node.plot.kind](box, box.node.plot, widths[at]));
   };
   const show = () => {
+    if (press) return void (press.isOverdue = true);
     const key = (element) => JSON.stringify(element.node?.action);
     const focused = el.contains(document.activeElement) && key(document.activeElement);
-    const scrolled = [...el.querySelectorAll(".wb-scroll")].map((box) => [box.scrollLeft, box.scrollTop]);
+    const scrolled = new Map(scrollers(el).map(([name, box]) => [name, [box.scrollLeft, box.scrollTop]]));
+    const opened = new Map(openers(el).map(([name, button]) => [name, button.ariaExpanded]));
     el.style.minHeight = `${el.offsetHeight}px`; // so that the notebook does not scroll while the plots are empty
     el.replaceChildren(...model.get("tree").map(built));
+    for (const [name, button] of openers(el)) button.ariaExpanded = opened.get(name) ?? "false";
     draw();
     el.style.minHeight = "";
-    el.querySelectorAll(".wb-scroll").forEach((box, at) => box.scrollTo(...(scrolled[at] ?? [0, 0])));
+    for (const [name, box] of scrollers(el)) if (scrolled.has(name)) box.scrollTo(...scrolled.get(name));
     if (focused) [...el.querySelectorAll("button, input")].find((each) => key(each) === focused)?.focus({ preventScroll: true });
     point(pointer);
   };
+  const cellUnder = (event) => {
+    const box = nearest(event.target, (each) => each.cellAt);
+    return box?.cellAt(...within(box, event));
+  };
+  const hold = (event) => {
+    if (event.button !== 0) return;
+    const own = (press = { cell: cellUnder(event), isOverdue: press?.isOverdue });
+    afterRelease(() => {
+      if (press !== own) return;
+      press = null;
+      if (own.isOverdue) show();
+    });
+  };
   const click = (event) => {
+    if (event.target.matches(".wb-opener")) return (event.target.ariaExpanded = event.target.ariaExpanded !== "true");
     const target = nearest(event.target, (each) => each.node?.action || each.node?.copy);
     if (target?.node.copy) return navigator.clipboard.writeText(target.node.copy);
-    const cell = target?.cellAt ? target.cellAt(...within(target, event)) : [];
+    const cell = target?.cellAt ? (press ? press.cell : cellUnder(event)) : [];
     if (target && cell) model.send([...target.node.action, ...cell]);
   };
   const download = ({ name }, [content]) => {
@@ -67,12 +99,14 @@ function render({ model, el }) {
   };
 
   el.classList.add("wb-markup", "mathjax_ignore");
+  keepClicks();
+  el.addEventListener("pointerdown", hold);
   el.addEventListener("click", click);
   el.addEventListener("pointermove", point);
   el.addEventListener("pointerleave", () => point(null));
   model.on("change:tree", show);
   model.on("msg:custom", download);
-  const sizes = new ResizeObserver(() => el.clientWidth !== drawnAt && draw());
+  const sizes = new ResizeObserver(() => el.clientWidth !== drawnAt && (press ? show() : draw()));
   sizes.observe(el);
   show();
   model.send(["viewed", 1]);

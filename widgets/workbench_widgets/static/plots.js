@@ -16,18 +16,22 @@ function shape(parent, tag, attributes, text) {
   return parent.appendChild(element);
 }
 
-// Where several values share a pixel, it shows the largest, so that a lone peak stays visible.
+// Where several values share a pixel, it shows the largest magnitude, so that a lone peak stays visible.
+// The canvas's `shown` has the index of that value for each pixel.
 function painted(values, rows, columns, limit, width, height) {
   const canvas = document.createElement("canvas");
   const across = (canvas.width = Math.min(columns, Math.ceil(width)));
   const down = (canvas.height = Math.min(rows, Math.ceil(height)));
   const peaks = new Float32Array(across * down).fill(NaN);
+  const shown = (canvas.shown = new Uint32Array(across * down));
   for (let row = 0; row < rows; row++) {
     const line = Math.floor((row * down) / rows) * across;
     for (let column = 0; column < columns; column++) {
       const value = values[row * columns + column];
       const at = line + Math.floor((column * across) / columns);
-      if (value === value && !(Math.abs(value) <= Math.abs(peaks[at]))) peaks[at] = value;
+      if (peaks[at] === peaks[at] && !(Math.abs(value) > Math.abs(peaks[at]))) continue;
+      peaks[at] = value;
+      shown[at] = row * columns + column;
     }
   }
   const image = new ImageData(across, down);
@@ -45,62 +49,76 @@ function tile(box, { values, rows, columns }) {
   box.replaceChildren(painted(numbers(Uint8Array, values), rows, columns, 255, columns, rows));
 }
 
+// The index in the kernel's array of the value at `at` along an axis, in the line `line` of the other axis.
+function indexAlong(axis) {
+  const places = axis.places && numbers(Uint32Array, axis.places);
+  return (at, line) => (places ? places[line * axis.labels.length + at] : axis.first + at);
+}
+
 function grid(box, spec, room) {
-  const { rowLabels, columnLabels, texts } = spec;
-  const [rows, columns, values] = [rowLabels.length, columnLabels.length, numbers(Float32Array, spec.values)];
-  const left = 26 + CHARACTER * longest(rowLabels, 16);
-  const bottom = 26 + (spec.words ? 0.77 * CHARACTER * longest(columnLabels, 14) + 6 : 14);
+  const { down, across, texts } = spec;
+  const [rows, columns, values] = [down.labels.length, across.labels.length, numbers(Float32Array, spec.values)];
+  const left = Math.ceil(26 + CHARACTER * longest(down.labels, 16));
+  const bottom = 26 + (across.words ? 0.77 * CHARACTER * longest(across.labels, 14) + 6 : 14);
   let width = Math.min(room - left - 8, columns * (texts ? 76 : spec.square ? 30 : 44));
-  if (texts) width = Math.max(width, columns * 40);
+  if (texts) width = Math.max(width, columns * 56);
   const height = texts ? rows * 20 : spec.square ? Math.min(width, 560) * (rows / columns) : Math.min(rows * 24, spec.height);
   if (spec.square) width = Math.min(width, 560);
   const [cellWidth, cellHeight] = [width / columns, height / rows];
 
   const canvas = painted(values, rows, columns, spec.signed ? -spec.limit : spec.limit, width, height);
   Object.assign(canvas.style, { left: `${left}px`, width: `${width}px`, height: `${height}px`, opacity: texts ? 0.7 : 1 });
-  box.replaceChildren(canvas);
-  const svg = shape(box, "svg", { width: left + width + 8, height: height + bottom });
+  const sheet = Object.assign(document.createElement("div"), { className: "wb-sheet" });
+  sheet.append(canvas);
+  box.replaceChildren(sheet);
+  const margin = shape(sheet, "svg", { width: left, height, class: "wb-margin" }); // it stays while the cells scroll
+  const svg = shape(sheet, "svg", { width: width + 8, height: height + bottom });
   const every = (size, least) => (size >= least ? 1 : ticks(0, (10 * least) / size, 10).find((tick) => tick >= least / size));
   for (let row = 0; row < rows; row += every(cellHeight, 13)) {
-    shape(svg, "text", { x: left - 5, y: Math.max(9, (row + 0.5) * cellHeight + 4), "text-anchor": "end" }, clipped(rowLabels[row], 16));
+    shape(margin, "text", { x: left - 5, y: Math.max(9, (row + 0.5) * cellHeight + 4), "text-anchor": "end" }, clipped(down.labels[row], 16));
   }
-  for (let column = 0; column < columns; column += every(cellWidth, spec.words ? 16 : 12 + CHARACTER * longest(columnLabels, 9))) {
-    const place = `translate(${left + (column + 0.5) * cellWidth + 3 * spec.words}, ${height + (spec.words ? 9 : 14)})`;
-    const style = spec.words ? { transform: `${place} rotate(-50)`, "text-anchor": "end" } : { transform: place, "text-anchor": "middle" };
-    shape(svg, "text", style, clipped(columnLabels[column], 14));
+  for (let column = 0; column < columns; column += every(cellWidth, across.words ? 16 : 12 + CHARACTER * longest(across.labels, 9))) {
+    const place = `translate(${(column + 0.5) * cellWidth + 3 * across.words}, ${height + (across.words ? 9 : 14)})`;
+    const style = across.words ? { transform: `${place} rotate(-50)`, "text-anchor": "end" } : { transform: place, "text-anchor": "middle" };
+    shape(svg, "text", style, clipped(across.labels[column], 14));
   }
   texts?.forEach((text, at) => {
-    const place = { x: left + ((at % columns) + 0.5) * cellWidth, y: (Math.floor(at / columns) + 0.5) * cellHeight + 4 };
+    const place = { x: ((at % columns) + 0.5) * cellWidth, y: (Math.floor(at / columns) + 0.5) * cellHeight + 4 };
     shape(svg, "text", { ...place, class: "wb-cell", "text-anchor": "middle" }, clipped(text, Math.floor(cellWidth / 6.2)));
   });
-  shape(svg, "rect", { x: left, y: 0.5, width, height, class: "wb-frame" });
-  titles(svg, spec, left + width / 2, height + bottom - 4, height / 2);
+  shape(svg, "rect", { x: 0, y: 0.5, width, height, class: "wb-frame" });
+  titles(svg, spec, width - Math.min(width, room - left) / 2, height + bottom - 4, height / 2, margin);
   box.scrollLeft = box.scrollWidth; // a lens that does not fit shows its last layers
 
   const outline = (row, column, style) =>
     shape(svg, "rect", {
-      x: left + (column ?? 0) * cellWidth,
+      x: (column ?? 0) * cellWidth,
       y: (row ?? 0) * cellHeight,
       width: column === null ? width : cellWidth,
       height: row === null ? height : cellHeight,
       class: style,
     });
-  if (spec.marked.some((index) => index !== null)) outline(...spec.marked, "wb-marked");
-  let pointed;
-  box.cellAt = (x, y) => {
-    const cell = [Math.floor(y / cellHeight), Math.floor((x - left) / cellWidth)];
-    return cell[0] >= 0 && cell[0] < rows && cell[1] >= 0 && cell[1] < columns ? cell : null;
+  if (down.marked !== null || across.marked !== null) outline(down.marked, across.marked, "wb-marked");
+  const [rowOf, columnOf] = [down, across].map(indexAlong);
+  const under = (x, y) => {
+    if (x - box.scrollLeft < left || x >= left + width || y < 0 || y >= height) return null;
+    const at = canvas.shown[Math.floor((y / height) * canvas.height) * canvas.width + Math.floor(((x - left) / width) * canvas.width)];
+    const [row, column] = [Math.floor(at / columns), at % columns];
+    return { at, row, column, indices: [rowOf(row, column), columnOf(column, row)] };
   };
+  const isMerged = down.places || across.places || canvas.shown.length < values.length;
+  let pointed;
+  box.cellAt = (x, y) => under(x, y)?.indices;
   box.tipAt = (x, y) => {
     pointed?.remove();
-    const [row, column] = box.cellAt(x, y) ?? [];
-    if (row === undefined) return "";
-    pointed = outline(row, column, "wb-pointed");
-    const value = values[row * columns + column];
-    const text = texts ? `${texts[row * columns + column]}\n` : "";
-    const named = (title, labels, notes, at) => `${title}: ${labels[at]}${notes?.[at] ?? ""}\n`;
-    const where = named(spec.yTitle, rowLabels, spec.rowNotes, row) + named(spec.xTitle, columnLabels, spec.columnNotes, column);
-    return `${where}${text}${spec.label}: ${value === value ? short(value) : "none"}`;
+    const cell = under(x, y);
+    if (!cell) return "";
+    pointed = outline(cell.row, cell.column, "wb-pointed");
+    const [row, column] = [down, across].map((axis, at) => axis.names?.[cell.indices[at]] ?? cell.indices[at]);
+    const value = values[cell.at];
+    const told = `${spec.label}: ${value === value ? short(value) : "none"}`;
+    const merged = isMerged && "(the furthest from zero of the values that share this spot)";
+    return [`${spec.yTitle}: ${row}`, `${spec.xTitle}: ${column}`, texts?.[cell.at], told, merged].filter(Boolean).join("\n");
   };
 }
 
@@ -112,9 +130,9 @@ function ticks(low, high, count) {
   return Array.from({ length: Math.floor(high / step + 1e-9) - first + 1 }, (_, index) => Number(((first + index) * step).toPrecision(12)));
 }
 
-function titles(svg, { xTitle, yTitle }, x, bottom, y) {
+function titles(svg, { xTitle, yTitle }, x, bottom, y, margin = svg) {
   shape(svg, "text", { x, y: bottom, "text-anchor": "middle" }, xTitle);
-  shape(svg, "text", { transform: `translate(11, ${y}) rotate(-90)`, "text-anchor": "middle" }, yTitle);
+  shape(margin, "text", { transform: `translate(11, ${y}) rotate(-90)`, "text-anchor": "middle" }, yTitle);
 }
 
 function lines(box, spec, room) {
