@@ -84,7 +84,9 @@ def grid(sketch: "wb.views.Sketch", marked: Mapping[str, int], height: int = 420
         "across": _axis(array, across, range(array.shape[1]), columns, marked.get(across)),
         "yTitle": "query" if across == "key" else sendable(down),
         "xTitle": sendable(across),
-        "texts": None if texts is None else ["" if x is None else visible(x) for x in texts[rows, columns].flat],
+        "texts": None
+        if texts is None
+        else [visible(x) if isinstance(x, str) else "" for x in texts[rows, columns].flat],
         "height": height,
         "limit": limit,
         "signed": signed,

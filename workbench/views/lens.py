@@ -30,9 +30,7 @@ _LABELS = {
 def _top(lens: xr.Dataset) -> xr.Dataset:
     """A cell that was masked, in the lens or in the capture that it read, has no probability and gets no token."""
     top = with_dims(lens.isel(rank=0, missing_dims="ignore"), "token", "layer").transpose("token", "layer")
-    return top.assign(
-        top_text=top["top_text"].copy(data=np.where(top["top_prob"].notnull(), top["top_text"], np.array(None)))
-    )
+    return top.assign(top_text=top["top_text"].where(top["top_prob"].notnull()))
 
 
 def _table(lens: xr.Dataset) -> Sketch:
@@ -73,7 +71,7 @@ def logit_lens(lens: xr.Dataset, *, color: Literal["top_prob", "target_prob", "t
         add_colour_bar(figure, image, values, _LABELS[color])
     if rows > _TALL:  # a bar as tall as the table would be as wide as a column
         figure.axes[-1].set_box_aspect(30)
-    cells = ["" if text is None else token_label(text, _LONGEST_CELL) for text in lens["top_text"].values.flat]
+    cells = [token_label(text, _LONGEST_CELL) if isinstance(text, str) else "" for text in lens["top_text"].values.flat]
     write_in_cells(image, np.array(cells, object).reshape(values.shape))
 
     read = lens["top_prob"]

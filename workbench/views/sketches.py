@@ -22,5 +22,5 @@ class Sketch:
     signed: bool = False
     square: bool = False
     log: bool = False
-    texts: np.ndarray | None = None  # to write in a grid's cells; None for a cell without one
+    texts: np.ndarray | None = None  # to write in a grid's cells; NaN for a cell without one
     title: str = ""  # what the numbers are of, where a panel's controls do not tell
