@@ -84,7 +84,7 @@ def test_a_bright_pixel_names_its_own_neuron(panel, page):
     box = cells.bounding_box()
     across = cells.evaluate(
         """canvas => {
-            const line = canvas.getContext("2d").getImageData(0, 0, canvas.width, 1).data.filter((_, at) => at % 4 === 3);
+            const line = canvas.getContext("2d").getImageData(0, 0, canvas.width, 1).data.filter((_, i) => i % 4 > 2);
             return (line.indexOf(Math.max(...line)) + 0.5) / canvas.width;
         }"""
     )

@@ -5,7 +5,7 @@ import pytest
 import xarray as xr
 
 import workbench as wb
-import workbench.store  # noqa: F401  (it gives arrays their .wb)
+import workbench.store  # it gives arrays their .wb
 from tests.widgets.trees import nodes, plots, text_of
 from workbench_widgets import drawing
 from workbench_widgets.markup import table
