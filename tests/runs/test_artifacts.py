@@ -135,3 +135,10 @@ def test_a_runs_repr_lists_what_it_holds_as_text(tmp_path):
         run.save("spectrum", np.zeros(3))
     page = wb.open_run(run.path)._repr_html_()
     assert all(f"<td>{text}</td>" in page for text in ("finished", "&lt;b&gt;", "loss", "spectrum"))
+
+
+def test_large_integers_in_a_memmap_with_gaps_are_not_rounded(run):
+    with run.memmap("ids", 2, dtype="int64") as ids:
+        ids[0] = 2**53 + 1
+    with pytest.raises(ValueError, match="would round its integers"):
+        run.load("ids").load()

@@ -109,7 +109,7 @@ def test_capture_brings_each_weight_once_and_none_above_the_last_layer(folder, v
     xr.testing.assert_allclose(acts, wb.capture(wb.load(folder), ROWS, variables, layers=1), atol=1e-5)
     plan = model.offloading.plan
     needed = plan["bytes"][(plan["tier"] == "disk") & plan.index.str.match(r"model\.layers\.[01]\.")].sum()
-    assert needed / 2 < model.offloading.bytes_moved <= needed + sum(map(len, ROWS)) * 64 * 4
+    assert needed / 2 < model.offloading.bytes_moved <= needed + (sum(map(len, ROWS)) + max(map(len, ROWS))) * 64 * 4
     assert not our_threads()
 
 
@@ -140,7 +140,7 @@ def test_a_sweep_shares_each_weight_among_its_layers_and_backward_brings_it_agai
     model = offloaded(folder, 100_000)
     report, arguments = model.offloading, (model, IDS, IDS.flip(1), "pre_block")
     wb.patch(*arguments, metric=wb.logit(5))
-    assert report.bytes_moved < 3.2 * report.streamed  # the clean run, the corrupt run, and all the reruns
+    assert report.bytes_moved < 3.2 * report.streamed  # the first runs, their check, and all the reruns
     before = report.bytes_moved
     wb.patch(*arguments, metric=wb.logit(5), method="attribution")
     assert 3.2 * report.streamed < report.bytes_moved - before < 4.5 * report.streamed

@@ -79,7 +79,9 @@ class Engine:
     def confirm(self, results: Iterable[tuple[Tensor, Tensor]]) -> bool:
         """Compare results by the shortcuts with those of the plain way. If they differ, the engine turns plain."""
         limit = max(tolerance(self.model), _ROUNDING_ON_REAL_TEXT)
-        agrees = all(agree(*(x.reshape(len(x), -1) for x in pair), limit) for pair in results)
+        agrees = all(
+            agree(fast.reshape(len(fast), -1), plain.reshape(len(plain), -1), limit) for fast, plain in results
+        )
         self.is_confirmed = all(from_all(agrees)) if is_split(self.model) else agrees
         self.is_plain = not self.is_confirmed
         return self.is_confirmed

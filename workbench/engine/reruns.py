@@ -6,6 +6,7 @@ edited token: the keys and values of those before it come from the first run's b
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -61,23 +62,25 @@ class Baseline:
         self.corrupt: dict[Point, Tensor] = {}
         self._streams: dict[Point, Tensor] = {}  # as they enter each block, before any hook
 
-        batch = self._batch([pair.clean for pair in pairs])
-        logits = scorer.logits(engine, batch, last=self.reading(sites, self.clean), last_mlp=True)
-        self._clean_logits = logits if scorer.needs_clean else None
-        self.clean_scores = scorer.of(logits, batch, self._clean_logits).cpu().numpy()
-
         self.starts_late = engine.takes("late_start")
         entries = {
             p: site for p, site in engine.anatomy.sites.items() if p.variable == V.PRE_BLOCK and self.starts_late
         }
-        batch = self._batch([pair.corrupt for pair in pairs])
-        if batch.packing is not None:
-            batch.packing.keep = np.arange(self.lengths.sum())
+        clean, corrupt = self._batch([pair.clean for pair in pairs]), self._batch([pair.corrupt for pair in pairs])
+        if corrupt.packing is not None:
+            corrupt.packing.keep = np.arange(self.lengths.sum())
         first, last = self.reading(entries, self._streams), self.reading(sites | also_corrupt, self.corrupt)
-        logits = scorer.logits(engine, batch, first, last, last_mlp=True)
-        self._corrupt_logits = None if scorer.reads_all_positions else logits
-        self.corrupt_scores = scorer.of(logits, batch, self._clean_logits).cpu().numpy()
-        self._bank = Bank() if batch.packing is None else batch.packing.kept
+        clean_logits, corrupt_logits = engine.together(
+            [
+                partial(scorer.logits, engine, clean, last=self.reading(sites, self.clean), last_mlp=True),
+                partial(scorer.logits, engine, corrupt, first, last, last_mlp=True),
+            ]
+        )
+        self._clean_logits = clean_logits if scorer.needs_clean else None
+        self._corrupt_logits = None if scorer.reads_all_positions else corrupt_logits
+        self.clean_scores = scorer.of(clean_logits, clean, self._clean_logits).cpu().numpy()
+        self.corrupt_scores = scorer.of(corrupt_logits, corrupt, self._clean_logits).cpu().numpy()
+        self._bank = Bank() if corrupt.packing is None else corrupt.packing.kept
 
     def _batch(self, rows: list[Row]) -> Batch:
         return self.engine.pack(rows, Bank()) if self.packed else plain_batch(rows, self.engine.device)

@@ -145,4 +145,10 @@ class _Masked(OuterArray):
 
     def read(self, picks: list[np.ndarray]) -> np.ndarray:
         index = outer_index(picks)
-        return np.where(self._written[index], self._values[index], math.nan).astype(float)
+        values = self._values[index]
+        if values.dtype.kind in "iu" and ((values > 2**53) | (values < -(2**53))).any():
+            raise ValueError(
+                "This array has gaps, so it is read as floats, which would round its integers beyond 2^53. Resume the "
+                "run, and read or fill it through run.memmap."
+            )
+        return np.where(self._written[index], values, math.nan).astype(float)
