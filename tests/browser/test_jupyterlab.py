@@ -107,7 +107,7 @@ def test_find_an_induction_head_and_ablate_it_with_the_mouse_alone(panel, page):
     press(panel, "Show code")
     code = panel.locator(".wb-code").inner_text()
     page.locator(".jp-CodeCell .cm-content").last.fill(f"{code}print(out.texts == panel.result.texts)")
-    expect(run_cell(page, 3, '[data-mime-type="application/vnd.jupyter.stdout"]')).to_have_text("True")
+    expect(run_cell(page, 3, '[data-mime-type="application/vnd.jupyter.stdout"]')).to_contain_text("True")
     press(panel, "Save to a run")
     expect(panel.get_by_text("Saved in")).to_be_visible()
 

@@ -11,6 +11,12 @@ def errors_in_panels_fail(request, caplog):
                 raise record.exc_info[1]
 
 
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    """Panels write beside the notebook."""
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture
 def shown_errors(caplog):
     """Returns a function that lists the exceptions that panels have shown in this test."""

@@ -16,6 +16,7 @@ import workbench as wb
 import workbench_widgets
 from tests.tiny import tiny_model
 from tests.widgets.trees import click, find, run_code, text_of
+from tests.widgets.workbenches import attach
 from workbench_widgets import Workbench
 
 PROMPT = "The cat sat on the"
@@ -32,13 +33,6 @@ def panel(model):
     panel.generating.new_tokens.value = 3
     yield panel
     panel.close()
-
-
-def attach(panel, action, variable, **fields):
-    panel.hook_form.edit()
-    for name, value in {"action": action, "variable": variable, **fields}.items():
-        getattr(panel.hook_form, name).value = value
-    panel.hook_form.attach_button.click()
 
 
 def run(panel):
@@ -148,12 +142,12 @@ def test_without_a_model_it_offers_to_load_one(tmp_path, model, shown_errors):
     small.save_pretrained(tmp_path)
     model.tokenizer.save_pretrained(tmp_path)
     panel = Workbench()
-    panel.name.value, panel.memory.value = str(tmp_path), "1kB"
-    panel.load_button.click()
+    panel.loader.name.value, panel.loader.memory.value = str(tmp_path), "1kB"
+    panel.loader.button.click()
     with pytest.raises(ValueError, match="too small"):
         panel.wait()
-    panel.memory.value = "13.5MB"
-    panel.load_button.click()
+    panel.loader.memory.value = "13.5MB"
+    panel.loader.button.click()
     panel.wait()
     assert panel.model.offloading.budget == 13_500_000
     panel.generate("Hello", 2)

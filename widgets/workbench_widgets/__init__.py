@@ -1,8 +1,7 @@
 """Panels for JupyterLab. Whatever a panel does is a public call of `workbench`, which never imports this package."""
 
 from .browser import ArtifactBrowser
-from .calls import given
 from .dashboard import Dashboard
 from .panel import Workbench
 
-__all__ = ["ArtifactBrowser", "Dashboard", "Workbench", "given"]
+__all__ = ["ArtifactBrowser", "Dashboard", "Workbench"]

@@ -1,51 +1,26 @@
 """A call of the workbench that can be run and can be shown as code, so the code on show is the code that ran."""
 
-import itertools
 import math
-import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
-
-from IPython.core.getipython import get_ipython
 
 import workbench as wb
 
+from .inputs import Input
+
 _WIDTH = 100
-_numbers = itertools.count()
-_unnamed: weakref.WeakValueDictionary[int, "Given"] = weakref.WeakValueDictionary()
 
 
-def notebook_names() -> dict[str, Any]:
-    if (shell := get_ipython()) is None:
-        return {}
-    return {name: x for name, x in dict(shell.user_ns).items() if name[0] != "_" and name not in shell.user_ns_hidden}
-
-
-def given(number: int) -> Any:
-    """An object that an open panel was given, and that has no name in the notebook. "Show code" uses this."""
-    if number not in _unnamed:
-        raise LookupError("The panel that held this object is closed. Put the object here in place of this call.")
-    return _unnamed[number].value
-
-
+@dataclass(frozen=True, eq=False)
 class Given:
-    """An object from the notebook. In code it is its name there, unless the code itself uses that name.
+    """An object in a call, and the name or expression that stands for it in code."""
 
-    With `latest`, it follows that name of the notebook, so a function can be written again without attaching it again.
-    """
-
-    def __init__(self, value: Any, name: str | None = None, latest: str | None = None) -> None:
-        self._value, self._name, self._latest, self._number = value, name, latest, next(_numbers)
-        _unnamed[self._number] = self
-
-    @property
-    def value(self) -> Any:
-        return self._value if self._latest is None else notebook_names().get(self._latest, self._value)
+    value: Any
+    code: str
 
     def __repr__(self) -> str:
-        own = self.value
-        names = (name for name, value in notebook_names().items() if value is own)
-        usable = (name for name in names if name not in ("out", "effect", "patterns", "prompts", "pairs", "acts"))
-        return self._name or next(usable, f"given({self._number})")
+        return self.code
 
 
 class Call:
@@ -64,14 +39,31 @@ class Call:
 
 
 def literal(value: Any) -> str:
-    if isinstance(value, list) and any(isinstance(item, Call) for item in value):
+    if isinstance(value, list) and any(isinstance(item, Call | dict) for item in value):
         return _bracketed("[", list(map(literal, value)), "]")
     return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else repr(value)
 
 
-def program(*lines: str) -> str:
-    body = "\n".join(filter(None, lines))
-    return "import workbench as wb\n" + "from workbench_widgets import given\n" * ("given(" in body) + f"\n{body}\n"
+def program(*lines: str, imports: Iterable[str] = ()) -> str:
+    return "\n".join([*sorted({"import workbench as wb", *imports}), "", *filter(None, lines), ""])
+
+
+def inputs_in(value: Any) -> Iterator[Input]:
+    if isinstance(value, Input):
+        yield value
+    elif isinstance(value, list | Call):
+        for item in value if isinstance(value, list) else (*value.args, *value.kwargs.values()):
+            yield from inputs_in(item)
+
+
+def fixed(value: Any, given: Callable[[Input], Given]) -> Any:
+    """A copy of a call, or of a list of them, with each input as `given` has it."""
+    if isinstance(value, Call):
+        kwargs = {name: fixed(item, given) for name, item in value.kwargs.items()}
+        return Call(value.function, *fixed(list(value.args), given), **kwargs)
+    if isinstance(value, list):
+        return [fixed(item, given) for item in value]
+    return given(value) if isinstance(value, Input) else value
 
 
 def _bracketed(opening: str, parts: list[str], closing: str) -> str:

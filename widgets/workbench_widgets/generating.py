@@ -10,47 +10,72 @@ import xarray as xr
 
 import workbench as wb
 
-from . import drawing
 from .background import StoppedError
 from .calls import Call
 from .hook_list import Entry
 from .markup import Markup, Node, node
-from .parts import PlainText, field, row, section, sendable, visible
+from .parts import PlainText, field, row, section, sendable, set_visible, visible
+from .remedies import reworded
 from .streaming import stream
 from .tab import Bench, Tab
+from .transcript import Chat, Transcript
 from .viewer import Source, Viewer
 
 LENS = "logit lens"
 _LENS_AT_ONCE = 1 << 26  # logits; beyond so many, the lens waits until it is asked for
+_PROMPT = "lamp fig rope drum wool ink. lamp fig"  # it repeats itself, as induction heads need
+_MESSAGE = "Describe the sea in one sentence."
+_REMEDIES = {
+    r"Split it, or cut it with max_length=\d+": "Shorten the prompt",
+    r"ask for max_new_tokens=(\d+) at most": r"set New tokens to \1 at most",
+    r"Lower max_new_tokens, capture fewer layers, or [^\n]* the texts": "Lower New tokens, or capture fewer layers",
+    r"\bmax_new_tokens\b": "New tokens",
+    r"Generate with use_cache=False": "Untick the hook on it",
+}
 
 
 class Generating(Tab):
     result: "wb.Generation | None" = None
 
-    def __init__(self, bench: Bench, prompt: str) -> None:
+    def __init__(self, bench: Bench, prompt: str | None) -> None:
         super().__init__(
             bench, "Generate", Viewer("Press Generate, and the model's insides appear here.", bench.ablate)
         )
         self.baseline: wb.Generation | None = None
         self._lens: Source | None = None
+        self.earlier: Chat = []  # the turns before the prompt
+        self._transcript: Transcript | None = None
+        self._stopped_after: int | None = None
+        self.chat = bench.chat_box()
+        example, count = (_MESSAGE, 60) if self.chat.value else (_PROMPT, 10)
+        prompt = example if prompt is None else prompt
         self.prompt = field(ipywidgets.Textarea(prompt, description="Prompt", placeholder="Type a prompt", rows=2), 0)
-        self.new_tokens = field(ipywidgets.BoundedIntText(10, min=1, max=100_000, description="New tokens"), 80)
+        self.new_tokens = field(ipywidgets.BoundedIntText(count, min=1, max=100_000, description="New tokens"), 80)
         self.temperature = field(ipywidgets.BoundedFloatText(0, max=5, step=0.1, description="Temperature"), 80)
         self.temperature.tooltip = "At 0 the model always takes the likeliest token"
         self.top_k = field(ipywidgets.BoundedIntText(0, max=10**6, description="Top-k", tooltip="0 keeps all"), 65)
         self.top_p = field(ipywidgets.BoundedFloatText(1, min=0.01, max=1, step=0.05, description="Top-p"), 65)
         self.seed = field(ipywidgets.BoundedIntText(0, max=2**31 - 1, description="Seed"), 75)
-        self.chat = bench.chat_box()
         self.temperature.observe(self._show_sampling, "value")
         self._show_sampling()
-        self.output = PlainText(style="wb-output")
-        self.texts = Markup(self.errors, token=self.viewer.choose_token)
+        self.output = PlainText(style="wb-output").add_class("wb-streaming")
+        self.texts = Markup(self.errors, token=self.viewer.choose_token, fold=self._fold)
+        self.reply_box = field(ipywidgets.Textarea(description="Reply", placeholder="Your next message", rows=1), 0)
+        self.send_button = ipywidgets.Button(description="Send", button_style="primary")
+        self.new_chat_button = ipywidgets.Button(description="New chat")
+        self.send_button.on_click(lambda _: self.reply())
+        self.new_chat_button.on_click(lambda _: self.new_chat())
+        self._replying = row(self.reply_box, self.send_button).add_class("wb-reply")
+        self.chat.observe(lambda _: self._show_chat_controls(), "value")
+        self._show_chat_controls()
         self.viewer.on_token = lambda _: self._show_texts()
         settings = [self.new_tokens, self.temperature, self.top_k, self.top_p, self.seed, self.chat]
+        for control in (self.new_tokens, self.top_k, self.seed):
+            control.continuous_update = True  # or the notice would appear, and move buttons, in the midst of a click
         self.watch(self.prompt, *settings)
-        controls = row(*settings, self.start_button, self.stop_button, self.status)
+        controls = row(*settings, self.start_button, self.stop_button, self.new_chat_button, self.status)
         self.children = [
-            section(self.prompt, controls, self.errors, self.notice, self.output, self.texts),
+            section(self.prompt, controls, self.errors, self.notice, self.texts, self.output, self._replying),
             section(self.viewer),
             self.footer_section,
         ]
@@ -59,9 +84,50 @@ class Generating(Tab):
         for control in (self.top_k, self.top_p, self.seed):
             control.disabled = not self.temperature.value
 
+    def _show_chat_controls(self) -> None:
+        goes_on = self.chat.value and bool(self.earlier)
+        self.prompt.description = f"Your last message, after {len(self.earlier)} turns" if goes_on else "Prompt"
+        set_visible(self.new_chat_button, goes_on)
+        set_visible(self._replying, self.chat.value and self._answered is not None)
+
+    @property
+    def _answered(self) -> Chat | None:
+        """The chat on show with the model's answer, if there is one."""
+        if self.result is None or self._transcript is None or isinstance(chat := self._transcript.prompt, str):
+            return None
+        return [*chat, {"role": "assistant", "content": self.result.texts[0]}]
+
+    def reply(self) -> None:
+        """Press Send: the chat on show becomes the earlier turns, and the reply the prompt."""
+        if self.worker.is_busy and not self.reply_box.value:  # the second click of a double click
+            return
+        with self.errors.catching():
+            if (chat := self._answered) is None or not self.chat.value:
+                raise ValueError("There is no chat to reply to. Tick Chat template, and press Generate.")
+            if not (text := self.reply_box.value).strip():
+                raise ValueError("The reply is empty. Type your next message.")
+            self.earlier, self.prompt.value, self.reply_box.value = chat, text, ""
+            self._show_chat_controls()
+            self.submit(self.job())
+
+    def new_chat(self) -> None:
+        """Forget the turns before the prompt."""
+        self.earlier = []
+        self._show_chat_controls()
+        self.compare()
+
+    def show_busy(self, is_busy: bool) -> None:
+        super().show_busy(is_busy)
+        self.send_button.disabled = is_busy
+        self._show_chat_controls()
+
     def settings(self) -> dict[str, Any]:
-        captured = [entry.description for entry in self.bench.hooks.captures]
-        return {"prompt": self.prompt.value, "chat_template": self.chat.value, "capture": captured} | self._options()
+        found = {"prompt": self.prompt.value, "chat_template": self.chat.value}
+        found |= {"earlier_turns": self.earlier} if self.chat.value and self.earlier else {}
+        return found | {"capture": [entry.description for entry in self.bench.hooks.captures]} | self._options()
+
+    def outcome(self) -> dict[str, Any]:
+        return {} if self._stopped_after is None else {"stopped_after": self._stopped_after}
 
     def _options(self) -> dict[str, Any]:
         options: dict[str, Any] = {"max_new_tokens": self.new_tokens.value, "do_sample": self.temperature.value > 0}
@@ -74,43 +140,53 @@ class Generating(Tab):
         if not text:
             raise ValueError("The prompt is empty. Type some text for the model to go on from.")
         options = self._options()
-        prompt = [{"role": "user", "content": text}] if self.chat.value else text
+        prompt = [*self.earlier, {"role": "user", "content": text}] if self.chat.value else text
         capturing = {
             "capture": [entry.variable for entry in captures] or None,
             "layers": self.bench.layers_of(captures),
         }
         call = Call("generate", self.bench.model, prompt, hooks=edits or None, **capturing, **options)
         plain = Call("generate", self.bench.model, prompt, **options) if edits else None
-        return partial(self._generate, text, call, plain, captures)
+        return partial(self._generate, prompt, call, plain, captures)
 
-    def _generate(self, text: str, call: Call, plain: Call | None, captures: list[Entry]) -> None:
-        self.baseline, self._lens = None, None
+    def _generate(self, prompt: str | Chat, call: Call, plain: Call | None, captures: list[Entry]) -> None:
+        if self._transcript is not None and self._transcript.prompt != prompt:
+            self.viewer.token = None
+        transcript = Transcript(prompt, self.bench.model.value.tokenizer)
+        self.baseline, self._lens, self._transcript = None, None, transcript
         self.viewer.show({}, "Generating…")
-        self.texts.show()
+        self._show_texts()
         self.status.text = "Reading the prompt…"
-        gap = "\n\n" * isinstance(call.args[1], list)
 
         def on_text(new: str, count: int) -> None:
-            self.output.spans = [(sendable(text) + gap, ""), (new, "wb-generated")]
+            self.output.spans = [(sendable(prompt) if isinstance(prompt, str) else "", ""), (new, "wb-generated")]
             self.status.text = f"Token {count} of {call.kwargs['max_new_tokens']}…"
 
         try:
-            result = stream(call, on_text, self.worker.stopping)
+            with reworded(_REMEDIES):
+                result = stream(call, on_text, self.worker.stopping)
         finally:
             self.output.text = ""
         count, was_stopped = len(result.token_ids[0]), self.worker.stopping.is_set()
         if was_stopped:
             call.kwargs["max_new_tokens"] = count
-        self.result, self._lines, self._text = result, lambda: [f"out = {call}"], text + gap
+        self.result = transcript.result = result
+        self._lines, self._stopped_after = partial(self._calls_as_code, call, plain), count if was_stopped else None
         acts = result.activations
         if acts is not None and (self.viewer.token is None or self.viewer.token >= acts.sizes["token"]):
-            self.viewer.token = int((~acts["generated"]).sum()) - 1
+            first_new = int((~acts["generated"]).sum())
+            self.viewer.token = first_new - 1 if isinstance(prompt, str) else first_new  # the one before is folded away
         self.viewer.show(self._sources(acts, captures), "Nothing was captured. Add a hook that captures a variable.")
         self._show_texts()
+        tokens, speed = f"{count} token{'s' * (count > 1)}", result.timing.tokens_per_second
+        status = f"Stopped after {tokens}" if was_stopped else f"{tokens}, {speed:.3g} a second"
         if plain is not None and not was_stopped:
             self.status.text = "Generating without the hooks…"
             baseline = stream(plain, lambda *_: None, self.worker.stopping)
-            self.baseline = None if self.worker.stopping.is_set() else baseline
+            if self.worker.stopping.is_set():
+                status = f"Stopped before the text without the hooks was done. With them: {tokens}"
+            else:
+                self.baseline = transcript.baseline = baseline
             self._show_texts()
         if self._lens is not None and acts is not None and not self.worker.stopping.is_set():
             logits = acts.sizes["layer"] * acts.sizes["token"] * self.bench.description.dims["logits"]["vocab"]
@@ -118,8 +194,11 @@ class Generating(Tab):
                 with suppress(ValueError):  # a model without a lens says why when the lens is chosen
                     self._lens.load()
                 self._show_texts()
-        tokens, speed = f"{count} token{'s' * (count > 1)}", result.timing.tokens_per_second
-        self.status.text = f"Stopped after {tokens}" if was_stopped else f"{tokens}, {speed:.3g} a second"
+        self.status.text = status
+
+    def _calls_as_code(self, call: Call, plain: Call | None) -> list[str]:
+        without = [] if self.baseline is None else [f"plain = {plain}", 'print("Without the hooks:", plain.texts[0])']
+        return [f"out = {call}", "print(out.texts[0])", *without]
 
     def _sources(self, acts: xr.Dataset | None, captures: list[Entry]) -> dict[str, Source]:
         sources = {} if acts is None else self.bench.sources(acts, "out.activations", captures)
@@ -138,22 +217,15 @@ class Generating(Tab):
         with wb.isolated():
             return wb.logit_lens(self.bench.model.value, acts, progress=progress)
 
+    def _fold(self) -> None:
+        if self._transcript is not None:
+            self._transcript.is_unfolded = not self._transcript.is_unfolded
+            self._show_texts()
+
     def _show_texts(self) -> None:
-        result, baseline = self.result, self.baseline
-        if result is None:
-            return
-        if result.activations is None:
-            own = node("div.wb-output.wb-scroll", self._text, node("span.wb-generated", result.texts[0]))
-        else:
-            own = drawing.strip(result.activations["token_id"], self.viewer.token)
-        sides = [own]
-        if baseline is not None:
-            same = "With the hooks" + " (the same text)" * (baseline.token_ids == result.token_ids)
-            other = node("div.wb-output.wb-scroll", self._text, node("span.wb-baseline", baseline.texts[0]))
-            sides = [
-                node("div", node("div.wb-label", label), text) for label, text in ((same, own), ("Without", other))
-            ]
-        self.texts.show(node("div.wb-sides", *sides), self._token_card(result.activations))
+        if (transcript := self._transcript) is not None:
+            acts = None if transcript.result is None else transcript.result.activations
+            self.texts.show(*transcript.nodes(self.viewer.token), self._token_card(acts))
 
     def _token_card(self, acts: xr.Dataset | None) -> Node | None:
         if acts is None or (at := self.viewer.token) is None or at >= acts.sizes["token"]:
@@ -173,4 +245,4 @@ class Generating(Tab):
     def close(self) -> None:
         self.result = None
         super().close()
-        self.result = self.baseline = self._lens = None
+        self.result = self.baseline = self._lens = self._transcript = None

@@ -1,14 +1,18 @@
 """The hooks that a panel runs with. Each can be switched off, edited and removed."""
 
-import textwrap
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from .calls import Call, Given
+from .calls import Call, Given, fixed, inputs_in
+from .definitions import free_name
+from .inputs import Input, array_kind, digest, with_what_they_read
 from .markup import Markup, Node, button, node
 from .numbers import format_numbers
 from .parts import ErrorBox
+
+_LONGEST_LABEL = 120
 
 
 @dataclass(eq=False)
@@ -18,19 +22,31 @@ class Entry:
     action: str
     variable: str
     layers: tuple[int, ...] | None
-    call: Call | Given | None = None
+    call: Call | Input | None = None
     detail: str = ""
     form: dict[str, Any] | None = field(default_factory=dict)
     is_on: bool = True
 
     @property
+    def strength(self) -> float | None:
+        """None unless the form made it to steer."""
+        return self.call.kwargs.get("strength") if isinstance(self.call, Call) else None
+
+    @strength.setter
+    def strength(self, strength: float) -> None:
+        assert isinstance(self.call, Call)
+        self.call.kwargs["strength"], self.form = strength, (self.form or {}) | {"strength": strength}
+
+    @property
     def description(self) -> str:
         layers = f"layer{'s' * (len(self.layers) > 1)} {format_numbers(sorted(self.layers))}" if self.layers else ""
-        return ", ".join(filter(None, [f"{self.action} {self.variable}", layers, self.detail]))
+        detail = self.detail if self.strength is None else f"{self.strength:.12g} \u00d7 {self.detail}"
+        return ", ".join(filter(None, [f"{self.action} {self.variable}", layers, detail]))
 
     @property
     def label(self) -> str:
-        return textwrap.shorten(self.description, 110, placeholder=" …")
+        whole, half = self.description, _LONGEST_LABEL // 2
+        return whole if len(whole) <= _LONGEST_LABEL else f"{whole[:half]} … {whole[-half:]}"
 
 
 class HookList(Markup):
@@ -46,7 +62,32 @@ class HookList(Markup):
 
     @property
     def edits(self) -> list[Call | Given]:
+        """The calls that make the edits, with vectors and functions as they stand now."""
+        names = self._names()
+        return fixed(self._calls, lambda each: Given(_copied(each.read()), names[each]))
+
+    def inputs(self) -> dict[str, Any]:
+        """What the edits take from the user, by its name in code. What has left the notebook is None."""
+        found: dict[str, Any] = {}
+        for each, name in self._names().items():
+            found[name] = None
+            with contextlib.suppress(ValueError):
+                found[name] = each.read()
+        return found
+
+    def digests(self) -> dict[str, str]:
+        """Of the inputs, and of the notebook's variables that they read."""
+        return {name: digest(value) for name, value in with_what_they_read(self.inputs()).items()}
+
+    @property
+    def _calls(self) -> list[Call | Input]:
         return [entry.call for entry in self.entries if entry.is_on and entry.call is not None]
+
+    def _names(self) -> dict[Input, str]:
+        names: dict[Input, str] = {}
+        for each in inputs_in(self._calls):
+            names[each] = names.get(each) or free_name(each.name, names.values())
+        return names
 
     @property
     def edit_labels(self) -> list[str]:
@@ -57,7 +98,8 @@ class HookList(Markup):
         return [entry for entry in self.entries if entry.is_on and entry.call is None]
 
     def add(self, entry: Entry, replacing: Entry | None = None) -> None:
-        """List it once. A capture replaces an earlier one of its variable."""
+        """List it once. A capture replaces an earlier one of its variable. An edited hook stays on or off."""
+        entry.is_on = replacing is None or replacing.is_on
         for other in self.entries:
             if other is not replacing and (_identity(other) == _identity(entry)):
                 self.entries, replacing = [each for each in self.entries if each is not replacing], other
@@ -65,6 +107,10 @@ class HookList(Markup):
             self.entries[self.entries.index(replacing)] = entry
         else:
             self.entries.append(entry)
+        self._changed()
+
+    def set_strength(self, entry: Entry, strength: float) -> None:
+        entry.strength = strength
         self._changed()
 
     def _find(self, key: str) -> list[Entry]:
@@ -97,7 +143,13 @@ class HookList(Markup):
 def _identity(entry: Entry) -> Any:
     if entry.call is None:
         return entry.variable
-    return id(entry.call.value) if isinstance(entry.call, Given) else repr(entry.call)
+    return id(entry.call.read()) if isinstance(entry.call, Input) else repr(entry.call)
+
+
+def _copied(value: Any) -> Any:
+    """A vector that a cell changes in place must not change under a run."""
+    kind = array_kind(value)
+    return value if kind is None else value.detach().clone() if kind == "Tensor" else value.copy()
 
 
 def _chip(entry: Entry) -> Node:

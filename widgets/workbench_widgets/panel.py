@@ -1,32 +1,25 @@
 """The Workbench panel: it loads a model if it has none, and lays out the hooks and the tabs."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
-
-import ipywidgets
 
 import workbench as wb
 
 from .background import Worker
-from .calls import Call, Given, evaluated, notebook_names
+from .calls import Given, evaluated
 from .from_file import FromFile
 from .generating import Generating
 from .hook_form import HookForm, ablation_of
 from .hook_list import Entry
+from .inputs import Input, after_each_cell, name_in_notebook
+from .loader import Loader
 from .markup import Markup, button, node
-from .parts import ErrorBox, Part, PlainText, Title, close_all, field, row, section, set_visible
+from .parts import ErrorBox, Part, Title, close_all, section, set_visible
 from .patching import Patching
 from .tab import Bench, Tab
 
 _CAPTURED_AT_FIRST = ("attn_probs", "post_mlp")
-_PROMPT = "lamp fig rope drum wool ink. lamp fig"  # it repeats itself, as induction heads need
-_MODELS = (
-    "openai-community/gpt2",
-    "openai-community/gpt2-medium",
-    "EleutherAI/pythia-70m",
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-)
 
 
 class Workbench(Part):
@@ -44,12 +37,14 @@ class Workbench(Part):
     from_file: FromFile
     patching: Patching
     hook_form: HookForm
+    loader: Loader
+    _stop_following: Callable[[], None]
 
     def __init__(
         self,
         model: Any = None,
         *,
-        prompt: str = _PROMPT,
+        prompt: str | None = None,
         hooks: Iterable["wb.Hook"] = (),
         capture: str | Iterable[str] | None = None,
         vectors: Mapping[str, Any] | None = None,
@@ -66,9 +61,10 @@ class Workbench(Part):
         self._worker = Worker(self.errors)
         self.add_class("wb-panel")
         if model is None:
-            self._offer_to_load()
+            self.loader = Loader(self._worker, self._loaded)
+            self.children = [self._title, section(self.loader, self.errors)]
         else:
-            self._lay_out(Given(model, None if notebook_names() else "model"), "")
+            self._lay_out()
 
     @property
     def result(self) -> "wb.Generation | None":
@@ -118,6 +114,13 @@ class Workbench(Part):
         self.from_file.path.value = self.from_file.path.value if path is None else os.fspath(path)
         self.from_file.press(capture)
 
+    def reply(self, text: str) -> None:
+        """Answer the chat on show with `text`, as in `panel.reply("Why?")`. It works in the background."""
+        self.show_tab("Generate")
+        self.wait()
+        self.generating.reply_box.value = text
+        self.generating.reply()
+
     def patch(self) -> None:
         """Press Patch. It works in the background."""
         self.show_tab("Patching")
@@ -155,8 +158,9 @@ class Workbench(Part):
         """Stop any work, and free the results and the widgets."""
         if hasattr(self, "_worker"):
             self._worker.close()
+        self.__dict__.pop("_stop_following", lambda: None)()
         super().close()
-        for name in ("generating", "from_file", "patching", "hook_form", "_start"):
+        for name in ("generating", "from_file", "patching", "hook_form", "loader", "_start"):
             self.__dict__.pop(name, None)
         self.model, self._tab = None, ""
 
@@ -164,48 +168,23 @@ class Workbench(Part):
     def _named_tabs(self) -> dict[str, Tab]:
         return {"Generate": self.generating, "Prompts file": self.from_file, "Patching": self.patching}
 
-    def _offer_to_load(self) -> None:
-        name = ipywidgets.Combobox(
-            _MODELS[0], options=_MODELS, description="Model", placeholder="a hub name or a folder"
-        )
-        memory = ipywidgets.Text(description="Memory budget", placeholder="none, or 4GB")
-        self.name, self.memory = field(name, 300), field(memory, 120)
-        self.load_button = ipywidgets.Button(description="Load", button_style="primary")
-        self.load_button.on_click(lambda _: self._worker.submit(self._load))
-        self._status = PlainText(style="wb-status", role="status")
-        hint = PlainText(
-            "With a budget, weights that do not fit in it are read from disk as the model runs.", "wb-muted"
-        )
-        controls = row(self.name, self.memory, self.load_button, self._status)
-        self.children = [self._title, section(controls, hint, self.errors)]
+    def _loaded(self, model: Any) -> None:
+        self.model, offer = model, self.children[1]
+        self._lay_out()
+        offer.children = [self.loader]
+        close_all(offer)
 
-    def _load(self) -> None:
-        def progress(done: float) -> None:
-            self._worker.check()
-            self._status.text = f"Loading… {done:.0%}"
-
-        if self._tab:
-            return
-        call = Call("load", self.name.value.strip(), memory=self.memory.value.strip() or None)
-        self.load_button.disabled, self._status.text = True, "Loading… A first download may take minutes."
-        try:
-            model = call.run(progress=progress)
-            if model.tokenizer is None:
-                raise ValueError("The panel needs a model with a tokenizer, and this folder has none.")
-        finally:
-            self.load_button.disabled, self._status.text = False, ""
-        self.model, loader = model, self.children[1]
-        self._lay_out(Given(model, "model"), f"model = {call}")
-        loader.children = loader.children[:-1]
-        close_all(loader)
-
-    def _lay_out(self, model: Given, loading: str) -> None:
+    def _lay_out(self) -> None:
+        model = Given(self.model, "model")
         prompt, entries, capture, vectors, run = self._start
         description, name = wb.describe(self.model), self.model.name_or_path or type(self.model).__name__
         budget = f", in {self.model.offloading.budget / 1e6:,.0f} MB" if hasattr(self.model, "offloading") else ""
-        self._title.describe(f"{name}  ·  {description.parts['parameters'].sum() / 1e6:,.0f}M parameters{budget}")
+        where = "" if self.model.device.type == "cpu" else f", on {self.model.device}"
+        self._title.describe(
+            f"{name}  ·  {description.parts['parameters'].sum() / 1e6:,.0f}M parameters{budget}{where}"
+        )
         self.hook_form = HookForm(model, description, vectors, self._hooks_changed)
-        bench = Bench(model, description, self.hook_form.list, self._ablate, loading, run)
+        bench = Bench(model, description, self.hook_form.list, self._ablate, run)
         self.generating, self.from_file, self.patching = Generating(bench, prompt), FromFile(bench), Patching(bench)
         if capture is None:
             capture = [variable for variable in _CAPTURED_AT_FIRST if variable in description.variables]
@@ -219,8 +198,15 @@ class Workbench(Part):
         self._tabs, self._tab = Markup(self.errors, tab=self.show_tab), "Generate"
         self.show_tab(self._tab)
         self.children = [self._title, self.hook_form, self.errors, self._tabs, *self._named_tabs.values()]
+        self._stop_following = after_each_cell(self._cell_has_run)
+
+    def _cell_has_run(self) -> None:
+        with self.errors.catching(clear=False):
+            self.hook_form.notebook_changed()
+            self._hooks_changed()
 
     def _hooks_changed(self) -> None:
+        self.generating.bench.read_inputs()
         for tab in self._named_tabs.values():
             tab.compare()
 
@@ -232,4 +218,6 @@ class Workbench(Part):
 def _entry_of(hook: "wb.Hook") -> Entry:
     if not isinstance(hook, wb.Hook):
         raise TypeError(f"Expected a Hook, as in wb.Hook('post_mlp', fn), but got a {type(hook).__name__}.")
-    return Entry("hook", str(hook.variable), None, Given(hook), repr(hook), form=None)
+    return Entry(
+        "hook", str(hook.variable), None, Input(name_in_notebook(hook) or "hook", lambda: hook), repr(hook), form=None
+    )

@@ -1,6 +1,7 @@
 """All that a result was made with, to compare with the controls and to save as its config."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 _MOST_CHARACTERS = 60
@@ -8,14 +9,22 @@ _MOST_CHARACTERS = 60
 
 @dataclass(frozen=True)
 class Request:
-    """`settings` come from a tab's controls, and `hooks` has a full description of each edit."""
+    """`settings` come from a tab's controls, and `hooks` has a full description of each edit.
+
+    `inputs` has a digest of the model's weights, and one of each object of the notebook that the edits depend on.
+    """
 
     settings: dict[str, Any]
     hooks: list[str]
+    inputs: dict[str, str]
 
     @property
     def config(self) -> dict[str, Any]:
-        return self.settings | {"hooks": self.hooks}
+        return self.settings | {"hooks": self.hooks, "inputs": self.inputs}
+
+    def without(self, names: Collection[str]) -> "Request":
+        """The same request, but independent of these inputs."""
+        return replace(self, inputs={name: value for name, value in self.inputs.items() if name not in names})
 
     def changes(self, now: "Request") -> list[str]:
         """A phrase for each way in which this request differs from `now`."""
@@ -25,7 +34,12 @@ class Request:
             phrases.append("the settings have changed")
         if now.hooks != self.hooks:
             phrases.append(f"it ran with {' and '.join(map(_cut, self.hooks)) or 'no edits'}")
+        elif inputs := self.changed_inputs(now):
+            phrases.append(f"{', '.join(inputs)} {'have' if len(inputs) > 1 else 'has'} changed in the notebook")
         return phrases
+
+    def changed_inputs(self, now: "Request") -> list[str]:
+        return [name for name, value in self.inputs.items() if now.inputs.get(name) != value]
 
 
 def _short(value: Any) -> str:

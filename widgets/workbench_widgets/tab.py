@@ -7,8 +7,9 @@ and they are the config under which the result is saved.
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ipywidgets
@@ -17,24 +18,40 @@ import xarray as xr
 import workbench as wb
 
 from .background import StoppedError, Worker
-from .calls import Given, program
+from .calls import Given
+from .definitions import Definitions
 from .hook_list import Entry, HookList
+from .inputs import model_digest, records_among
 from .markup import Markup, button, code_box, node
 from .parts import ErrorBox, Part, PlainText, section, set_visible
 from .request import Request
 from .viewer import Heads, Source, Viewer
 
+_SHOWN_INPUTS = Path("panel_inputs")  # for the files that code on show reads
 
-@dataclass(frozen=True)
+
+@dataclass
 class Bench:
-    """`loading` is the line of code that makes the model, if the panel loaded it. `run` is a Run, or a root for one."""
+    """`run` is a Run, or a root for one. `digests` are those of the model and the inputs when they were last read."""
 
     model: Given
     description: Any
     hooks: HookList
     ablate: Callable[[Heads], None]
-    loading: str
     run: Any
+    digests: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._first_digest = model_digest(self.model.value)
+
+    def definitions(self) -> Definitions:
+        """For the code of a result that is started now."""
+        self.read_inputs()
+        return Definitions.of(self.model.value, self.digests["model"] != self._first_digest, self.hooks.inputs())
+
+    def read_inputs(self) -> None:
+        """They change only with the hooks or in a cell, and may be large, so they are not read at every keystroke."""
+        self.digests = self.hooks.digests() | {"model": model_digest(self.model.value)}
 
     def layers_of(self, captures: list[Entry]) -> list[int] | None:
         """One call captures all its variables in the same layers: those that any of them asks for."""
@@ -79,6 +96,7 @@ class Tab(Part):
         self._lines: Callable[[], list[str]] = list
         self.notice = PlainText(style="wb-notice", role="note")
         self._request: Request | None = None  # of the result on show, or of the work under way
+        self._definitions: Definitions | None = None
         self._comparing = threading.Lock()
         self._shows_code = False
         self._saved: tuple[str, Any] | None = None  # the view that was saved last, and the run that has it
@@ -96,6 +114,10 @@ class Tab(Part):
     def artifacts(self) -> dict[str, Any]:
         raise NotImplementedError
 
+    def outcome(self) -> dict[str, Any]:
+        """What sets the result apart from others with its settings, such as where it was stopped."""
+        return {}
+
     @property
     def verb(self) -> str:
         """The button that makes the result."""
@@ -111,8 +133,8 @@ class Tab(Part):
     def submit(self, work: Callable[[], object]) -> None:
         """Work under way is stopped first."""
         self.stop()
-        request = self._request_now()
-        self.worker.submit(lambda: self._run(work, request))
+        definitions = self.bench.definitions()
+        self.worker.submit(partial(self._run, work, self._request_now(), definitions))
 
     def show_busy(self, is_busy: bool) -> None:
         self.start_button.disabled, self.stop_button.disabled = is_busy, not is_busy
@@ -152,33 +174,41 @@ class Tab(Part):
 
     @property
     def code(self) -> str:
-        return "" if self.result is None else program(self.bench.loading, *self._lines(), self.viewer.code)
+        """It runs in a new kernel. The files that it reads are written beside the notebook."""
+        return self._code(_SHOWN_INPUTS, with_large=False)
+
+    def _code(self, folder: Path, with_large: bool) -> str:
+        if self.result is None or self._definitions is None:
+            return ""
+        return self._definitions.before([*self._lines(), self.viewer.code], folder, with_large)
 
     def save(self, run: Any = None) -> Any:
         """Keep the result, its code and the figure on show in a run, and return that."""
         if self.result is None or self._request is None:
             raise ValueError(f"There is no result to save yet. Press {self.verb} first.")
-        found = self.artifacts() | {"code": self.code}
+        found = self.artifacts()
         found |= {} if (figure := self.viewer.figure) is None else {"figure": figure}
         run = self.bench.run if run is None else run
-        config = {"model": self.bench.model.value.name_or_path, **self._request.config}
+        config = {"model": self.bench.model.value.name_or_path, **self._request.config, **self.outcome()}
         target = run if isinstance(run, wb.Run) else wb.Run(config, run)
         with nullcontext() if target is run else target:
             for name, value in found.items():
                 target.save(name, value)
+            target.save("code", self._code(target.path / "inputs", with_large=True))
         return target
 
     def close(self) -> None:
         if hasattr(self, "worker"):
             self.worker.close()
-            self.result, self._request, self._lines = None, None, list
+            self.result, self._request, self._definitions, self._lines = None, None, None, list
         super().close()
 
     def _request_now(self) -> Request:
-        return Request(self.settings(), self.bench.hooks.edit_labels)
+        return Request(self.settings(), self.bench.hooks.edit_labels, self.bench.digests)
 
-    def _run(self, work: Callable[[], object], request: Request) -> None:
-        self.result, self._request, self._saved = None, request, None
+    def _run(self, work: Callable[[], object], request: Request, definitions: Definitions) -> None:
+        self.result, self._request, self._definitions, self._saved = None, request, definitions, None
+        records = records_among(self.bench.hooks.inputs())
         self.compare()
         self._show_footer()
         self.show_busy(True)
@@ -191,8 +221,9 @@ class Tab(Part):
                 self.viewer.show({})
             raise
         finally:
-            if self.result is None:
-                self._request = None
+            self.bench.read_inputs()
+            written = records & set(request.changed_inputs(self._request_now()))  # by the hooks themselves
+            self._request = None if self.result is None else request.without(written)
             self.compare()
             self.show_busy(False)
             self._show_footer()
@@ -220,4 +251,7 @@ class Tab(Part):
             return self.footer.show()
         run = self._saved_in()
         saving = button("Save to a run", "save"), None if run is None else node("span.wb-muted", f"Saved in {run.path}")
-        self.footer.show(*code_box(self.code if self._shows_code else None, *saving))
+        code = None
+        with self._footer_errors.catching(clear=False):
+            code = self.code if self._shows_code else None
+        self.footer.show(*code_box(code, *saving))
