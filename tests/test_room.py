@@ -77,7 +77,7 @@ def test_a_long_prompt_is_refused_before_the_short_ones_are_stored(llama, free, 
 
 
 def test_short_samples_do_not_count_as_long_on_disk(llama, free_disk, tmp_path, monkeypatch):
-    monkeypatch.setattr("workbench.experiments.capture_job._WINDOW_TOKENS", 250)
+    monkeypatch.setattr("workbench.experiments.capture.windows._WINDOW_TOKENS", 250)
     rows = [LONG, *random_ids(250, 4).tolist()]
     wb.capture(llama, rows, "attn_probs", 1, to=tmp_path / "first")
     free_disk(sum(file.stat().st_size for file in (tmp_path / "first").iterdir()))
@@ -85,7 +85,7 @@ def test_short_samples_do_not_count_as_long_on_disk(llama, free_disk, tmp_path, 
 
 
 def test_an_endless_stream_into_memory_is_stopped(llama, free, monkeypatch):
-    monkeypatch.setattr("workbench.experiments.capture_job._WINDOW_TOKENS", 250)
+    monkeypatch.setattr("workbench.experiments.capture.windows._WINDOW_TOKENS", 250)
     free(1_000_000)
     with pytest.raises(MemoryError, match=r"so far needs 1\.\d MB.*to="):
         wb.capture(llama, iter(lambda: LONG, None), "post_mlp")

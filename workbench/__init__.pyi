@@ -1,11 +1,10 @@
 from . import views as views
-from .anatomy.variables import HookVariableNames as HookVariableNames
 from .describing import describe as describe
-from .experiments.attribution import attribute_logits as attribute_logits
-from .experiments.capture import capture as capture
+from .experiments.capture.call import capture as capture
 from .experiments.generate import Generation as Generation
 from .experiments.generate import generate as generate
 from .experiments.lens import logit_lens as logit_lens
+from .experiments.logit_parts import attribute_logits as attribute_logits
 from .experiments.metrics import Metric as Metric
 from .experiments.metrics import kl_divergence as kl_divergence
 from .experiments.metrics import log_prob as log_prob
@@ -13,8 +12,8 @@ from .experiments.metrics import logit as logit
 from .experiments.metrics import logit_diff as logit_diff
 from .experiments.neurons import evaluate_predictor as evaluate_predictor
 from .experiments.neurons import fit_predictor as fit_predictor
-from .experiments.patch import patch as patch
-from .experiments.patch import path_patch as path_patch
+from .experiments.patching.calls import patch as patch
+from .experiments.patching.calls import path_patch as path_patch
 from .experiments.probe import probe as probe
 from .experiments.profile import profile as profile
 from .experiments.score import score as score
@@ -38,5 +37,6 @@ from .runs.sweep import sweep as sweep
 from .store import list_stores as list_stores
 from .store import open_store as open_store
 from .store import shuffled_batches as shuffled_batches
+from .variables.names import HookVariableNames as HookVariableNames
 from .views import visualizer as visualizer
 from .weights.predictor import ActiveNeurons as ActiveNeurons

@@ -11,11 +11,11 @@ from dask.utils import format_bytes
 from torch import nn
 
 from .anatomy import anatomy_of
+from .anatomy.models import transformer_in
 from .anatomy.parallel import is_split
-from .anatomy.probing import transformer_in
 from .anatomy.sites import Anatomy
-from .anatomy.variables import DIMS, PER_HEAD, Point, V
 from .engine.shortcuts import Shortcuts
+from .variables.names import DIMS, PER_HEAD, Point, V
 
 
 @dataclass(frozen=True, repr=False)

@@ -12,8 +12,8 @@ from torch import nn
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils import cached_file
 
+from .anatomy.models import transformer_in
 from .anatomy.parallel import is_split, keep_in_step
-from .anatomy.probing import transformer_in
 from .describing import describe
 from .hooks.scope import accept_pctx
 from .progress import Progress

@@ -6,7 +6,7 @@ import pytest
 import xarray as xr
 
 import workbench as wb
-from workbench.experiments import capture_job
+from workbench.experiments.capture import windows as capture_job
 from workbench.store import StoreError
 from workbench.store.drop_box import DropBox
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.tiny import random_ids
-from workbench.experiments.sweep_run import _dealt_cells
+from workbench.experiments.patching.running import _dealt_cells
 
 CLEAN, CORRUPT = ([random_ids(1, n, seed + i)[0].tolist() for i, n in enumerate((5, 3, 6, 3, 5))] for seed in (0, 9))
 METRIC = wb.logit_diff([4, 5, 6, 7, 8], 9)

@@ -8,7 +8,7 @@ import pytest
 
 import workbench as wb
 from tests.cluster.test_capture import assert_same, assert_tidy
-from workbench.experiments import capture_job
+from workbench.experiments.capture import windows as capture_job
 from workbench.store.drop_box import DropBox
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.by_hand import close, variables_by_hand
 from tests.tiny import random_ids, tiny_model
-from workbench.experiments import capture_job as capturing
+from workbench.experiments.capture import windows as capturing
 
 ROWS = [random_ids(1, length, seed)[0].tolist() for seed, length in enumerate([5, 11, 1, 5, 8])]
 # Few tokens, so that rows share prefixes, repeat, and contain one another.

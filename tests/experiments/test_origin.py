@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.tiny import random_ids, tiny_model
-from workbench.experiments.origin import weights_digest
+from workbench.results.origin import weights_digest
 from workbench.weights import hashing
 
 IDS = random_ids(3, 6)

@@ -20,7 +20,7 @@ import workbench as wb
 from tests.by_hand import close
 from tests.tiny import random_ids, tiny_model
 from tests.weights.spilled import spilled_sizes
-from workbench.experiments.origin import weights_digest
+from workbench.results.origin import weights_digest
 
 IDS = random_ids(3, 9)
 ROWS = [random_ids(1, length, seed)[0] for seed, length in enumerate([5, 11, 7, 5, 8, 12, 9])]

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from workbench.anatomy.probing import is_probing
+from workbench.anatomy.trials import is_trial
 from workbench.weights import slots
 from workbench.weights import streamer as scheduling
 from workbench.weights.checkpoint import tensors_of
@@ -94,12 +94,12 @@ def test_a_slot_that_held_noise_is_released_before_its_next_load(monkeypatch):
     weight = Weight("0", Recipe(values.to("meta"), values), 0, False)
     streamer = Streamer([weight], Plan(frozenset(), 1, 4096), CPU)
     monkeypatch.setattr(slots.HostSlot, "release", lambda _: calls.append("release"))
-    token = is_probing.set(True)
+    token = is_trial.set(True)
     try:
         with streamer.holding(weight):
             calls.append("use")
     finally:
-        is_probing.reset(token)
+        is_trial.reset(token)
     assert calls == ["use", "release"]
 
 

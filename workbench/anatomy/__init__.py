@@ -7,15 +7,17 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..variables.names import Point, V
 from .check import Check
 from .discovery import discover
 from .internals import ATTENTION_SETTING, is_compiled
+from .models import is_encoder_decoder, text_config
 from .overrides import own_method
 from .parallel import is_split
-from .probing import is_encoder_decoder, is_out_of_memory, made_up_tokens, main_output, run_on, text_config, undisturbed
+from .running import is_out_of_memory, main_output, run_on
 from .sites import Anatomy
 from .tracing import Trace
-from .variables import Point, V
+from .trials import made_up_tokens, undisturbed
 
 _known: WeakKeyDictionary[nn.Module, tuple[int, Anatomy]] = WeakKeyDictionary()
 _lock = threading.RLock()

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, Cache, EncoderDecoderCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ..variables.names import V
 from .internals import ATTENTION_SETTING
-from .variables import V
 
 NAME = "workbench"
 

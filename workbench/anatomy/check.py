@@ -5,9 +5,11 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from .probing import agree, is_out_of_memory, run_tapped, tolerance
+from ..variables.names import PER_HEAD, SCORES, Point, V
+from .rounding import agree, tolerance
+from .running import is_out_of_memory
 from .sites import Anatomy, AttentionFunction, Loss
-from .variables import PER_HEAD, SCORES, Point, V
+from .trials import run_tapped
 
 
 class Check:

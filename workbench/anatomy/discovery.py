@@ -5,15 +5,15 @@ from functools import partial
 
 from torch import nn
 
+from ..variables.names import AFTER_BLOCKS, IN_BLOCKS, PER_HEAD, Point, V
 from . import operations as ops
 from .in_block import block_finders, stream_ends
 from .locating import Finder, Found, absent, returned_by, where_made
-from .probing import input_embedding
+from .models import input_embedding
 from .sites import Anatomy, Loss, ModuleOutput, NotFoundError, hook_shape
 from .splitting import mark_slices
 from .stream import is_scan
 from .tracing import Call, Trace, Value
-from .variables import AFTER_BLOCKS, IN_BLOCKS, PER_HEAD, Point, V
 
 
 def discover(model: nn.Module, trace: Trace) -> Anatomy:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..variables.names import KEYS_AND_VALUES, SCORES, Point, V
 from . import operations as ops
 from .attention import Attention
 from .sites import Operation
-from .variables import KEYS_AND_VALUES, SCORES, Point, V
 
 if TYPE_CHECKING:
     from .taps import Taps

@@ -2,12 +2,12 @@
 
 from functools import partial
 
+from ..variables.names import KEYS_AND_VALUES, PER_HEAD, SCORES, V
 from . import operations as ops
 from .locating import Finder, Found, absent, operand_of, operation
 from .sites import AttentionFunction, CacheEntry, NotFoundError
 from .stream import Branch, is_pattern
 from .tracing import Trace, Value
-from .variables import KEYS_AND_VALUES, PER_HEAD, SCORES, V
 
 # What may happen to cached keys and values before use, with each head's numbers kept as they are.
 _REARRANGING = ops.PLUMBING | {"transpose", "permute", "expand", "getitem", "repeat_interleave", "get"}

@@ -2,13 +2,13 @@
 
 from functools import partial
 
+from ..variables.names import IN_BLOCKS, PER_HEAD, V
 from . import operations as ops
 from .in_attention import attention_finders
 from .locating import Finder, Found, absent, operand_of, returned_by, where_made, where_read
 from .sites import ModuleInput, ModuleOutput, NotFoundError
 from .stream import Branch, Stream
 from .tracing import Call, Trace, Value
-from .variables import IN_BLOCKS, PER_HEAD, V
 
 _OF_MIXER = (V.PRE_ATTN, *PER_HEAD, V.ATTN_RESIDUAL, V.POST_ATTN)
 _OF_MLP = (V.PRE_MLP, V.POST_FC1, V.POST_ACT, V.ROUTER_LOGITS, V.MLP_RESIDUAL)

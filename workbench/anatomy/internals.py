@@ -52,7 +52,7 @@ def _package_of_forward(kind: Any) -> str:
 
 
 class _Muted:
-    """Stands in for a user's hook while any thread probes the model. Through `func` it still counts as theirs."""
+    """Stands in for a user's hook while any thread runs a trial. Through `func` it still counts as theirs."""
 
     def __init__(self, hook: Any) -> None:
         self.hook, self.func = hook, getattr(hook, "func", hook)
@@ -64,7 +64,7 @@ class _Muted:
 
 @contextmanager
 def torch_hooks_muted(model: nn.Module) -> Iterator[None]:
-    """Keep our probes from the user's own torch hooks. Those still fire for other threads."""
+    """Keep our trials from the user's own torch hooks. Those still fire for other threads."""
     thread, muted = threading.get_ident(), []
     try:
         with _lock:

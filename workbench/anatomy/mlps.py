@@ -11,10 +11,13 @@ from torch import Tensor, nn
 from transformers import Conv1D
 from transformers.activations import ACT2FN
 
+from ..variables.names import Point, V
 from . import anatomy_of
-from .probing import agree, made_up_tokens, run_on, tolerance, transformer_in, undisturbed
+from .models import transformer_in
+from .rounding import agree, tolerance
+from .running import run_on
 from .taps import Taps
-from .variables import Point, V
+from .trials import made_up_tokens, undisturbed
 
 _ACTIVATIONS = ("relu", "relu2", "silu", "gelu", "gelu_pytorch_tanh", "quick_gelu", "mish", "leaky_relu")
 _SPELLINGS = {"gelu_pytorch_tanh": ["gelu_pytorch_tanh", "gelu_new", "gelu_fast"]}
@@ -71,7 +74,7 @@ def find_mlps(model: nn.Module) -> list[Mlp]:
             calls[path] = x.flatten(0, -2).clone(), result.flatten(0, -2).clone()
         return result
 
-    def probe() -> None:
+    def trial() -> None:
         points = [Point(variable, layer) for variable in (V.PRE_MLP, V.POST_ACT) for layer in layers]
         taps = Taps(model, {point: anatomy.sites[point] for point in points}, (1, 7), visit)
         blocks = tuple(f"{anatomy.blocks[layer]}." for layer in layers)
@@ -97,5 +100,5 @@ def find_mlps(model: nn.Module) -> list[Mlp]:
             "so its neurons cannot be had one by one. If it has an adapter, merge that first."
         )
 
-    undisturbed(model, probe)
+    undisturbed(model, trial)
     return [explain(layer) for layer in layers]

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .operations import name_of, tensors_in
@@ -95,3 +95,7 @@ def _set_global_state(device: torch.device, state: Tensor) -> None:
         torch.set_rng_state(state)
     else:
         torch.get_device_module(device).set_rng_state(state, device)
+
+
+def forked_random_state(model: nn.Module) -> Any:
+    return torch.random.fork_rng({weight.device for weight in model.parameters() if weight.is_cuda}, device_type="cuda")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..variables.names import PER_HEAD, Point, V
 from .slices import Slices
-from .variables import PER_HEAD, Point, V
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..variables.names import Point
 from .parallel import require_same
-from .variables import Point
 
 
 @dataclass(frozen=True)

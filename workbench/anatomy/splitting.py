@@ -9,11 +9,11 @@ from dataclasses import replace
 import torch.distributed as dist
 from torch.distributed.tensor import Shard
 
+from ..variables.names import PER_HEAD, Point, V
 from .parallel import from_all, split_matrix
 from .sites import Anatomy
 from .slices import Slices
 from .tracing import Call, Trace, Value
-from .variables import PER_HEAD, Point, V
 
 _NO_AXIS = "each rank computes a part of it, and the parts do not lie side by side along one axis"
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from ..variables.names import DIMS, KEYS_AND_VALUES, SCORES, Point, V
 from . import operations as ops
 from .attention import Attention, InterfaceCall, cache_among, intercepted, uses_interface
 from .frames import Frame
@@ -23,7 +24,6 @@ from .internals import run_recorders_last
 from .overrides import Wrapper, wrapped
 from .parallel import failing_together
 from .sites import AttentionFunction, CacheEntry, ModuleInput, ModuleOutput, Operation, Site, hook_shape
-from .variables import DIMS, KEYS_AND_VALUES, SCORES, Point, V
 
 # The taps of the pass that this thread is running.
 current: ContextVar["Taps | None"] = ContextVar("taps", default=None)

@@ -12,7 +12,8 @@ from distributed import Client
 from torch import Tensor, nn
 
 from ..anatomy.internals import has_torch_hooks, users_hooks, write_count
-from ..anatomy.probing import forked_random_state, input_device
+from ..anatomy.models import input_device
+from ..anatomy.randomness import forked_random_state
 from ..hooks.scope import active_scopes
 from ..weights.hashing import hash_of, is_plain
 from ..weights.offload import streamer_of

@@ -18,17 +18,11 @@ from torch import Tensor, nn
 
 from ..anatomy import anatomy_of
 from ..anatomy.internals import has_torch_hooks
+from ..anatomy.models import transformer_in
 from ..anatomy.parallel import is_split
-from ..anatomy.probing import (
-    agree,
-    is_probing,
-    made_up_tokens,
-    main_output,
-    run_on,
-    tolerance,
-    transformer_in,
-    undisturbed,
-)
+from ..anatomy.rounding import agree, tolerance
+from ..anatomy.running import main_output, run_on
+from ..anatomy.trials import is_trial, made_up_tokens, undisturbed
 from ..loading import offload
 from ..weights.checkpoint import Stored
 from ..weights.hashing import bytes_of, hash_of, is_plain
@@ -221,7 +215,7 @@ def _can_be_read(tensor: Tensor) -> bool:
 
 def _output(model: nn.Module) -> Tensor:
     def run() -> Tensor:
-        is_probing.set(False)  # with the true weights
+        is_trial.set(False)  # with the true weights
         return main_output(run_on(model, made_up_tokens(model, 1, 7)))[:, -1].to("cpu", copy=True)
 
     return undisturbed(model, run)

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
-from ..users_code import is_users
+from ..digests.users_code import is_users
 
 Refer = Callable[[Any], Any]  # an object's stand-in, or None to pickle the object itself
 

@@ -17,31 +17,11 @@ from torch import Tensor
 
 from ..anatomy.attention import InterfaceCall
 from ..hooks.tokens import Tokens
+from ..inputs.rows import NO_SLOTS, Row
 
-NO_SLOTS = np.zeros(0, np.int64)
 # What one more call of the attention kernel costs, in the query-key pairs that it could score meanwhile.
 _CALL_COST = {"cpu": 2_000}
 _CALL_COST_ELSEWHERE = 1_000_000
-
-
-@dataclass(frozen=True)
-class Row:
-    """One sample's tokens. `extras` are the model's other inputs for it, such as `token_type_ids`."""
-
-    sample: int
-    ids: np.ndarray
-    known: np.ndarray = field(default_factory=lambda: NO_SLOTS)  # the slots of its first tokens
-    extras: Mapping[str, np.ndarray] = field(default_factory=dict)
-    reply_start: int | None = None  # where it ends with the assistant's turn: that turn's first position
-
-    @property
-    def form(self) -> tuple[int, list[tuple[str, tuple[int, ...]]]]:
-        """Rows of one form can be stacked."""
-        return len(self.ids), sorted((name, values.shape) for name, values in self.extras.items())
-
-    @property
-    def reply(self) -> int:
-        return len(self.ids) if self.reply_start is None else self.reply_start
 
 
 @dataclass(frozen=True)

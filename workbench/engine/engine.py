@@ -11,15 +11,18 @@ from torch import Tensor, nn
 
 from ..anatomy import anatomy_of
 from ..anatomy.internals import has_torch_hooks
+from ..anatomy.models import has_users_module, input_device
 from ..anatomy.parallel import from_all, is_split
-from ..anatomy.probing import agree, has_users_module, input_device, is_out_of_memory, tolerance
-from ..anatomy.variables import SCORES, Point, V
+from ..anatomy.rounding import agree, tolerance
+from ..anatomy.running import is_out_of_memory
 from ..hooks.hook import Edit
 from ..hooks.passes import Wiring
 from ..hooks.scope import active_wiring, note_pass
+from ..inputs.rows import Row
+from ..variables.names import SCORES, Point, V
 from ..weights.lockstep import in_lockstep
 from ..weights.offload import streamer_of
-from .batches import Bank, Batch, Row, packed_batch, plain_batch
+from .batches import Bank, Batch, packed_batch, plain_batch
 from .forward import Logits, forward
 from .shortcuts import Shortcuts
 

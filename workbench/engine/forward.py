@@ -9,14 +9,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..anatomy.attention import InterfaceCall
-from ..anatomy.probing import input_device, made_up_tokens, main_output, run_on
+from ..anatomy.models import input_device
+from ..anatomy.running import main_output, run_on
 from ..anatomy.sites import Anatomy, ModuleInput
-from ..anatomy.variables import AFTER_BLOCKS, Point, V
+from ..anatomy.trials import made_up_tokens
 from ..hooks.context import PrecomputeContext
 from ..hooks.hook import Edit, HookFunction
 from ..hooks.passes import LOSS, Pass, Wiring
+from ..inputs.rows import Row
+from ..variables.names import AFTER_BLOCKS, Point, V
 from ..weights.streamer import only_needed
-from .batches import Batch, Packing, Row, plain_batch
+from .batches import Batch, Packing, plain_batch
 from .kernels import faster_products, fused_activations, linear
 
 _NO_CONTEXT = PrecomputeContext()

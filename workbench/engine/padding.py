@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers import LogitsProcessorList
 
-from ..anatomy.probing import agree, input_device, is_encoder_decoder, made_up_tokens, tolerance
+from ..anatomy.models import input_device, is_encoder_decoder
+from ..anatomy.rounding import agree, tolerance
+from ..anatomy.trials import made_up_tokens
 from ..hooks.tokens import History
-from .batches import Row
+from ..inputs.rows import Row
 
 # These override whatever the model's generation config says.
 ONE_GREEDY_SEQUENCE: dict[str, Any] = {

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..anatomy.variables import Point
 from ..hooks.passes import Wiring
+from ..variables.names import Point
+from .cells import Advance, Cells, exact
 from .reruns import Baseline, Rerun, Sites
-from .sweeps import Advance, Cells, exact
 
 
 @dataclass(frozen=True)

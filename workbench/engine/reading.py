@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from ..anatomy.sites import Site
-from ..anatomy.variables import Point
 from ..hooks.context import HookContext
 from ..hooks.passes import differentiable
-from .batches import NO_SLOTS, Bank, Batch, Row, plain_batch
+from ..inputs.rows import NO_SLOTS, Row, common_prefix
+from ..variables.names import Point
+from .batches import Bank, Batch, plain_batch
 from .engine import Engine
 from .forward import own_wiring
 from .scoring import Scorer, gradients_of
@@ -155,9 +156,3 @@ class Reader:
             if self.objective is not None:
                 gradients = dict(zip(seen, gradients_of(scores, list(seen.values())), strict=True))
         return Reading(batch.rows, batch.slots, by_token(seen), by_token(gradients))
-
-
-def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    differing = np.flatnonzero(first[:length] != second[:length])
-    return int(differing[0]) if len(differing) else length

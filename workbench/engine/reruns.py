@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from ..anatomy.sites import Site
-from ..anatomy.variables import Point, V
 from ..hooks.context import HookContext
 from ..hooks.passes import Wiring
-from .batches import Bank, Batch, Row, plain_batch
+from ..inputs.rows import Row, common_prefix
+from ..variables.names import Point, V
+from .batches import Bank, Batch, plain_batch
 from .engine import Engine
 from .forward import own_wiring
-from .reading import common_prefix
 from .scoring import Scorer
 from .token_rows import from_rows, to_rows
 

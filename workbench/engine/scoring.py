@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..anatomy.variables import PER_HEAD, Point, V
 from ..hooks.passes import Wiring
-from .batches import Batch, Row
+from ..inputs.rows import Row
+from ..variables.names import PER_HEAD, Point, V
+from .batches import Batch
 from .engine import Engine
 from .forward import Logits
 

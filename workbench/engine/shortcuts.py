@@ -13,24 +13,18 @@ import torch
 from torch import Tensor, nn
 
 from ..anatomy.caches import PlainCache
+from ..anatomy.models import context_length, input_device, text_config
 from ..anatomy.operations import items_of
 from ..anatomy.parallel import from_all, is_split, split_matrix
-from ..anatomy.probing import (
-    agree,
-    input_device,
-    is_out_of_memory,
-    made_up_tokens,
-    main_output,
-    run_on,
-    text_config,
-    tolerance,
-    undisturbed,
-)
+from ..anatomy.rounding import agree, tolerance
+from ..anatomy.running import is_out_of_memory, main_output, run_on
 from ..anatomy.sites import Anatomy, AttentionFunction, NotFoundError
 from ..anatomy.taps import Taps
-from ..anatomy.variables import Point, V
+from ..anatomy.trials import made_up_tokens, undisturbed
 from ..hooks.passes import Wiring
-from .batches import Bank, Row, packed_batch, plain_batch
+from ..inputs.rows import Row
+from ..variables.names import Point, V
+from .batches import Bank, packed_batch, plain_batch
 from .forward import Logits, forward, own_wiring, skip_block, unembed
 from .padding import is_unmoved_by_padding
 
@@ -98,7 +92,7 @@ class Shortcuts:
                 )
         return min(limits)
 
-    def _probe(self) -> tuple[np.ndarray, Tensor]:
+    def _trial(self) -> tuple[np.ndarray, Tensor]:
         """Two rows that begin alike, and the plain model's output for them."""
         ids = made_up_tokens(self.model, 2, 9)
         ids[1, :4] = ids[0, :4]
@@ -107,7 +101,7 @@ class Shortcuts:
         return ids.cpu().numpy(), self._found.plain
 
     def _run_plain(self, wiring: Wiring | None = None, **options: Any) -> Any:
-        rows = [Row(sample, ids) for sample, ids in enumerate(self._probe()[0])]
+        rows = [Row(sample, ids) for sample, ids in enumerate(self._trial()[0])]
         batch = plain_batch(rows, input_device(self.model))
         return forward(self.model, self.anatomy, batch, wiring or Wiring(), **options)[0]
 
@@ -118,7 +112,7 @@ class Shortcuts:
         return seen[0]
 
     def _matches(self, output: Tensor, select: Callable[[Tensor], Tensor] = lambda x: x) -> bool:
-        return agree(output, select(self._probe()[1]), tolerance(self.model))
+        return agree(output, select(self._trial()[1]), tolerance(self.model))
 
     def _try_faster_kernels(self) -> bool:
         return self._matches(self._run_plain(faster_kernels=True))
@@ -137,7 +131,7 @@ class Shortcuts:
                 isinstance(site, AttentionFunction) or is_mlp, "a block mixes tokens outside the attention interface"
             )
         self._found.earliest = self._windows()
-        ids, device = self._probe()[0], input_device(self.model)
+        ids, device = self._trial()[0], input_device(self.model)
         first = packed_batch([Row(0, ids[0, :3])], device, Bank(), self.earliest)
         assert first.packing is not None
         first.packing.keep = np.arange(2)
@@ -218,7 +212,7 @@ class Shortcuts:
     def _try_speculation(self) -> bool:
         """Several tokens in one step, on a cache that was taken back from others."""
         _require(not is_split(self.model), "the ranks of a split model would each guess for themselves")
-        ids = torch.from_numpy(self._probe()[0]).to(input_device(self.model))
+        ids = torch.from_numpy(self._trial()[0]).to(input_device(self.model))
         output = run_on(self.model, ids[:1], use_cache=True)
         name, cache = next(((k, c) for k, item in items_of(output) if (c := PlainCache.of(item))), ("", None))
         _require(cache is not None, "the KV cache does not keep every position, so it cannot be taken back")
@@ -235,20 +229,6 @@ class Shortcuts:
 
 class _AllSeenError(Exception):
     pass
-
-
-def context_length(model: nn.Module) -> int | None:
-    config = text_config(model)
-    lengths = (
-        getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions")
-    )
-    length = next((length for length in lengths if isinstance(length, int) and length > 0), None)
-    # RoBERTa counts positions from just past its padding index.
-    tables = [module for path, module in model.named_modules() if path.endswith(".position_embeddings")]
-    unused = [
-        table.padding_idx + 1 for table in tables if isinstance(table, nn.Embedding) and table.padding_idx is not None
-    ]
-    return length and length - max(unused, default=0)
 
 
 def _has_activated_adapter(model: nn.Module) -> bool:

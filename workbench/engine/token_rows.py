@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..anatomy.sites import Anatomy
-from ..anatomy.variables import PER_HEAD, V
+from ..variables.names import PER_HEAD, V
 
 
 def to_rows(anatomy: Anatomy, variable: str, x: Tensor, shape: tuple[int, int]) -> Tensor:

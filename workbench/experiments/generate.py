@@ -14,23 +14,24 @@ from transformers import StoppingCriteria, StoppingCriteriaList
 
 from .. import store
 from ..anatomy import anatomy_of
+from ..anatomy.models import input_device
 from ..anatomy.parallel import from_all, is_split
-from ..anatomy.probing import evaluating, input_device
 from ..anatomy.randomness import seeded
+from ..anatomy.running import evaluating
+from ..decoding.batches import batches
+from ..decoding.drafting import Drafter
+from ..decoding.recording import Recorder
+from ..decoding.settings import Settings
+from ..decoding.speculation import Drafted
 from ..engine.kernels import faster_products
 from ..engine.padding import history_of, padded_inputs
 from ..engine.shortcuts import Shortcuts
-from ..engine.speculation import Drafted
-from ..hooks.hook import Indices
 from ..hooks.scope import Hooks, active_wiring, for_this_call
 from ..hooks.state import changed_state
-from .drafting import Drafter
-from .generate_batches import batches
-from .generate_settings import Settings
-from .inputs import Prompts, Sample
-from .layout import Layout
-from .origin import approximation, as_attrs, origin
-from .recording import Recorder
+from ..inputs.samples import Prompts, Sample
+from ..results.layout import Layout
+from ..results.origin import approximation, as_attrs, origin
+from ..variables.selection import Indices
 
 
 @dataclass(frozen=True)

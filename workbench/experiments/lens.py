@@ -9,18 +9,18 @@ from torch import Tensor, nn
 
 from ..anatomy import anatomy_of
 from ..anatomy.internals import torch_hooks_muted
-from ..anatomy.probing import evaluating
-from ..anatomy.variables import Point, V
+from ..anatomy.running import evaluating
 from ..engine.forward import unembed
 from ..engine.shortcuts import Shortcuts
-from ..hooks.hook import Indices, variable_name
 from ..hooks.scope import Hooks
+from ..inputs.answers import Answers, answer_ids, for_samples
+from ..inputs.token_text import TokenTexts
 from ..progress import Progress, reporting
+from ..results.origin import approximation
 from ..room import require_memory
-from .answers import Answers, answer_ids, for_samples
-from .capture import capture
-from .origin import approximation
-from .token_text import TokenTexts
+from ..variables.names import Point, V, variable_name
+from ..variables.selection import Indices
+from .capture.call import capture
 
 _STREAMS = (V.PRE_BLOCK, V.POST_ATTN, V.POST_MLP)
 _LOGITS_AT_ONCE = 1 << 23

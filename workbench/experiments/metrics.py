@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ..anatomy import anatomy_of
-from ..anatomy.probing import text_config
-from ..anatomy.variables import V
+from ..anatomy.models import text_config
+from ..digests.simple import digest, function_digest
 from ..engine.scoring import Scorer
-from ..hooks.hook import digest, function_digest
-from .answers import Answers, answer_ids, answer_position, for_samples, listed
+from ..inputs.answers import Answers, answer_ids, answer_position, for_samples, listed
+from ..variables.names import V
 
 
 @dataclass(frozen=True)

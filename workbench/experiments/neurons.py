@@ -12,19 +12,21 @@ import xarray as xr
 from torch import Tensor, nn
 
 from ..anatomy.mlps import Mlp, find_mlps, matrix_of
-from ..anatomy.probing import agree, evaluating, input_device, main_output, run_on, transformer_in
-from ..anatomy.variables import V
+from ..anatomy.models import input_device, transformer_in
+from ..anatomy.rounding import agree
+from ..anatomy.running import evaluating, main_output, run_on
 from ..engine.batches import Batch, plain_batch
 from ..hooks.hook import Hook
 from ..hooks.scope import for_this_call
+from ..inputs.samples import Prompts
 from ..progress import Progress, reporting
+from ..results.origin import as_attrs, origin_of_model
 from ..room import require_memory
+from ..variables.names import V
 from ..weights.neurons import choosing
 from ..weights.predictor import Predictor, Rule, signature_of, to_dataset
-from .capture import capture
+from .capture.call import capture
 from .generate import generate
-from .inputs import Prompts
-from .origin import as_attrs, origin_of_model
 
 _MOST_TOKENS = 32_768  # for the covariance; more would hardly move it
 _FEW_TOKENS = 1_024  # for what is measured on every neuron

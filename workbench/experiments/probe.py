@@ -12,11 +12,11 @@ from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, cross_val_
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from ..hooks.hook import Indices, integers
 from ..progress import Progress, reporting
 from ..prompts.labels import are_missing
+from ..results.labels import labelled_rows, mark_of
 from ..room import free_memory, require_memory
-from .labelled import labelled_rows, mark_of
+from ..variables.selection import Indices, integers
 
 _COPIES = 4  # of one layer's values, that fitting holds at once
 

@@ -11,13 +11,14 @@ import torch
 import xarray as xr
 from tqdm.auto import tqdm
 
-from ..anatomy.probing import input_device, made_up_tokens
-from ..engine.shortcuts import context_length
-from ..hooks.hook import Indices, digest, integers
+from ..anatomy.models import context_length, input_device
+from ..anatomy.trials import made_up_tokens
+from ..digests.simple import digest
 from ..hooks.scope import Hooks
+from ..results.origin import approximation
+from ..variables.selection import Indices, integers
 from ..weights.offload import streamer_of
 from .generate import generate
-from .origin import approximation
 
 _METHODS: dict[str, dict[str, Any]] = {
     "greedy": {"do_sample": False, "num_beams": 1},

@@ -7,15 +7,15 @@ import torch
 import xarray as xr
 from torch import nn
 
-from ..anatomy.probing import evaluating
+from ..anatomy.running import evaluating
 from ..engine.batches import Batch
 from ..engine.engine import Engine
 from ..hooks.scope import Hooks, for_this_call
+from ..inputs.samples import Inputs
 from ..progress import Progress, reporting
-from .inputs import Inputs
-from .labelled import label_coords
+from ..results.labels import label_coords
+from ..results.origin import approximation
 from .metrics import AnyMetric, scorer_for
-from .origin import approximation
 
 
 def score(

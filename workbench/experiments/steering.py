@@ -11,15 +11,16 @@ from torch import Tensor
 
 from ..hooks.context import HookContext
 from ..hooks.edits import Positions, steer
-from ..hooks.hook import Hook, Indices
+from ..hooks.hook import Hook
 from ..hooks.scope import Hooks, as_context
 from ..hooks.tokens import Tokens
+from ..inputs.samples import Prompts
+from ..inputs.token_text import TokenTexts
 from ..prompts.labels import are_missing
+from ..results.labels import label_coords, labelled_rows, mark_of
+from ..results.origin import approximation
+from ..variables.selection import Indices
 from .generate import generate
-from .inputs import Prompts
-from .labelled import label_coords, labelled_rows, mark_of
-from .origin import approximation
-from .token_text import TokenTexts
 
 _ROWS_AT_ONCE = 4096
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..anatomy.variables import PER_HEAD, SCORES, V
+from ..variables.names import PER_HEAD, SCORES, V
 from .hook import Hook
 from .tokens import Tokens
 

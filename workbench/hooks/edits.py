@@ -8,9 +8,11 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from ..anatomy.variables import DIMS, PER_HEAD, SCORES, V
+from ..digests.simple import digest
+from ..variables.names import DIMS, PER_HEAD, SCORES, V, variable_name
+from ..variables.selection import Indices, in_range, integers
 from .context import HookContext
-from .hook import Edit, Indices, call_text, digest, in_range, integers, variable_name
+from .hook import Edit, call_text
 from .references import Reference
 from .tokens import Tokens
 

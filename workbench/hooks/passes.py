@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from ..anatomy.internals import write_count
 from ..anatomy.parallel import failing_together, keep_in_step, require_same
-from ..anatomy.probing import main_output
+from ..anatomy.running import main_output
 from ..anatomy.sites import Site
 from ..anatomy.taps import Taps, current
-from ..anatomy.variables import SCORES, Point, V
+from ..variables.names import SCORES, Point, V
 from .checkpointing import Checkpointing, checkpointed_modules, not_followed
 from .context import HookContext, PrecomputeContext, with_layer_entry
 from .hook import Edit, Hook

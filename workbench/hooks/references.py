@@ -5,15 +5,13 @@ import functools
 import numpy as np
 import torch
 import xarray as xr
-import xxhash
 from torch import Tensor
 
-from ..store.lazy import is_in_memory
+from ..digests.simple import digest_of_array
 from .context import HookContext
 
 _FAR = 1 << 32  # beyond any position
 _ROWS_AT_ONCE = 8192
-_ROWS_HASHED = 256  # of a reference on disk
 
 
 class Reference:
@@ -63,17 +61,6 @@ class Reference:
         if "layer" in values.coords and layer not in np.atleast_1d(values["layer"]):
             raise ValueError(f"The reference has layers {values['layer'].values.tolist()}, and not layer {layer}.")
         return values.sel(layer=layer) if "layer" in values.dims else values
-
-
-def digest_of_array(array: xr.DataArray) -> str:
-    """Of its values and its coordinates. Of a capture on disk, only some rows are read."""
-    rows = next((dim for dim in ("token", "sample") if dim in array.dims), None)
-    if rows is not None and not is_in_memory(array.variable):
-        array = array.isel({rows: slice(None, None, max(1, array.sizes[rows] // _ROWS_HASHED))})
-    found = xxhash.xxh3_64(str(array.shape).encode())
-    for values in (array.values, *(array[name].values for name in sorted(array.coords, key=str))):
-        found.update(ascii(values.tolist()).encode() if values.dtype.hasobject else values.tobytes())
-    return found.hexdigest()
 
 
 def _mean(values: xr.DataArray, rows: np.ndarray) -> np.ndarray:

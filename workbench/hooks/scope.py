@@ -20,10 +20,11 @@ from ..anatomy.internals import REPLICATE
 from ..anatomy.operations import items_of
 from ..anatomy.overrides import Override, keep_wrapped, wrapped
 from ..anatomy.parallel import is_split, keep_in_step
+from ..anatomy.places import sites_of
 from ..anatomy.sites import Site
-from ..anatomy.variables import AFTER_BLOCKS, Point, V
+from ..variables.names import AFTER_BLOCKS, Point, V
 from .context import PrecomputeContext
-from .hook import Edit, Hook, sites_of
+from .hook import Edit, Hook
 from .passes import LOSS, Pass, Wiring, contains, in_pass_of
 from .state import changed_state, state
 from .tokens import History, by_name, first_input, remember, token_ids, tokens_of_call

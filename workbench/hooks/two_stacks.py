@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..anatomy.probing import is_encoder_decoder, transformer_in
-from ..anatomy.variables import Point
+from ..anatomy.models import is_encoder_decoder, transformer_in
+from ..variables.names import Point
 from .passes import Pass
 from .tokens import History, Tokens, by_name, first_input, for_each_row, tokens_of_call
 

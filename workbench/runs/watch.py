@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from ..anatomy import anatomy_of
 from ..anatomy.overrides import wrapped
 from ..anatomy.parallel import whole
-from ..anatomy.variables import PER_HEAD, V
 from ..hooks.context import HookContext, PrecomputeContext
 from ..hooks.hook import Edit
 from ..hooks.scope import Hooks, as_context, attached
+from ..variables.names import PER_HEAD, V
 from .history import REPEAT
 from .saved import NON_FINITE
 from .statistics import BINS, Summary, extremes

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from transformers import Conv1D
 
 from ..anatomy.mlps import matrix_of
+from ..anatomy.models import transformer_in
 from ..anatomy.overrides import keep_wrapped
-from ..anatomy.probing import is_probing, transformer_in
+from ..anatomy.trials import is_trial
 from .lockstep import is_in_lockstep
 from .predictor import ActiveNeurons, Predictor, Rule, from_dataset, signature_of
 from .recipes import Recipe
@@ -203,7 +204,7 @@ def _require_same(predictor: Predictor, rows: Tensor, bias: Tensor | None, start
 def _project(module: Any, call: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """It goes by the weight, so that it is a plain layer again once that is replaced."""
     weight = module.weight.weight if isinstance(module.weight, Streamed) else None
-    if weight is None or weight.project is None or is_probing.get() or choosing.get() is False:
+    if weight is None or weight.project is None or is_trial.get() or choosing.get() is False:
         return call(x)
     result = weight.project(weight, module, call, x.reshape(-1, x.shape[-1]))
     return result.view(*x.shape[:-1], result.shape[-1])

@@ -14,8 +14,8 @@ from transformers import Conv1D, DynamicCache, PreTrainedModel
 
 from ..anatomy import require_eager
 from ..anatomy.caches import PlainCache
+from ..anatomy.models import transformer_in
 from ..anatomy.overrides import keep_wrapped
-from ..anatomy.probing import transformer_in
 from ..progress import Progress, reporting
 from ..room import free_memory
 from .checkpoint import PIECE

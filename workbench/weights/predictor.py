@@ -13,7 +13,7 @@ import xarray as xr
 from torch import Tensor, nn
 
 from ..anatomy.mlps import Mlp
-from ..anatomy.probing import text_config
+from ..anatomy.models import text_config
 
 _DIMS = {
     "mean": ("hidden",),

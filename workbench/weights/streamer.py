@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..anatomy.probing import is_probing
+from ..anatomy.trials import is_trial
 from .checkpoint import PIECE, Stored
 from .drafts import LowBit
 from .lockstep import is_in_lockstep, wait_for_turn
@@ -149,11 +149,11 @@ class Streamer:
             used[weight] = None
         with self._lock:
             is_here = bool(self._transfers) and self._transfers[0].weight is weight
-        if not is_probing.get() and not is_here:
+        if not is_trial.get() and not is_here:
             wait_for_turn(self._position.get(weight, 0))
         with self._lock, self.running():
             if weight.is_lookup or weight.is_routed:  # no slot is meant for all of it
-                self.bytes_moved += 0 if is_probing.get() else weight.stored_bytes
+                self.bytes_moved += 0 if is_trial.get() else weight.stored_bytes
                 yield whole(weight, self.device)
             else:
                 with self._in_a_slot(weight, partial(self._after, weight)) as values:
@@ -161,7 +161,7 @@ class Streamer:
 
     def soonest_first(self, stack: Weight, routed: Sequence[int]) -> list[int]:
         """Cached experts go first, and the reading of the others starts now."""
-        if is_in_lockstep() or is_probing.get():
+        if is_in_lockstep() or is_trial.get():
             return list(routed)
         with self._lock:
             order = sorted(routed, key=lambda index: index not in self._caches[stack])
@@ -181,16 +181,16 @@ class Streamer:
             used[stack] = None
         with self._lock:
             is_here = index in cache or (bool(self._transfers) and self._transfers[0].weight is expert)
-        if not is_probing.get() and not is_here:
+        if not is_trial.get() and not is_here:
             wait_for_turn(self._position.get(stack, 0) + index / len(self._experts[stack]))
         with self._lock, self.running():
-            if not is_probing.get():
+            if not is_trial.get():
                 cache.count(np.array([index]))
                 if index in cache:
                     yield cache.pool[cache.places[index]]
                     return
             with self._in_a_slot(expert, partial(self._experts_after, stack, index, routed)) as values:
-                if not is_probing.get():
+                if not is_trial.get():
                     cache.offer(np.array([index]), values[None])
                 yield values
 
@@ -217,7 +217,7 @@ class Streamer:
 
     @contextmanager
     def _in_a_slot(self, weight: Weight, upcoming: Callable[[], list[Weight]]) -> Iterator[Tensor]:
-        if not is_probing.get():
+        if not is_trial.get():
             yield self._bring(weight, upcoming)
             return
         try:
@@ -228,7 +228,7 @@ class Streamer:
     def rows(self, weight: Weight, indices: Tensor) -> Tensor | None:
         """`weight[indices]` without the rest of it, if the way in which it is stored allows."""
         source, meta = weight.recipe.cast_source(), weight.recipe.meta
-        if source is None or (is_probing.get() and not weight.is_lookup):
+        if source is None or (is_trial.get() and not weight.is_lookup):
             return None
         distinct, inverse = np.unique(indices.cpu().numpy(), return_inverse=True)
         if not len(distinct) or distinct[0] < 0 or distinct[-1] >= len(meta):
@@ -238,7 +238,7 @@ class Streamer:
     def _read_rows(self, weight: Weight, rows: np.ndarray) -> Tensor:
         source, started = weight.recipe.cast_source(), time.perf_counter()
         found = source.rows(rows) if isinstance(source, Stored) else source[rows]
-        if not is_probing.get():
+        if not is_trial.get():
             self.bytes_moved += found.nbytes
             self.seconds_waiting += time.perf_counter() - started
         return found.to(self.device).to(weight.recipe.meta.dtype)

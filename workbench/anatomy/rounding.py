@@ -1,0 +1,25 @@
+"""Whether two results are the same but for rounding."""
+
+import torch
+from torch import Tensor, nn
+
+from .models import input_device
+
+
+def tolerance(model: nn.Module) -> float:
+    """The relative error that rounding can explain, in the least precise type that the model computes in."""
+    dtypes = {weight.dtype for weight in model.parameters() if weight.ndim > 1}
+    if dtypes - {torch.float16, torch.float32, torch.float64}:
+        return 6e-2
+    uses_tf32 = input_device(model).type == "cuda" and torch.get_float32_matmul_precision() != "highest"
+    return 1e-2 if torch.float16 in dtypes or uses_tf32 else 2e-4
+
+
+def agree(first: Tensor, second: Tensor, tolerance: float) -> bool:
+    """Whether two tensors are the same but for rounding, vector by vector."""
+    if first.shape != second.shape:
+        return False
+    first, second = first.cpu().double(), second.cpu().double()
+    first, second = (x.where(first.isfinite() | (first != second), 0) for x in (first, second))  # a banned token's -inf
+    size = second.norm(dim=-1)
+    return bool(((first - second).norm(dim=-1) <= tolerance * size.clamp(min=size.median())).all())

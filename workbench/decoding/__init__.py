@@ -1,0 +1,1 @@
+"""Generation: its settings, its batches, drafts, and capture while it runs."""

@@ -1,0 +1,125 @@
+"""Whether a generation speculates, and with which draft."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from ..anatomy import anatomy_of
+from ..anatomy.caches import PlainCache
+from ..anatomy.internals import has_torch_hooks
+from ..anatomy.models import context_length, input_device, transformer_in
+from ..anatomy.randomness import copy_of_generator
+from ..engine.shortcuts import Shortcuts
+from ..hooks.hook import Edit
+from ..hooks.scope import active_wiring
+from ..inputs.samples import Sample
+from ..variables.names import V
+from ..weights.offload import streamer_of
+from .settings import Settings
+from .speculation import Choose, Drafted, Speculation
+
+_FEWEST_TOKENS = 8  # to be worth rounding the weights for
+_OTHER_LOOPS = (
+    "assistant_model assistant_early_exit prompt_lookup_num_tokens use_mtp custom_generate guidance_scale "
+    "output_attentions output_hidden_states cache_implementation"
+)
+_SHAPING = {
+    "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
+    "temperature": transformers.TemperatureLogitsWarper,
+    "top_k": transformers.TopKLogitsWarper,
+    "top_p": transformers.TopPLogitsWarper,
+}
+
+
+@dataclass(frozen=True)
+class Drafter:
+    model: nn.Module
+    draft: nn.Module | None  # None: the model's own low-bit weights
+    settings: Settings
+    tally: Drafted
+
+    @classmethod
+    def chosen(
+        cls, model: nn.Module, draft: Any, settings: Settings, samples: Sequence[Sample], captured: Sequence[str]
+    ) -> "Drafter | None":
+        """`draft` is None (where it pays and nothing could tell), False, True (its own) or a model."""
+        if not (draft is None or isinstance(draft, bool | nn.Module)):
+            raise TypeError(f"`draft` is True, False or a model, such as wb.load({draft!r}).")
+        bits = getattr(streamer_of(model), "draft_bits", 0)
+        if draft is False or (draft is None and not (bits and _suits_a_default(model, settings, samples))):
+            return None
+        other = draft if isinstance(draft, nn.Module) else None
+        fault = _fault(model, settings, captured) or (_fault_of(other, model) if other is not None else None)
+        if other is None and not bits:
+            fault = "it has no low-bit copy, which only an offloaded model on a CPU keeps, given room and no neurons="
+        elif other is None and torch.is_autocast_enabled("cpu"):
+            fault = "autocast would read the true weights for each guess"
+        if fault and draft is not None:
+            raise ValueError(f"This generation cannot use a draft: {fault}.")
+        by = f"its own {bits}-bit weights" if other is None else str(transformer_in(other).name_or_path)
+        return None if fault else cls(model, other, settings, Drafted(by or type(other).__name__))
+
+    def running(self, prompt: Sequence[int], reads_last: bool) -> AbstractContextManager[Speculation]:
+        total = len(prompt) + self.settings.new_tokens(len(prompt))
+        limits = [total - (not reads_last), Shortcuts(self.model, anatomy_of(self.model)).longest_packed]
+        limits += [] if self.draft is None else [context_length(self.draft) or total]
+        speculation = Speculation(self.model, self.draft, self._choice, self.settings.ends.tolist(), self.tally)
+        return speculation.running(prompt, min(limits))
+
+    def _choice(self) -> Choose:
+        """The loop's usual ways to pick a token. Any other only makes the guesses worse."""
+        samples = self.settings["do_sample"]
+        given = {name: self.settings[name] for name in _SHAPING if samples or name == "repetition_penalty"}
+        if samples and given["top_k"] is None:
+            given["top_k"] = 50  # transformers' default
+        active = {name: value for name, value in given.items() if value and (value != 1 or name == "top_k")}
+        shape = transformers.LogitsProcessorList(_SHAPING[name](value) for name, value in active.items())
+        # The draft draws the random numbers that the loop is about to, so that it mostly samples the same tokens.
+        generator = copy_of_generator(input_device(self.model)) if samples else None
+
+        def choose(tokens: Any, logits: Any) -> Tensor:
+            scores = shape(tokens, logits)
+            return torch.multinomial(scores.softmax(-1), 1, generator=generator) if samples else scores.argmax(-1)
+
+        return choose
+
+
+def _suits_a_default(model: nn.Module, settings: Settings, samples: Sequence[Sample]) -> bool:
+    is_long = len(samples) == 1 and settings.new_tokens(len(samples[0].ids)) >= _FEWEST_TOKENS
+    # A pass over several tokens rounds differently. In 16 bits the best logits often tie, so the text would change.
+    is_precise = all(weight.dtype in (torch.float32, torch.float64) for weight in model.parameters())
+    return is_long and is_precise and not settings["do_sample"]
+
+
+def _fault(model: nn.Module, settings: Settings, captured: Sequence[str]) -> str | None:
+    hooks = [hook for _, hook in active_wiring(model).hooks()]
+    if has_torch_hooks(model) or not all(isinstance(hook, Edit) for hook in hooks):
+        return "a function of your own is hooked in, and would see guessed tokens; steer and ablate are fine"
+    if any(hook.variable == V.POST_MASK_ATTN_WEIGHTS for hook in hooks):
+        return "an edit of post_mask_attn_weights lifts the causal mask, so tokens would see the guesses after them"
+    if V.PRE_MASK_ATTN_WEIGHTS in captured:
+        return "pre_mask_attn_weights would hold the scores of guessed tokens"
+    if max(settings["num_beams"] or 1, settings["num_return_sequences"] or 1) > 1 or settings["use_cache"] is False:
+        return "it needs a KV cache, and one sequence for each prompt"
+    if settings.cache is not None and PlainCache.of(settings.cache) is None:
+        return f"the {type(settings.cache).__name__} that was passed cannot be taken back; pass a plain DynamicCache"
+    if other := next(filter(settings.uses, _OTHER_LOOPS.split()), None):
+        return f"it does not go with {other}"
+    return Shortcuts(model, anatomy_of(model)).fault("speculation")
+
+
+def _fault_of(draft: nn.Module, model: nn.Module) -> str | None:
+    own, other = (getattr(each, "tokenizer", None) for each in (model, draft))
+    if transformer_in(draft) is transformer_in(model):
+        return "the draft is the model itself; for its low-bit copy, pass draft=True"
+    if not hasattr(transformer_in(draft), "generate"):
+        return f"the draft is a {type(draft).__name__}, which has no language-model head; pass a causal language model"
+    if own is not None and other is not None and own.get_vocab() != other.get_vocab():
+        return "the draft has another vocabulary"
+    fault = Shortcuts(draft, anatomy_of(draft)).fault("speculation")
+    return fault and f"in the draft, {fault}"

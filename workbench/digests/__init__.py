@@ -1,0 +1,1 @@
+"""Tell whether a tensor, a function or an object is the same as before, in this process or another."""

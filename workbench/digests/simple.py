@@ -1,0 +1,36 @@
+"""Short digests of bytes, of a function's code and of labelled arrays."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import xarray as xr
+import xxhash
+
+from ..store.lazy import is_in_memory
+
+_ROWS_HASHED = 256  # of a reference on disk
+
+
+def digest(*parts: bytes) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
+
+
+def function_digest(fn: Callable[..., Any]) -> str:
+    """Changes with a function's code. What it reads from elsewhere can only be told from its results."""
+    code = getattr(getattr(fn, "func", fn), "__code__", None)
+    if code is None:
+        return digest(type(fn).__qualname__.encode())
+    constants = [value for value in code.co_consts if isinstance(value, int | float | str)]
+    return digest(code.co_code, ascii((code.co_names, constants)).encode())
+
+
+def digest_of_array(array: xr.DataArray) -> str:
+    """Of its values and its coordinates. Of a capture on disk, only some rows are read."""
+    rows = next((dim for dim in ("token", "sample") if dim in array.dims), None)
+    if rows is not None and not is_in_memory(array.variable):
+        array = array.isel({rows: slice(None, None, max(1, array.sizes[rows] // _ROWS_HASHED))})
+    found = xxhash.xxh3_64(str(array.shape).encode())
+    for values in (array.values, *(array[name].values for name in sorted(array.coords, key=str))):
+        found.update(ascii(values.tolist()).encode() if values.dtype.hasobject else values.tobytes())
+    return found.hexdigest()

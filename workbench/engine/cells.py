@@ -1,0 +1,196 @@
+"""The cells of a patching sweep at one layer, scored exactly or estimated from gradients.
+
+A cell copies the clean values of some positions and some units (heads or neurons) into the corrupt run. Results are
+(position cell, unit cell, pair); an axis that is not swept has one cell, which patches all that was chosen along it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..hooks.passes import Wiring, differentiable
+from ..variables.names import AFTER_BLOCKS, IN_BLOCKS, KEYS_AND_VALUES, Point, V
+from ..variables.selection import in_range
+from .reruns import Baseline, Rerun, Sites
+from .scoring import gradients_of
+
+_CELLS_AT_ONCE = 512  # whose reruns are laid out as Python objects
+# In the last layer, an edit of any other variable stays with its own token.
+_READ_BY_LATER_TOKENS = (V.PRE_BLOCK, V.PRE_ATTN, *KEYS_AND_VALUES)
+
+Advance = Callable[[float], object]
+
+
+@dataclass(frozen=True)
+class Cells:
+    positions: tuple[int, ...]  # negative ones count from each pair's end
+    by_position: bool
+    units: tuple[int, ...] | None  # None: the whole of each token's value
+    by_unit: bool
+    unit_axis: int  # of a variable's token rows
+
+    def tokens(self, baseline: Baseline) -> np.ndarray:
+        """(chosen position, pair): the index among the baseline's tokens, or -1 where a pair has no such position."""
+        wanted = np.array(self.positions)[:, None]
+        positions = np.where(wanted < 0, wanted + baseline.lengths, wanted)
+        return np.where((positions >= 0) & (positions < baseline.lengths), baseline.starts + positions, -1)
+
+    def chosen_tokens(self, baseline: Baseline) -> Tensor:
+        return torch.from_numpy(np.isin(np.arange(baseline.lengths.sum()), self.tokens(baseline)))
+
+    def by_token_and_unit(self, values: Tensor) -> np.ndarray:
+        """Sums of a variable's token rows: (token, unit cell)."""
+        if self.units is None:
+            return values.reshape(len(values), -1).sum(1, keepdim=True).cpu().numpy()
+        chosen = values.movedim(self.unit_axis, 1)[:, in_range(self.units, values.shape[self.unit_axis], "neuron")]
+        sums = chosen.reshape(*chosen.shape[:2], -1).sum(2)
+        return (sums if self.by_unit else sums.sum(1, keepdim=True)).cpu().numpy()
+
+    def mask(self, like: Tensor, tokens: Tensor, unit_cells: Tensor | None = None) -> Tensor:
+        """Broadcasts against token rows: true at these tokens, in each one's own unit (or in all chosen units)."""
+        mask = tokens[:, None]
+        if self.units is not None:
+            every, units = torch.arange(like.shape[self.unit_axis]), torch.tensor(self.units)
+            mask = mask & (
+                every == units[unit_cells, None]
+                if self.by_unit and unit_cells is not None
+                else torch.isin(every, units)
+            )
+        return mask.view(*mask.shape, *[1] * (like.ndim - 2)).movedim(1, self.unit_axis).to(like.device)
+
+    def blank(self, baseline: Baseline) -> np.ndarray:
+        """What a sweep gives where a patch changes nothing, and NaN at positions that a pair lacks."""
+        exists = self.tokens(baseline) >= 0 if self.by_position else np.ones((1, 1), bool)
+        scores = np.where(exists, baseline.corrupt_scores, np.nan)
+        return np.repeat(scores[:, None], len(self.units or ()) if self.by_unit else 1, axis=1)
+
+
+def exact(
+    baseline: Baseline,
+    cells: Cells,
+    sites: Sites,
+    advance: Advance,
+    score: Callable[[Rerun, Wiring], Tensor] | None = None,
+    stays_with_token: bool = False,
+) -> np.ndarray:
+    """Patch all of `sites` together, once for each cell and pair. `advance` is told each fraction of the work.
+
+    `score(rerun, patch)` replaces the plain way to finish a rerun; `stays_with_token` promises that with it a patch
+    reaches no other token.
+    """
+    first_edit = next(iter(sites))
+    results, tokens, chosen = cells.blank(baseline), cells.tokens(baseline), cells.chosen_tokens(baseline)
+    matters = _matters(baseline, cells, sites, stays_with_token) & chosen.numpy()[:, None]
+    if cells.by_position:
+        firsts = np.where(matters[tokens] & (tokens >= 0)[..., None], tokens[..., None], -1).transpose(0, 2, 1)
+    else:
+        parts = np.split(matters, baseline.starts[1:])
+        firsts = np.stack(
+            [
+                np.where(part.any(0), start + part.argmax(0), -1)
+                for part, start in zip(parts, baseline.starts, strict=True)
+            ],
+            -1,
+        )[None]
+    todo = np.argwhere(firsts >= 0)
+    if not len(todo):
+        advance(1)
+
+    for begin in range(0, len(todo), step := _CELLS_AT_ONCE * len(baseline.pairs)):
+        _, unit_cells, pairs = index = tuple(todo[begin : begin + step].T)
+        first_tokens = firsts[index]
+
+        def work(rerun: Rerun, first_tokens: np.ndarray = first_tokens, unit_cells: np.ndarray = unit_cells) -> Tensor:
+            here = (
+                rerun.token_of == torch.tensor(first_tokens)[rerun.rerun_of]
+                if cells.by_position
+                else chosen[rerun.token_of]
+            )
+            units = torch.tensor(unit_cells)[rerun.rerun_of]
+
+            def copy_clean(point: Point, x: Tensor) -> Tensor:
+                return baseline.clean[point][rerun.token_of.to(x.device)].where(cells.mask(x, here, units), x)
+
+            patch = baseline.editing(sites, copy_clean)
+            return baseline.score(rerun, patch, first_edit) if score is None else score(rerun, patch)
+
+        for which, scores in baseline.rerun(pairs, first_tokens - baseline.starts[pairs], work):
+            results[tuple(axis[which] for axis in index)] = scores.cpu().numpy()
+            advance(len(scores) / len(todo))
+    return results
+
+
+def _matters(baseline: Baseline, cells: Cells, sites: Sites, stays_with_token: bool) -> np.ndarray:
+    """(token, unit cell): whether patching there can change the score."""
+    differs = sum(cells.by_token_and_unit(baseline.clean[point] != baseline.corrupt[point]) for point in sites) > 0
+    assert isinstance(differs, np.ndarray)
+    if baseline.engine.is_watched:
+        return np.ones_like(differs)
+    differs &= baseline.may_differ()[:, None]
+    if baseline.scorer.reads_all_positions:
+        # A user's function is always given all the samples together, and they have one length.
+        return np.tile(differs.reshape(len(baseline.pairs), -1, differs.shape[1]).any(0), (len(baseline.pairs), 1))
+    variable, layer = next(iter(sites))
+    is_last = variable in IN_BLOCKS and layer == len(baseline.engine.anatomy.blocks) - 1
+    if baseline.packed and (
+        stays_with_token or variable in AFTER_BLOCKS or (is_last and variable not in _READ_BY_LATER_TOKENS)
+    ):
+        differs &= np.isin(np.arange(len(differs)), baseline.starts + baseline.lengths - 1)[:, None]
+    return differs
+
+
+def attributed(baseline: Baseline, cells: Cells, sites: Sites, steps: int | None) -> dict[Point, np.ndarray]:
+    """Each site's sweep to first order: the corrupt score, plus the gradient times the change.
+
+    Without `steps`, one backward pass at the corrupt run serves every site. With them, each site's gradient is averaged
+    along the way from its corrupt to its clean values, so that its cells sum to the effect of patching them all.
+    """
+    if steps is None:
+        gradients = _gradients(baseline, cells, sites, 0)
+    else:
+        gradients = {
+            point: sum(_gradients(baseline, cells, {point: site}, (i + 0.5) / steps)[point] for i in range(steps))
+            / torch.tensor(steps)
+            for point, site in sites.items()
+        }
+    tokens, chosen, results = cells.tokens(baseline), cells.chosen_tokens(baseline).numpy(), {}
+    for point, gradient in gradients.items():
+        effects = cells.by_token_and_unit(
+            gradient.float() * _change(baseline.corrupt[point].float(), baseline.clean[point].float())
+        )
+        effects *= (chosen & baseline.may_differ())[:, None]
+        by_cell = effects[tokens] if cells.by_position else np.add.reduceat(effects, baseline.starts)[None]
+        results[point] = cells.blank(baseline) + by_cell.transpose(0, 2, 1)
+    return results
+
+
+def _gradients(baseline: Baseline, cells: Cells, sites: Sites, fraction: float) -> dict[Point, Tensor]:
+    """The score's gradient at each site, with the chosen values moved this fraction of the way to the clean run's."""
+    chosen, found = cells.chosen_tokens(baseline), []
+
+    def work(rerun: Rerun) -> Tensor:
+        leaves: dict[Point, Tensor] = {}
+
+        def watch(point: Point, x: Tensor) -> Tensor:
+            if fraction:
+                clean = baseline.clean[point][rerun.token_of.to(x.device)]
+                x = (x + fraction * _change(x, clean)).where(cells.mask(x, chosen[rerun.token_of]), x)
+            leaves[point] = differentiable(x)
+            return leaves[point].clone()
+
+        with torch.enable_grad():
+            scores = baseline.score(rerun, baseline.editing(sites, watch), next(iter(sites)))
+            found.append(gradients_of(scores, [leaves[point] for point in sites]))
+        return scores.detach()
+
+    pairs = np.arange(len(baseline.pairs))
+    for _ in baseline.rerun(pairs, np.zeros_like(pairs), work):
+        pass
+    return {point: torch.cat(parts) for point, parts in zip(sites, zip(*found, strict=True), strict=True)}
+
+
+def _change(corrupt: Tensor, clean: Tensor) -> Tensor:
+    return (clean - corrupt).where(clean != corrupt, 0)  # a masked score may be -inf in both

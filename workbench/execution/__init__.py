@@ -1,0 +1,1 @@
+"""What every experiment needs around its own steps: hooks, the engine, progress, room, and where it runs."""

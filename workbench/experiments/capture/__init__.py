@@ -1,0 +1,1 @@
+"""Capture activations, a window of samples at a time."""

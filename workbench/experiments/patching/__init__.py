@@ -1,0 +1,1 @@
+"""Activation patching and path patching, over a grid of cells."""

@@ -1,0 +1,186 @@
+"""From the arguments of a patching sweep to its pairs and cells, and from its scores to a labelled array."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from torch import nn
+
+from ...anatomy import anatomy_of
+from ...engine.cells import Cells
+from ...engine.reruns import Pair, Sites
+from ...engine.scoring import Scorer
+from ...execution.footprint import require_pass
+from ...inputs.samples import Inputs, Sample
+from ...inputs.token_text import TokenTexts
+from ...prompts.table import PAIR_NAMES
+from ...results.labels import label_coords
+from ...variables.names import IN_BLOCKS, PER_HEAD, V
+from ...variables.selection import Indices, in_range, integers
+from ..metrics import AnyMetric, scorer_for
+
+_AXES = ("layer", "position", "head", "neuron")
+_TAKEN = (*_AXES, *PAIR_NAMES, "token_id", "token_text", "corrupt_token_id", "corrupt_token_text")
+
+
+@dataclass(frozen=True)
+class Sweep:
+    variable: str
+    over: list[str]
+    pairs: list[Pair]
+    metric: AnyMetric
+    scorer: Scorer
+    cells: Cells
+    layer_cells: list[Sites]  # the sites that are patched together
+    token_texts: TokenTexts
+    labels: dict[str, xr.Variable]  # of the clean prompts
+
+    @classmethod
+    def plan(
+        cls,
+        model: nn.Module,
+        clean: Any,
+        corrupt: Any,
+        sites: Sites,
+        over: list[str],
+        metric: AnyMetric,
+        positions: Indices,
+        heads: Indices,
+        neurons: Indices,
+    ) -> "Sweep":
+        variable = next(iter(sites)).variable
+        if variable == V.UNREDUCED_LOSS:
+            raise ValueError(
+                "Metrics read the logits, which come before unreduced_loss, so patching it changes nothing."
+            )
+        if len(set(over)) < len(over) or not set(over) <= set(_AXES):
+            raise ValueError(f"`over` lists some of {', '.join(_AXES)}, each once; got {over}.")
+        if "layer" in over and variable not in IN_BLOCKS:
+            raise ValueError(f"{variable} is not a variable of each block. Leave 'layer' out: over=['position'].")
+        texts = TokenTexts(getattr(model, "tokenizer", None))
+        if clean is corrupt and isinstance(clean, pd.DataFrame):
+            raise ValueError("`clean` and `corrupt` are one table. Pass its other prompts as a column: pairs.corrupt.")
+        sides = [list(Inputs(model, source)) for source in (clean, corrupt)]
+        pairs, labels = _pairs(sides, texts), label_coords(list(map(_without_prompts, sides[0])), _TAKEN)
+        chosen = integers(positions, "positions")
+        longest = max(len(pair.clean.ids) for pair in pairs)
+        in_range(chosen or (), longest, "position")
+        units, unit_axis = _units(model, sites, over, heads, neurons)
+        cells = Cells(
+            chosen or tuple(range(longest)), "position" in over, units, "head" in over or "neuron" in over, unit_axis
+        )
+        layer_cells = [{point: site} for point, site in sites.items()] if "layer" in over else [sites]
+        scorer = scorer_for(metric, model, len(pairs))
+        sweep = cls(variable, over, pairs, metric, scorer, cells, layer_cells, texts, labels)
+        count = math.prod(sweep.shape)
+        what = f"A sweep of {count:,} scores, on prompts of up to {longest:,} tokens,"
+        remedy = "Narrow layers, positions, heads or neurons, or pass fewer or shorter pairs."
+        require_pass(model, anatomy_of(model), sites, longest, what, remedy, copies=2, result=4 * count)  # both runs
+        return sweep
+
+    @property
+    def sites(self) -> Sites:
+        return {point: site for sites in self.layer_cells for point, site in sites.items()}
+
+    @property
+    def coords(self) -> dict[str, list[Any]]:
+        return {
+            "layer": [next(iter(sites)).layer for sites in self.layer_cells],
+            "position": list(self.cells.positions),
+            "head" if self.cells.unit_axis == 1 else "neuron": list(self.cells.units or ()),
+        }
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the scores: (layer, position, unit, pair), with one cell along an axis that is not swept."""
+        return *(len(values) if dim in self.over else 1 for dim, values in self.coords.items()), len(self.pairs)
+
+    def part(self, indices: Sequence[np.ndarray]) -> "Sweep":
+        """The sweep whose scores are those at `np.ix_(*indices)`."""
+        layers, positions, units, pairs = indices
+        cells = self.cells
+        if cells.by_position:
+            cells = replace(cells, positions=tuple(cells.positions[i] for i in positions))
+        if cells.by_unit and cells.units is not None:
+            cells = replace(cells, units=tuple(cells.units[i] for i in units))
+        return replace(
+            self, pairs=[self.pairs[i] for i in pairs], cells=cells, layer_cells=[self.layer_cells[i] for i in layers]
+        )
+
+    def labelled(self, scores: np.ndarray, unpatched: np.ndarray) -> xr.DataArray:
+        """`unpatched` is (clean and corrupt, pair)."""
+        coords, count = self.coords, len(self.pairs)
+        array = xr.DataArray(
+            scores, dims=[*coords, "sample"], name=self.scorer.name, attrs={"variable": str(self.variable)}
+        )
+        array = array.squeeze([dim for dim in coords if dim not in self.over]).transpose(*self.over, "sample")
+        labels = {"sample": np.arange(count), "clean": ("sample", unpatched[0]), "corrupt": ("sample", unpatched[1])}
+        return array.assign_coords(
+            {dim: coords[dim] for dim in self.over} | labels | self.labels | self._token_coordinates()
+        )
+
+    def _token_coordinates(self) -> dict[str, Any]:
+        """The clean and the corrupt token at each (position, sample): -1 and "" where a pair has no such position."""
+        if not self.cells.by_position:
+            return {}
+        found: dict[str, Any] = {}
+        for prefix, side in (("", "clean"), ("corrupt_", "corrupt")):
+            rows = [getattr(pair, side).ids for pair in self.pairs]
+            ids = np.array(
+                [[row[at] if -len(row) <= at < len(row) else -1 for row in rows] for at in self.cells.positions]
+            )
+            texts = self.token_texts.padded(ids)
+            found |= {
+                f"{prefix}token_id": (("position", "sample"), ids),
+                f"{prefix}token_text": (("position", "sample"), texts),
+            }
+        return found
+
+
+def _without_prompts(sample: Sample) -> Sample:
+    """In a table of pairs, the other side's column is no label."""
+    labels = {name: x for name, x in sample.labels.items() if not (name in PAIR_NAMES and isinstance(x, str))}
+    return replace(sample, labels=labels)
+
+
+def _pairs(sides: list[list[Sample]], texts: TokenTexts) -> list[Pair]:
+    if len(sides[0]) != len(sides[1]):
+        raise ValueError(f"There are {len(sides[0])} clean prompts and {len(sides[1])} corrupt ones. They go in pairs.")
+    for clean, corrupt in zip(*sides, strict=True):
+        if len(clean.ids) != len(corrupt.ids):
+            raise ValueError(
+                f"The two prompts of pair {clean.number} must have equally many tokens, so that positions line up.\n"
+                f"  clean,   {len(clean.ids)} tokens: {texts(clean.ids).tolist()}\n"
+                f"  corrupt, {len(corrupt.ids)} tokens: {texts(corrupt.ids).tolist()}"
+            )
+    return [Pair(clean.row, corrupt.row) for clean, corrupt in zip(*sides, strict=True)]
+
+
+def _units(
+    model: nn.Module, sites: Sites, over: Sequence[str], heads: Indices, neurons: Indices
+) -> tuple[tuple[int, ...] | None, int]:
+    """The heads or neurons to patch (None: all of the value), and their axis in a variable's token rows."""
+    variable = next(iter(sites)).variable
+    by_head, by_neuron = "head" in over or heads is not None, "neuron" in over or neurons is not None
+    if by_head and variable not in PER_HEAD:
+        raise ValueError(f"{variable} has no heads. To patch heads, use 'attn_weighted_values'.")
+    if by_neuron and variable in PER_HEAD:
+        raise ValueError(f"{variable} has no neurons. To patch neurons, use 'post_act'.")
+    if not (by_head or by_neuron):
+        return None, -1
+    what = "head" if by_head else "neuron"
+    chosen, axis = integers(heads if by_head else neurons, f"{what}s"), 1 if by_head else -1
+    if not isinstance(variable, V):
+        if chosen is None or min(chosen) < 0:
+            raise ValueError("For a module path, name the entries of its last axis: neurons=range(width).")
+        return chosen, axis
+    widths = {anatomy_of(model).widths[point][0] for point in sites}
+    if len(widths) > 1 and (chosen is None or min(chosen) < 0):
+        raise ValueError(
+            f"These layers have different numbers of {what}s ({sorted(widths)}). Narrow `layers` to equal ones."
+        )
+    return tuple(in_range(chosen or range(min(widths)), min(widths), what)), axis

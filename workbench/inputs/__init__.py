@@ -1,0 +1,1 @@
+"""From texts, chats and tables to samples, and from answers to tokens."""

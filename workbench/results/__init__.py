@@ -1,0 +1,1 @@
+"""Labelled arrays, and where they came from."""

@@ -1,0 +1,1 @@
+"""What can be read and edited in a model, and how a part of it is selected."""
