@@ -34,7 +34,7 @@ from .inputs import (
 )
 
 _MODULES = {"wb": "workbench", "np": "numpy", "xr": "xarray", "torch": "torch", "pickle": "pickle"}
-_OWN_NAMES = (*_MODULES, "model", "out", "plain", "effect", "patterns", "prompts", "pairs", "acts")
+_OWN_NAMES = (*_MODULES, "model", "prompt", "out", "plain", "effect", "patterns", "prompts", "pairs", "acts")
 _LONGEST_LITERAL = 200
 
 

@@ -11,7 +11,7 @@ import xarray as xr
 import workbench as wb
 
 from .background import StoppedError
-from .calls import Call
+from .calls import Call, Given, literal
 from .hook_list import Entry
 from .markup import Markup, Node, node
 from .parts import PlainText, field, row, section, sendable, set_visible, visible
@@ -145,8 +145,9 @@ class Generating(Tab):
             "capture": [entry.variable for entry in captures] or None,
             "layers": self.bench.layers_of(captures),
         }
-        call = Call("generate", self.bench.model, prompt, hooks=edits or None, **capturing, **options)
-        plain = Call("generate", self.bench.model, prompt, **options) if edits else None
+        arguments = self.bench.model, Given(prompt, "prompt")
+        call = Call("generate", *arguments, hooks=edits or None, **capturing, **options)
+        plain = Call("generate", *arguments, **options) if edits else None
         return partial(self._generate, prompt, call, plain, captures)
 
     def _generate(self, prompt: str | Chat, call: Call, plain: Call | None, captures: list[Entry]) -> None:
@@ -198,7 +199,7 @@ class Generating(Tab):
 
     def _calls_as_code(self, call: Call, plain: Call | None) -> list[str]:
         without = [] if self.baseline is None else [f"plain = {plain}", 'print("Without the hooks:", plain.texts[0])']
-        return [f"out = {call}", "print(out.texts[0])", *without]
+        return [f"prompt = {literal(call.args[1].value)}", f"out = {call}", "print(out.texts[0])", *without]
 
     def _sources(self, acts: xr.Dataset | None, captures: list[Entry]) -> dict[str, Source]:
         sources = {} if acts is None else self.bench.sources(acts, "out.activations", captures)

@@ -242,9 +242,8 @@ class HookForm(Part):
             texts = [self.toward.value, self.away.value]
             if not all(texts):
                 raise ValueError("Write both texts. The vector is the difference between their last tokens.")
-            acts = Call(
-                "capture", self._model, texts, variable, layers=layers, tokens="last", labels={"toward": [True, False]}
-            )
+            options = {"layers": layers, "tokens": "last", "labels": {"toward": [True, False]}, "progress": False}
+            acts = Call("capture", self._model, texts, variable, **options)
             vector, name = Call("difference_of_means", acts, "toward"), f"{texts[0]!r} - {texts[1]!r}"
         else:
             vector = self._input(name, "vector")

@@ -222,7 +222,8 @@ class Tab(Part):
             raise
         finally:
             self.bench.read_inputs()
-            written = records & set(request.changed_inputs(self._request_now()))  # by the hooks themselves
+            now = self._request_now()
+            written = records.intersection(now.inputs, request.changed_inputs(now))  # by the hooks themselves
             self._request = None if self.result is None else request.without(written)
             self.compare()
             self.show_busy(False)
