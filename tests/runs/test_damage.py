@@ -1,13 +1,15 @@
 """With one bit of any file flipped, a run gives the right values or names the damage."""
 
 import random
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import xarray as xr
 
 import workbench as wb
-from workbench.store import StoreError
+from workbench.store import StoreError, StoreWriter
 
 VALUES = np.array([0.123, 4.56, 78.9], np.float32)
 
@@ -86,3 +88,72 @@ def test_a_damaged_picture_is_refused(run):
         for _ in flipped(file, [4000]):
             with pytest.raises(StoreError, match=file.name):
                 run.load("plot")
+
+
+def cut(file):
+    file.chmod(0o644)
+    file.write_bytes(file.read_bytes()[:-20])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "harm"),
+    [
+        ("log/*.h5", cut),
+        ("log", shutil.rmtree),
+        ("artifacts/*-array-*", cut),
+        ("artifacts/*-array-*", Path.unlink),
+        ("artifacts/*-acts-v1", shutil.rmtree),
+        ("artifacts/*-acts-v1/*.h5", cut),
+    ],
+)
+def test_a_file_that_is_cut_or_missing_is_named_in_the_listing(run, pattern, harm):
+    run.log(0, loss=0.5)
+    run.save("array", VALUES)
+    for _ in range(2):
+        with StoreWriter(run.store("acts"), {}) as writer:
+            writer.append(xr.Dataset({"x": ("sample", VALUES)}, {"sample": [0, 1, 2]}), "")
+    run.store("never written")
+    run.close()
+    assert (run.damage, wb.list_runs(run)["status"].item()) == ([], "finished")
+    (file,) = run.path.glob(pattern)
+    harm(file)
+    (row,) = wb.list_runs(run).to_dict("records")
+    assert (row["status"], row["loss"], [row["error"]]) == ("damaged", 0.5, run.damage)
+    assert str(file) in row["error"]
+    if "-acts-" in pattern:
+        with pytest.raises(OSError, match="acts-v1"):  # and not the version before it
+            run.load("acts")
+        statuses = wb.list_stores(run.path)["status"].tolist()
+        assert statuses == ["finished", "damaged"][: 1 + (harm is cut)]
+
+
+def test_a_bad_line_of_the_index_leaves_the_other_versions(run):
+    for value in range(3):
+        run.save("x", value)
+    run.close()
+    index = run.path / "artifacts" / "index.jsonl"
+    index.write_bytes(index.read_bytes().replace(b"x-v2", b"x-v7"))
+    saved = wb.open_run(run.path)
+    assert [saved.load("x", version).item() for version in saved.intact_artifacts["version"]] == [0, 1]
+    assert ["index.jsonl" in message for message in saved.damage] == [True]
+    for version in (None, 2):
+        with pytest.raises(StoreError, match=r"index\.jsonl"):
+            saved.load("x", version)
+
+
+@pytest.mark.parametrize("is_sealed", [(False, False), (False, True), (True, False), (True, True)])
+def test_a_reader_follows_a_run_that_is_deleted_and_started_again(tmp_path, is_sealed):
+    reader, revisions = None, set()
+    for name, value, closes in zip(("loss", "gain"), (1.0, 2.0), is_sealed, strict=True):
+        with wb.Run({"optimizer": {"lr": None}}, tmp_path) as run:
+            run.log(0, {name: value})
+            run.save(name, value)
+            if closes:
+                run.close()
+            reader = reader or wb.open_run(run.path)
+            assert {key: x.item() for key, x in reader.history().items()} == {name: value}
+            assert reader.artifacts["name"].tolist() == [name]
+            assert (reader.started, reader.settings) == (run.info["started"], {"optimizer.lr": None})
+            revisions.add(reader.revision)
+        shutil.rmtree(run.path.parent)
+    assert len(revisions) == 2

@@ -1,6 +1,7 @@
 """A run's artifacts: each version is a file or a store of its own, and counts once the index has its line."""
 
 import io
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,16 @@ import xarray as xr
 from ..store import StoreError, open_store
 from ..store.checksums import checksum
 from ..store.errors import unknown_name
-from ..store.manifest import write_atomically
+from ..store.manifest import is_blank, write_atomically
+from ..store.reader import check_store
 from ..store.single import Contents, write_single
-from .journal import Journal, read_lines
+from .journal import Bookmark, Journal, intact_lines, read_lines
 from .memmap import open_memmap
 from .naming import slug
-from .record import now
+from .record import Record, now
 from .values import labelled
 
+ARTIFACTS = "artifacts"
 _INDEX = "index.jsonl"
 _VALUES = "values"  # the variable that holds a saved DataArray
 
@@ -49,22 +52,53 @@ class SavedFigure:
 class Artifacts:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._read: tuple[list[Artifact], int] = [], 0  # the index so far, and the offset of its end
+        self._read: tuple[list[Artifact], Bookmark] = [], Bookmark()  # the index so far
 
     def _listed(self) -> list[Artifact]:
-        index, (listed, offset) = self.folder / _INDEX, self._read
-        if index.exists():
-            lines, offset = read_lines(index, offset)
-            listed = listed + [Artifact(**line) for line in lines]
-            self._read = listed, offset
+        index, (listed, mark) = self.folder / _INDEX, self._read
+        if not index.exists():
+            return []
+        lines, mark = read_lines(index, mark)
+        try:
+            listed = listed[: mark.lines - len(lines)] + [Artifact(**line) for line in lines]
+        except TypeError as error:  # in format 1, no checksum shows it
+            raise StoreError(
+                f"The file {index} has a damaged line. Restore it from a copy, or delete that line."
+            ) from error
+        self._read = listed, mark
         return listed
 
     def all(self) -> list[Artifact]:
         return list(filter(self._exists, self._listed()))
 
+    def intact(self) -> list[Artifact]:
+        """Those whose lines in the index can be read."""
+        with suppress(StoreError):
+            return self.all()
+        found = []
+        for line in intact_lines(self.folder / _INDEX):
+            with suppress(TypeError):
+                found.append(Artifact(**line))
+        return list(filter(self._exists, found))
+
     def _exists(self, artifact: Artifact) -> bool:
-        """A store may have been given a path and never written."""
-        return artifact.kind != "store" or self.path(artifact).exists()
+        """A store may have been given a path and never written. One that was written and is gone still counts."""
+        if artifact.kind != "store" or self.path(artifact).exists():
+            return True
+        return artifact.file in Record.read(self.folder.parent).stores
+
+    def check(self, artifact: Artifact) -> None:
+        """Raise if its files are missing or cut short. No values are read."""
+        path = self.path(artifact)
+        for file in (path, path.with_suffix(".svg")) if artifact.kind == "figure" else (path,):
+            if not file.exists():
+                raise StoreError(
+                    f"{file} is missing. Restore it from a copy, or delete its line in {_INDEX} beside it."
+                )
+        if artifact.kind == "store" and not is_blank(path):
+            check_store(path)
+        elif artifact.kind not in ("store", "figure"):
+            Contents.read(path)
 
     def versions(self, name: str) -> list[Artifact]:
         return [each for each in self._listed() if each.name == name and self._exists(each)]
@@ -109,7 +143,9 @@ class Artifacts:
         return artifact
 
     def load(self, name: str, version: int | None) -> Any:
-        versions = {each.version: each for each in self.versions(name)}
+        # A damaged line of the index may be that of the latest version, but it is not that of one that is found.
+        named = [] if version is None else [x for x in self.intact() if (x.name, x.version) == (name, version)]
+        versions = {each.version: each for each in named or self.versions(name)}
         if not versions:
             raise unknown_name("artifact", name, dict.fromkeys(each.name for each in self.all()), "The run has")
         if version is not None and version not in versions:

@@ -1,6 +1,8 @@
 """A growing file of JSON lines with checksums. A line counts once it has ended, so a reader never needs a lock."""
 
 import os
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -35,16 +37,50 @@ class Journal:
         self._stream.close()
 
 
-def read_lines(file: Path, start: int = 0) -> tuple[list[Any], int]:
-    """The whole lines from an offset on, and the offset of their end."""
+@dataclass(frozen=True)
+class Bookmark:
+    """How far a journal has been read. The start of its last line has a checksum, and so tells it from any other."""
+
+    lines: int = 0
+    size: int = 0
+    last_offset: int = 0
+    last_start: bytes = b""
+
+
+def read_lines(file: Path, mark: Bookmark) -> tuple[list[Any], Bookmark]:
+    """The whole lines after a bookmark, and the bookmark after them.
+
+    If the file no longer holds what was read, as when its run was deleted and started again, these are all its lines.
+    """
     with file.open("rb") as stream:
-        stream.seek(start)
+        stream.seek(mark.last_offset)
+        if stream.read(len(mark.last_start)) != mark.last_start or os.fstat(stream.fileno()).st_size < mark.size:
+            mark = Bookmark()
+        stream.seek(mark.size)
         content = stream.read()
     try:
-        lines, size = decode_lines(content, format1=True)
-        # No line of format 1 starts with a text, so this is one whose checksum is no longer hex digits.
-        if any(type(line) is list and type(line[0]) is str for line in lines):
-            raise ValueError("A line's checksum is damaged.")
-        return lines, start + size
+        lines, size = _decoded(content)
     except ValueError as error:
         raise StoreError(f"The file {file} is damaged. Restore it from a copy, or delete its bad line.") from error
+    if not lines:
+        return [], mark
+    last = content.rfind(b"\n", 0, size - 1) + 1
+    return lines, Bookmark(mark.lines + len(lines), mark.size + size, mark.size + last, content[last:size][:64])
+
+
+def intact_lines(file: Path) -> list[Any]:
+    """All the lines that are not damaged."""
+    lines = []
+    with file.open("rb") as stream:
+        for line in stream:
+            with suppress(ValueError):
+                lines += _decoded(line)[0]
+    return lines
+
+
+def _decoded(content: bytes) -> tuple[list[Any], int]:
+    lines, size = decode_lines(content, format1=True)
+    # No line of format 1 starts with a text, so this is one whose checksum is no longer hex digits.
+    if any(type(line) is list and type(line[0]) is str for line in lines):
+        raise ValueError("A line's checksum is damaged.")
+    return lines, size

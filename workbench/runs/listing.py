@@ -13,7 +13,7 @@ import xarray as xr
 from ..store.errors import unknown_name
 from .config import flattened
 from .history import Part, current, of_run, over_steps
-from .record import RECORD, Record
+from .record import RECORD
 from .saved import SavedRun, open_run
 
 Runs: TypeAlias = str | os.PathLike[str] | SavedRun | pd.DataFrame | Iterable[SavedRun | str | os.PathLike[str]]
@@ -37,7 +37,8 @@ def find_runs(runs: Runs = "runs") -> list[Path]:
 def list_runs(runs: Runs = "runs") -> pd.DataFrame:
     """A row for each run, oldest first: its status and times, its config with dotted keys, and its last values.
 
-    A key that is taken gets the prefix `config.` or `last.`. A run that cannot be read has the status "damaged".
+    A key that is taken gets the prefix `config.` or `last.`. A run with a file that is missing or cut short has the
+    status "damaged", and `error` names the file.
     """
     own, configs, lasts = [], [], []
     for path in find_runs(runs):
@@ -46,6 +47,8 @@ def list_runs(runs: Runs = "runs") -> pd.DataFrame:
             run = SavedRun(path)
             row |= {"attempt": run.attempt, "repeat": run.repeat, "config": flattened(run.config)}
             row |= run.info
+            if damage := run.damage:
+                row |= {"status": "damaged", "error": "\n".join(damage)}
         except OSError as error:
             row |= {"status": "damaged", "error": str(error)}
         own.append(row)
@@ -69,6 +72,9 @@ def _series(values: list[Any]) -> pd.Series:
     is_numeric = any(value is not None for value in values) and all(
         value is None or isinstance(value, int | float) for value in values
     )
+    is_numeric &= not (
+        None in values and any(type(x) is int and abs(x) > 2**53 for x in values)
+    )  # floats would round it
     return pd.Series(values, dtype=None if is_numeric else object)  # pandas' own text type refuses some strings
 
 
@@ -81,7 +87,7 @@ def histories(runs: Runs = "runs", names: str | Iterable[str] | None = None) -> 
         run = SavedRun(path)
         chunks, label = run.reader.chunks(), str(path) if run.label in configs else run.label
         known |= (own := {chunk.name for chunk in chunks})
-        configs[label] = flattened(Record.read(path).config)
+        configs[label] = run.settings
         for name, parts in of_run(current(chunks, wanted and [n for n in wanted if n in own]), label).items():
             series[name] += parts
     for name in wanted or ():

@@ -5,6 +5,7 @@ A segment is named `<session>-<number>`, where a session is the time from a star
 
 import json
 import math
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ import numpy as np
 import xarray as xr
 
 from ..store.single import Contents, Placed, write_single
-from .journal import read_lines
+from .journal import Bookmark, read_lines
 from .values import decoded
 
 JOURNAL, SHARD = ".jsonl", ".h5"
@@ -64,14 +65,19 @@ class _Columns:
     """A journal's lines, `[step, time, {name: value}]`, sorted into columns as far as they have been read."""
 
     def __init__(self, file: Path) -> None:
-        self._file, self._offset = file, 0
+        self._file, self._mark = file, Bookmark()
+        self._clear()
+
+    def _clear(self) -> None:
         self._steps: list[int] = []
         self._times: list[float] = []
         self._columns: dict[tuple[str, Any], tuple[list[int], list[Any]]] = defaultdict(lambda: ([], []))
         self._chunks: list[Chunk] = []
 
     def chunks(self) -> list[Chunk]:
-        lines, self._offset = read_lines(self._file, self._offset)
+        lines, self._mark = read_lines(self._file, self._mark)
+        if len(lines) == self._mark.lines:
+            self._clear()
         if not lines:
             return self._chunks
         for number, (step, time, entries) in enumerate(lines, len(self._steps)):
@@ -141,32 +147,48 @@ def _forms(placed: Placed) -> Iterator[tuple[dict[str, list[Any]], Placed | _Str
 
 
 class LogReader:
-    """Follows a log, which may be growing. Each call reads only what is new."""
+    """Follows a log, which may be growing or be replaced by another. Each call reads only what is new."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._sealed: dict[tuple[int, int], list[Chunk]] = {}
+        self._sealed: dict[tuple[int, int], tuple[Any, list[Chunk]]] = {}  # each with its file's stamp
         self._open: dict[tuple[int, int], _Columns] = {}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LogReader, (self.folder,)
 
+    def segments(self) -> list[tuple[int, int]]:
+        # A listing can miss a segment that is sealed just then, but two listings cannot.
+        return sorted({*segments_in(self.folder), *segments_in(self.folder)})
+
     def chunks(self) -> list[Chunk]:
         with self._lock:
-            # A listing can miss a segment that is sealed just then, but two listings cannot.
-            segments = sorted({*segments_in(self.folder), *segments_in(self.folder)})
-            return [replace(chunk, segment=segment) for segment in segments for chunk in self._read(segment)]
+            return [replace(chunk, segment=segment) for segment in self.segments() for chunk in self._read(segment)]
+
+    def check(self, segment: tuple[int, int]) -> None:
+        """Raise if a segment is cut short or cannot be made sense of. Of a shard, only the description is read."""
+        if (shard := segment_file(self.folder, segment, SHARD)).exists():
+            Contents.read(shard)
+        else:
+            with self._lock:
+                self._read(segment)
 
     def _read(self, segment: tuple[int, int]) -> list[Chunk]:
         shard = segment_file(self.folder, segment, SHARD)
-        if segment not in self._sealed:
-            try:
-                if not shard.exists():
-                    return self._open.setdefault(segment, _Columns(shard.with_suffix(JOURNAL))).chunks()
-            except FileNotFoundError:  # sealed just now, or dropped because it was empty
-                if not shard.exists():
-                    return []
-            self._sealed[segment] = _sealed_chunks(shard)
+        try:
+            if not shard.exists():
+                return self._open.setdefault(segment, _Columns(shard.with_suffix(JOURNAL))).chunks()
+        except FileNotFoundError:  # sealed just now, or dropped because it was empty
+            if not shard.exists():
+                return []
+        stamp = stamp_of(shard.stat())
+        if self._sealed.get(segment, (None,))[0] != stamp:
+            self._sealed[segment] = stamp, _sealed_chunks(shard)
             self._open.pop(segment, None)
-        return self._sealed[segment]
+        return self._sealed[segment][1]
+
+
+def stamp_of(status: os.stat_result) -> tuple[int, ...]:
+    """Changes when a file is written to or replaced."""
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -31,6 +31,7 @@ class Record:
     step: int | None = None  # these two as of the last close, so that a listing reads no logs
     last: dict[str, Any] | None = None
     result: dict[str, Any] = field(default_factory=dict)
+    stores: list[str] = field(default_factory=list)  # those written by the last close, so that a deleted one is missed
 
     @classmethod
     def read(cls, folder: Path) -> "Record":

@@ -12,10 +12,11 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
-from .artifacts import Artifacts
+from .artifacts import ARTIFACTS, Artifact, Artifacts
 from .config import flattened
+from .damage import damage_of
 from .history import by_name, current, every_record, last_values, over_steps
-from .log import LogReader
+from .log import LogReader, stamp_of
 from .record import RECORD, Record, standing
 
 NON_FINITE = "non_finite"
@@ -43,7 +44,7 @@ class SavedRun:
 
     def _point_at(self, path: Path) -> None:
         self.path, self.name, self.attempt = path, path.parent.name, int(path.name) if path.name.isdigit() else 0
-        self.reader, self._artifacts = LogReader(path / "log"), Artifacts(path / "artifacts")
+        self.reader, self._artifacts = LogReader(path / "log"), Artifacts(path / ARTIFACTS)
 
     @property
     def label(self) -> str:
@@ -53,6 +54,24 @@ class SavedRun:
     def status(self) -> str:
         """One of running, finished, failed, interrupted and killed."""
         return standing(self.path).status
+
+    @property
+    def started(self) -> str:
+        """When it was first started, such as "2027-01-04T09:30:00.000+00:00". These texts sort by time."""
+        return Record.read(self.path).sessions[0]["started"]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The config as it is stored, with nested keys joined by dots, such as `{"optimizer.lr": 0.01}`."""
+        return flattened(Record.read(self.path).config)
+
+    @property
+    def damage(self) -> list[str]:
+        """A message for each file of the log and the artifacts that is missing or cut short; `[]` if all is well.
+
+        It is quick, as it reads no values. Damage among those is found when they are read.
+        """
+        return damage_of(Record.read(self.path), self.reader, self._artifacts)
 
     @property
     def info(self) -> dict[str, Any]:
@@ -73,7 +92,7 @@ class SavedRun:
     def revision(self) -> tuple[Any, ...]:
         """Changes whenever the log does, and costs only a look at its folder."""
         with suppress(FileNotFoundError):  # not begun, or being sealed
-            return tuple(sorted((file.name, file.stat().st_size) for file in os.scandir(self.reader.folder)))
+            return tuple(sorted((file.name, *stamp_of(file.stat())) for file in os.scandir(self.reader.folder)))
         return ()
 
     @property
@@ -102,8 +121,15 @@ class SavedRun:
     @property
     def artifacts(self) -> pd.DataFrame:
         """A row for each version of each artifact."""
-        columns = ["name", "version", "kind", "file", "time"]
-        return pd.DataFrame(map(asdict, self._artifacts.all()), columns=columns, dtype=object)
+        return _table(self._artifacts.all())
+
+    @property
+    def intact_artifacts(self) -> pd.DataFrame:
+        """The rows of `artifacts` that can be read when a damaged index makes that raise.
+
+        `run.load(name, version)` opens each. One that is listed last may not be the latest version.
+        """
+        return _table(self._artifacts.intact())
 
     def load(self, name: str, version: int | None = None) -> Any:
         """An artifact's latest version, or the one named. Arrays come back as lazy xarray objects."""
@@ -114,10 +140,14 @@ class SavedRun:
 
     def _repr_html_(self) -> str:
         info = self.info
-        rows = [("status", info["status"]), ("step", info["step"]), *flattened(Record.read(self.path).config).items()]
+        rows = [("status", info["status"]), ("step", info["step"]), *self.settings.items()]
         artifacts = self.artifacts["name"].unique()
         held = {"error": info["error"], "series": ", ".join(self.series), "artifacts": ", ".join(artifacts)}
         rows += [(key, textwrap.shorten(text, 300, placeholder=" …")) for key, text in held.items() if text]
         cells = (f"<tr><th>{html.escape(key)}</th><td>{html.escape(str(value))}</td></tr>" for key, value in rows)
         caption = f"<caption>{html.escape(self.label)}</caption>"
         return f'<table class="tex2jax_ignore mathjax_ignore">{caption}{"".join(cells)}</table>'
+
+
+def _table(artifacts: list[Artifact]) -> pd.DataFrame:
+    return pd.DataFrame(map(asdict, artifacts), columns=["name", "version", "kind", "file", "time"], dtype=object)

@@ -13,6 +13,7 @@ from typing import Any
 
 import xarray as xr
 
+from .artifacts import ARTIFACTS, Artifacts
 from .history import last_values
 from .journal import Journal
 from .log import JOURNAL, LogReader, seal, segment_file
@@ -120,6 +121,7 @@ class Writer:
             record.status, record.error = ("failed", repr(self._failure)) if self._failure else (status, error)
             record.sessions[-1]["ended"] = now()
             record.step, record.last = last_values(self._log.chunks())
+            record.stores = [x.file for x in Artifacts(self.folder / ARTIFACTS).intact() if x.kind == "store"]
             self._attempt(record.write, self.folder)
         finally:
             unlock(self._lock)

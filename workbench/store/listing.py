@@ -1,4 +1,4 @@
-"""The stores in a folder, from their manifests alone."""
+"""The stores in a folder, from their manifests, their indexes and their shards' sizes."""
 
 import os
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from .manifest import MANIFEST, Manifest
+from .reader import check_store
 
 
 def list_stores(root: str | os.PathLike[str] = ".") -> pd.DataFrame:
@@ -19,8 +20,12 @@ def list_stores(root: str | os.PathLike[str] = ".") -> pd.DataFrame:
             if any(folder.glob(f"{'[0-9a-f]' * 12}.jsonl")):  # else it is another program's manifest
                 rows.append(row | {"status": "damaged", "error": str(error)})
             continue
-        status = "unfinished" if manifest.shards is None else "finished"
+        row["status"] = "unfinished" if manifest.shards is None else "finished"
+        try:
+            check_store(folder)
+        except OSError as error:
+            row |= {"status": "damaged", "error": str(error)}
         origin = {key: value for key, value in manifest.origin.items() if key not in ("versions", "state")}
-        rows.append(origin | row | {"status": status, "storage_dtype": manifest.dtype})
+        rows.append(origin | row | {"storage_dtype": manifest.dtype})
     columns = dict.fromkeys(["name", "status", *(key for row in rows for key in row), "error", "path"])
     return pd.DataFrame(rows, columns=list(columns), dtype=object)

@@ -6,9 +6,9 @@ Opening reads the manifest and the index, and asks for each shard's size. Coordi
 import math
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -21,6 +21,7 @@ from .schema import RAGGED_DIM, Schema
 from .selection import LENGTH, TOKENS_HELD
 from .shard_reader import ShardReader, size_fault
 
+_T = TypeVar("_T")
 _STEP_BYTES = 8 << 20  # the most that is read at a time where only a part of each row is kept
 
 
@@ -42,15 +43,8 @@ class WorkbenchBackend(BackendEntrypoint):
         self, filename_or_obj: Any, *, drop_variables: str | Iterable[str] | None = None, skip_damaged: bool = False
     ) -> xr.Dataset:
         folder = Path(filename_or_obj).expanduser().absolute()
-        while True:
-            manifest = Manifest.read(folder)
-            try:
-                acts = _open_generation(folder, manifest, skip_damaged)
-            except StoreError:
-                if Manifest.read(folder).generation == manifest.generation:
-                    raise
-                continue  # an overwrite finished meanwhile, and took this generation's files
-            return acts.drop_vars(drop_variables or [], errors="ignore")
+        acts = _of_current_generation(folder, lambda manifest: _open_generation(folder, manifest, skip_damaged))
+        return acts.drop_vars(drop_variables or [], errors="ignore")
 
     def guess_can_open(self, filename_or_obj: Any) -> bool:
         try:
@@ -58,6 +52,21 @@ class WorkbenchBackend(BackendEntrypoint):
         except (OSError, TypeError, ValueError):
             return False
         return True
+
+
+def check_store(folder: Path) -> None:
+    """Raise what opening it would: the index is damaged, or a shard is missing or cut short."""
+    _of_current_generation(folder, lambda manifest: check_shards(folder, Index.read(folder, manifest).entries))
+
+
+def _of_current_generation(folder: Path, read: Callable[[Manifest], _T]) -> _T:
+    while True:
+        manifest = Manifest.read(folder)
+        try:
+            return read(manifest)
+        except StoreError:  # unless an overwrite finished meanwhile, and took this generation's files
+            if Manifest.read(folder).generation == manifest.generation:
+                raise
 
 
 def _open_generation(folder: Path, manifest: Manifest, skip_damaged: bool) -> xr.Dataset:
