@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -10,7 +11,8 @@ from tests.tiny import random_ids
 from tests.widgets.trees import click, lines_of, nodes, plots, run_code, text_of
 from workbench.store.shard_reader import ShardReader
 from workbench_widgets import ArtifactBrowser, slicing
-from workbench_widgets.search import matches
+from workbench_widgets.catalogue import Item
+from workbench_widgets.search import found_by
 
 
 @pytest.fixture
@@ -44,14 +46,15 @@ def listed(browser):
     [("GPT2 lr<0.01", True), ("lr = 1e-3, bias=true", True), ("lr>1", False), ("r=0.001", False), ("lr<", True)],
 )
 def test_search_terms(query, holds):
-    assert matches(query, {"model": "gpt2", "optimizer.lr": 0.001, "bias": True}) == holds
+    item = Item("run", "a/0", "", "finished", config={"model": "gpt2", "optimizer.lr": 0.001, "bias": True})
+    assert bool(found_by(query, [item])) == holds
 
 
 def test_search_sort_compare_and_overlay(browser, runs):
     browser.search.value = "lr>0.005"
     assert listed(browser) == [runs[1].label, runs[0].label]
     for _ in range(2):
-        browser.listing.act("order", "optimizer.lr")
+        browser.listing.act("order", "config.optimizer.lr")
     assert listed(browser) == [runs[0].label, runs[1].label]
     click(browser.listing, runs[0].label)
     click(browser.listing, f"Compare {runs[1].label}")
@@ -72,7 +75,7 @@ def test_damage_is_marked_and_the_rest_still_shows(browser, runs, shown_errors):
     (runs[0].path / "run.json").write_text("{")
     browser.refresh()
     assert len(listed(browser)) == 3
-    assert "damaged" in text_of(browser.listing)
+    assert text_of(browser.listing).count("damaged") == 2
     assert [value for _, value in browser.viewer.variable.options] == ["log: loss", "⚠ curve (damaged)", "plot"]
     browser.viewer.choose("plot")
     assert browser.array.png.startswith(b"\x89PNG")
@@ -140,3 +143,142 @@ def test_choosing_by_run_name_or_path_and_what_is_not_there(browser, runs, tmp_p
     with pytest.raises(ValueError, match="'nowhere' is no run or store under"):
         browser.choose(new, "nowhere")
     assert browser.array.sizes["run"] == 3
+
+
+def cells(markup):
+    """The rows of its first table, with the header."""
+    body = next(node for node in nodes(markup) if node["tag"] == "table")
+    return [[text_of([cell]) for cell in row["children"]] for row in nodes([body]) if row["tag"] == "tr"]
+
+
+def drawn(browser):
+    browser.wait()
+    (plot,) = plots(browser.viewer.view)
+    return {line["label"]: points for line, points in zip(plot["lines"], lines_of(plot), strict=True)}
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sweep")
+    for config, loss in (
+        ({"lr": 0.1, "seed": 1234567, "warmup": None, "layers": [4, 5]}, float("nan")),
+        ({"lr": 0.001, "seed": 1234568, "warmup": 10, "layers": ["A b"]}, 0.5),
+        ({"layers": [4]}, 2.0),
+    ):
+        with wb.Run(config, root) as run:
+            run.log(0, lr=1e-5, loss=loss)
+    browser = ArtifactBrowser(root)
+    yield browser
+    browser.close()
+
+
+@pytest.mark.parametrize(
+    ("query", "found"),
+    [
+        ("lr<0.01", [1]),
+        ("config.lr<0.01", [1]),
+        ("last.lr<0.01", [2, 1, 0]),
+        ("warmup=None", [0]),
+        ("warmup!=None", [1]),
+        ("warmup<20", [1]),
+        ("layers=[4,5]", [0]),
+        ("layers = [4, 5] lr>0", [0]),
+        ("layers=['a b']", [1]),
+        ("layers!=[4]", [1, 0]),
+        ("layers=[4,", []),
+        ("seed=1234568", [1]),
+        ("loss=nan", [0]),
+        ("loss<1", [1]),
+    ],
+)
+def test_a_search_finds_settings_before_logged_values(sweep, query, found):
+    sweep.search.value = ""
+    oldest_first = listed(sweep)[::-1]
+    sweep.search.value = query
+    assert listed(sweep) == [oldest_first[at] for at in found]
+
+
+def test_the_list_shows_each_value_as_it_is(sweep):
+    sweep.search.value = ""
+    sweep.wait()
+    assert [row[3:] for row in cells(sweep.listing)] == [
+        ["layers", "lr", "seed", "warmup", "step", "last.lr", "loss"],
+        ["[4]", "", "", "", "0", "1e-05", "2.0"],
+        ["['A b']", "0.001", "1234568", "10", "0", "1e-05", "0.5"],
+        ["[4, 5]", "0.1", "1234567", "None", "0", "1e-05", "NaN"],
+    ]
+
+
+def test_a_tick_that_the_search_hides_is_left_out_until_it_shows_again(browser, runs):
+    browser.search.value = "lr>0.005"
+    for run in runs[:2]:
+        browser.wait()
+        click(browser.listing, f"Compare {run.label}")
+    assert list(drawn(browser)) == ["optimizer.lr=0.1", "optimizer.lr=0.01"]
+    assert "1 ticked, but hidden" in text_of(browser.details)
+    browser.search.value = ""
+    assert len(drawn(browser)) == 3
+    browser.search.value = "lr>0.005"
+    browser.choose(runs[2])
+    assert (browser.chosen, browser.search.value) == ([str(runs[2].path)], "")
+
+
+def test_an_overlay_breaks_at_a_logged_nan_and_not_at_other_runs_steps(browser, tmp_path):
+    with wb.Run({"every": 2}, tmp_path) as sparse, wb.Run({"every": 1}, tmp_path) as dense:
+        for step in range(5):
+            dense.log(step, loss=np.nan if step == 2 else 1.0, own=1)
+            sparse.log(step, {"loss": 2.0} if step % 2 == 0 else {"other": 0})
+    browser.choose(sparse, dense)
+    lines = drawn(browser)
+    assert lines["every=2"] == ([0, 2, 4], [2, 2, 2])
+    np.testing.assert_array_equal(lines["every=1"][1], [1, 1, np.nan, 1, 1])
+    assert "Not drawn: 1 value NaN or infinite (every=1)." in text_of(browser.viewer.view)
+    browser.viewer.choose("log: own")
+    assert f"From {dense.label}, out of 2 ticked" in text_of(browser.footer)
+
+
+@pytest.mark.parametrize("harm", ["deleted", "cut log", "changed value", "bad index line"])
+def test_harm_to_one_ticked_run_leaves_the_others(browser, runs, harm, shown_errors):
+    browser.viewer.choose("curve")
+    browser.choose(*runs)
+    browser.wait()
+    (log,), index = runs[0].path.glob("log/*"), runs[0].path / "artifacts" / "index.jsonl"
+    log.chmod(0o644)
+    if harm == "deleted":
+        shutil.rmtree(runs[0].path)
+    elif harm == "cut log":
+        log.write_bytes(log.read_bytes()[:-99])
+    elif harm == "changed value":
+        log.write_bytes(log.read_bytes().replace(np.float64(1.1).tobytes(), np.float64(7).tobytes()))
+    else:
+        index.write_bytes(index.read_bytes().replace(b"curve-v0", b"curve-v1"))
+        browser.refresh()
+        assert len(drawn(browser)) == 2
+        assert len(browser.viewer.variable.options) == 3
+    browser.viewer.prefer("log: loss")
+    expected = [0.1] * (harm == "bad index line") + [0.01, 0.001]
+    assert [y[0] for _, y in drawn(browser).values()] == pytest.approx(expected)
+    status = {"deleted": "deleted", "changed value": "finished"}.get(harm, "damaged")
+    assert [row[2] for row in cells(browser.listing)[1:]] == ["finished", "finished", status]
+    if harm == "changed value":
+        assert browser.viewer.variable.options[-1][0] == f"⚠ log: loss (damaged) in {runs[0].label}"
+
+
+def test_a_pooled_store_shows_its_labels_and_is_marked_once_it_is_deleted(tmp_path, llama):
+    labels = {"kind": [f"kind {n}" for n in range(25)]}
+    wb.capture(llama, random_ids(25, 5), "post_mlp", labels=labels, tokens="mean", to=tmp_path / "acts")
+    browser = ArtifactBrowser(tmp_path)
+    browser.wait()
+    assert cells(browser.footer)[:2] == [["sample", "kind"], ["0", "kind 0"]]
+    click(browser.footer, "Next")
+    assert cells(browser.footer)[1] == ["10", "kind 10"]
+    browser.viewer.on_cell({"sample": 24})
+    browser.viewer.choose(layer=1)
+    assert cells(browser.footer)[-1] == ["24", "kind 24"]
+    browser.viewer.choose(visualizer="line_plot", sample=7)
+    assert cells(browser.footer) == [["sample", "kind"], ["7", "kind 7"]]
+    shutil.rmtree(tmp_path / "acts")
+    click(browser.listing, "acts")
+    browser.wait()
+    assert (cells(browser.listing)[1][2], browser.array) == ("store, deleted", None)
+    browser.close()

@@ -1,13 +1,20 @@
+import shutil
 import threading
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
 import xarray as xr
 
 import workbench as wb
-from tests.widgets.trees import click, eventually, lines_of, plots, text_of
+from tests.widgets.trees import click, eventually, lines_of, nodes, plots, text_of
 from workbench_widgets import Dashboard
 from workbench_widgets.charts import smoothed
+
+
+@pytest.fixture(autouse=True)
+def _quick_looks(monkeypatch):
+    monkeypatch.setattr("workbench_widgets.dashboard._SECONDS", 0.02)
 
 
 @pytest.fixture
@@ -31,8 +38,8 @@ def test_new_runs_and_series_appear_by_themselves(dashboard, tmp_path):
     assert sorted(lines_of(loss)) == [([0], [3]), ([4], [2])]
     assert np.frombuffer(histogram["values"], "<f4").tolist() == [0.75, 0.25]
     assert lines_of(norm) == [([5], [1]), ([5], [2])]
+    assert "lr=2, step 5<i>text" in text_of(dashboard.view)
     assert "not finite from step 5 in lr=2" in text_of(dashboard.view)
-    assert "<i>text" in text_of(dashboard.view)
 
 
 def test_thinning_keeps_spikes_and_the_choice_of_charts_is_saved(dashboard, tmp_path):
@@ -120,3 +127,125 @@ def test_a_run_that_diverges_is_marked_and_does_not_set_the_scale(tmp_path):
     assert [line.get("diverged", False) for line in plot["lines"]] == [False, True]
     assert "not finite from step 2 in lr=99" in text_of(dashboard.view)
     dashboard.close()
+
+
+def logged(root, config, **values):
+    with wb.Run(config, root) as run:
+        run.log(0, **values)
+    return run
+
+
+def drawn(dashboard, key="y"):
+    """For each chart, the values or the colour of each run's line."""
+    charts = [node for node in nodes(dashboard.view) if node["attributes"].get("role") == "figure"]
+    return {
+        chart["attributes"]["aria-label"]: {
+            line["label"]: np.frombuffer(line["y"]).tolist() if key == "y" else line[key]
+            for plot in plots([chart])
+            for line in plot.get("lines", ())
+        }
+        for chart in charts
+    }
+
+
+def test_a_run_that_is_deleted_and_started_again_between_two_looks(dashboard, tmp_path):
+    run = logged(tmp_path / "runs", {}, loss=5.0, gain=0.5)
+    eventually(lambda: drawn(dashboard) == {"loss": {run.label: [5]}, "gain": {run.label: [0.5]}})
+    dashboard.view.act("viewed", -1)
+    dashboard._worker.wait()
+    shutil.rmtree(run.path)
+    logged(tmp_path / "runs", {}, gain=0.7, loss=9.0)
+    dashboard.view.act("viewed", 1)
+    eventually(lambda: drawn(dashboard) == {"loss": {run.label: [9]}, "gain": {run.label: [0.7]}})
+
+
+def test_any_run_can_be_ticked_and_a_live_one_is_drawn_however_old(tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench_widgets.dashboard._MOST_RUNS", 1)
+    monkeypatch.setattr("workbench_widgets.dashboard._MOST_LISTED", 2)
+    with ExitStack() as stack:
+        stack.enter_context(wb.Run({"seed": 1234560}, tmp_path)).log(0, loss=0)
+        runs = [logged(tmp_path, {"seed": 1234560 + n}, loss=n) for n in range(1, 6)]
+        dashboard = stack.enter_context(closing(Dashboard(tmp_path)))
+        eventually(lambda: drawn(dashboard) == {"loss": {"seed=1234560": [0], "seed=1234565": [5]}})
+        eventually(lambda: all(run.is_at_rest() for run in dashboard._following.runs[1:]))
+        stack.enter_context(wb.Run(runs[0].config, tmp_path, resume=True))
+        eventually(lambda: text_of(dashboard.legend).count("running") == 2)
+        assert "seed=1234562" not in text_of(dashboard.legend)
+        click(dashboard.legend, "List all 6 runs")
+        eventually(lambda: "seed=1234562" in text_of(dashboard.legend))
+        click(dashboard.legend, runs[1].label)
+        eventually(lambda: list(drawn(dashboard)["loss"].values()) == [[0], [1], [2], [5]])
+
+
+def test_a_run_keeps_its_colour_through_ticks_and_a_restart(dashboard, tmp_path):
+    with wb.Run({"lr": 3}, tmp_path / "runs") as first:  # it ends last, and sorts last by name
+        first.log(0, loss=3)
+        for lr in (2, 1):
+            logged(tmp_path / "runs", {"lr": lr}, loss=lr)
+    colours = dict(zip(["lr=3", "lr=2", "lr=1"], wb.views.LINE_COLOURS, strict=False))
+    eventually(lambda: drawn(dashboard, "colour") == {"loss": colours})
+    with closing(Dashboard(tmp_path / "runs")) as again:
+        eventually(lambda: again.legend.tree)
+        assert drawn(again, "colour") == {"loss": colours}
+        click(again.legend, first.label)
+        del colours["lr=3"]
+        eventually(lambda: drawn(again, "colour") == {"loss": colours})
+
+
+def test_a_chart_draws_the_layer_in_its_title(tmp_path):
+    for layers in ([1, 3, 5, 7], [1, 3]):
+        norm = xr.DataArray([10 * layer + len(layers) for layer in layers], {"layer": layers})
+        logged(tmp_path, {"layers": len(layers)}, norm=norm)
+    with closing(Dashboard(tmp_path)) as dashboard:
+        eventually(lambda: drawn(dashboard) == {"norm": {"layers=4": [14], "layers=2": [12]}})
+        assert [label for label, _ in dashboard.layer.options] == ["1", "3", "5", "7"]
+        dashboard.layer.value = 7
+        eventually(lambda: drawn(dashboard) == {"norm": {"layers=4": [74]}})
+        assert "layer 7, 74 at step 0 in layers=4" in text_of(dashboard.view)
+        assert "Not drawn, with no layer 7: layers=2." in text_of(dashboard.view)
+
+
+def test_a_log_scale_says_what_it_leaves_out(dashboard, tmp_path):
+    with wb.Run({}, tmp_path / "runs") as run:
+        for step, loss in enumerate([1, 0, 2]):
+            run.log(step, loss=loss)
+    eventually(lambda: drawn(dashboard) == {"loss": {run.label: [1, 0, 2]}})
+    click(dashboard.view, "Log scale for loss")
+    eventually(lambda: "Not drawn: 1 value at or below 0" in text_of(dashboard.view))
+    np.testing.assert_array_equal(drawn(dashboard)["loss"][run.label], [1, np.nan, 2])
+
+
+def test_a_deleted_run_and_a_cut_log_are_marked_and_leave_the_others(tmp_path):
+    runs = [logged(tmp_path, {"n": n}, norm=xr.DataArray([n], {"layer": [0]})) for n in range(4)]
+    with closing(Dashboard(runs)) as dashboard:
+        eventually(lambda: len(drawn(dashboard).get("norm", ())) == 4)
+        shutil.rmtree(runs[0].path)
+        (log,) = runs[1].path.glob("log/*")
+        log.chmod(0o644)
+        log.write_bytes(log.read_bytes()[:99])
+        eventually(lambda: text_of(dashboard.legend) == "n=3finishedn=2finishedn=1finisheddamagedn=0deleted")
+        eventually(lambda: drawn(dashboard) == {"norm": {"n=2": [2], "n=3": [3]}})
+
+
+def test_saved_holds_until_a_change_and_outlasts_running_the_same_cell_again(tmp_path):
+    runs = [logged(tmp_path, {"lr": lr}, loss=1, gain=2, rate=3) for lr in (1, 2)]
+    with closing(Dashboard(tmp_path, ["loss", "gain"])) as first:
+        eventually(lambda: first.legend.tree)
+        for change in (
+            lambda: [first.view.act("remove", "gain") for _ in "twice"],
+            lambda: setattr(first.add, "value", "rate"),
+            lambda: click(first.view, "Log scale for loss"),
+            lambda: click(first.legend, runs[0].label),
+            lambda: setattr(first.smoothing, "value", 0.5),
+        ):
+            first.save()
+            assert first.note.text == "Saved in dashboard.json"
+            change()
+            assert first.note.text == "Changes not saved"
+        first.save()
+    with closing(Dashboard(tmp_path, ["loss", "gain"])) as same, closing(Dashboard(tmp_path, "gain")) as other:
+        eventually(lambda: drawn(same) == {"loss": {"lr=2": [1]}, "rate": {"lr=2": [3]}})
+        assert (same.note.text, same.restore.layout.display) == ("Saved in dashboard.json", "none")
+        assert (other.charts, other.restore.layout.display) == (["gain"], None)
+        other.restore.click()
+        assert (other.charts, other.note.text) == (["loss", "rate"], "Saved in dashboard.json")

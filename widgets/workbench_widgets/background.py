@@ -33,8 +33,9 @@ class Worker:
         with self._lock:
             self._next = None if self._is_closed else job
             if self._thread is None and self._next is not None:
-                self._thread = threading.Thread(target=self._work, name="workbench-panel", daemon=True)
-                self._thread.start()
+                thread = threading.Thread(target=self._work, name="workbench-panel", daemon=True)
+                thread.start()
+                self._thread = thread  # only now may another thread join it
 
     def stop(self) -> None:
         """Ask the job under way to end, and drop any that has not started."""

@@ -2,23 +2,21 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import ipywidgets
 
+from . import listings
 from .background import Worker
 from .calls import program
-from .catalogue import Item, items_under, sources_of
-from .markup import Markup, Node, button, code_box, node, table
+from .catalogue import Item, items_under
+from .holdings import Holding, holdings_of
+from .markup import Markup, code_box, node
 from .parts import ErrorBox, Part, Title, field, row, section
-from .search import matches
+from .search import found_by
 from .viewer import Viewer
-
-_PAGE = 10
-_MOST_SETTINGS, _MOST_RESULTS = 4, 3
-_NOTHING = object()
 
 
 class ArtifactBrowser(Part):
@@ -30,20 +28,24 @@ class ArtifactBrowser(Part):
     def __init__(self, root: str | os.PathLike[str] = "runs") -> None:
         super().__init__()
         self.root, self.errors = Path(root).expanduser().absolute(), ErrorBox()
-        self.chosen: list[str] = []
-        self._items: list[Item] | None = None
-        self._opened: list[str] | None = None
-        self._page, self._order, self._shows_code = 0, ("", False), False
+        self._ticked: list[str] = []
+        self._items: dict[str, Item] = {}
+        self._is_outdated = True
+        self._opened: object = None  # what the viewer's sources were made from
+        self._holdings: dict[str, Holding] = {}
+        self._doubted: frozenset[str] = frozenset()  # the names of overlays that could not be shown
+        self._on_show: Any = None
+        self._page, self._label_page, self._order, self._shows_code = 0, 0, ("", False), False
         self._worker = Worker(self.errors)
         self.search = field(ipywidgets.Text(description="Search", placeholder="gpt2  lr<0.01  status=finished"), 340)
         self.search.observe(lambda _: self._turn_to(0), "value")
         refresh = ipywidgets.Button(description="Refresh")
         refresh.on_click(lambda _: self.refresh())
         self.listing = Markup(self.errors, only=self._show, switch=self._switch, page=self._turn_to, order=self._sort)
-        self.details, self.footer = Markup(self.errors), Markup(self.errors, code=self._switch_code)
+        self.details = Markup(self.errors)
+        self.footer = Markup(self.errors, code=self._switch_code, page=self._turn_labels_to)
         self.viewer = Viewer("")
-        for part in (self.viewer.view, self.viewer.toolbar):
-            part.observe(lambda _: self._show_footer(), "tree")
+        self.viewer.on_drawn, self.viewer.on_cell = self._on_drawn, self._on_cell
         self.children = [
             Title("Artifacts", str(root)),
             section(row(self.search, refresh), self.errors, self.listing, self.details),
@@ -52,6 +54,12 @@ class ArtifactBrowser(Part):
         self.add_class("wb-panel")
         self.listing.show(node("div.wb-muted", "Looking…"))
         self.refresh()
+
+    @property
+    def chosen(self) -> list[str]:
+        """The paths that are ticked, without those that the search hides."""
+        found = {item.path for item in self._found()}
+        return [path for path in self._ticked if path in found]
 
     @property
     def array(self) -> Any:
@@ -65,34 +73,31 @@ class ArtifactBrowser(Part):
 
     def refresh(self) -> None:
         """Look again for runs and stores, and for what is new in them."""
-        self._items = None
+        self._is_outdated = True
         self._worker.submit(self._update)
 
     def choose(self, *wanted: Any) -> None:
         """Show these runs or stores: each a `Run`, a path, or a name in the list. One that is not there is refused."""
         self._worker.wait()
-        items = self._items or []
-        if not all(_find(each, items) for each in wanted):  # it may be newer than the list
+        if not all(_find(each, self._listed) for each in wanted):  # it may be newer than the list
             self.refresh()
             self._worker.wait()
-            items = self._items or []
         paths = []
         for each in wanted:
-            if (item := _find(each, items)) is None:
-                some = [item.label for item in items[:_PAGE]]
+            if (item := _find(each, self._listed)) is None:
+                some = [item.label for item in self._listed[: listings.PAGE]]
                 raise ValueError(f"{each!r} is no run or store under {self.root}. The first there are {some}.")
             paths.append(item.path)
+        if not set(paths) <= {item.path for item in self._found()}:
+            self.search.value = ""
         self._show(*paths)
         self._worker.wait()
 
-    def _show(self, *paths: str) -> None:
-        self.chosen = list(paths)
-        self._worker.submit(self._update)
-
     def wait(self) -> None:
         """Block until all is drawn. An error on show is raised here."""
-        self._worker.wait()
-        self.viewer.wait()
+        for _ in range(2):  # a drawing that fails has the chosen runs read again
+            self._worker.wait()
+            self.viewer.wait()
         for box in (self.errors, self.viewer.errors):
             if box.error is not None:
                 raise box.error
@@ -102,8 +107,20 @@ class ArtifactBrowser(Part):
             self._worker.close()
         super().close()
 
+    @property
+    def _listed(self) -> list[Item]:
+        return list(self._items.values())
+
+    def _found(self) -> list[Item]:
+        return found_by(self.search.value, self._listed)
+
+    def _show(self, *paths: str) -> None:
+        self._ticked, self._doubted, self._label_page = list(dict.fromkeys(paths)), frozenset(), 0
+        self._worker.submit(self._update)
+
     def _switch(self, path: str) -> None:
-        self._show(*([each for each in self.chosen if each != path] if path in self.chosen else [*self.chosen, path]))
+        ticked = self._ticked
+        self._show(*([each for each in ticked if each != path] if path in ticked else [*ticked, path]))
 
     def _turn_to(self, page: int) -> None:
         self._page = page
@@ -113,56 +130,50 @@ class ArtifactBrowser(Part):
         self._order = key, self._order == (key, False)
         self._turn_to(0)
 
-    def _update(self) -> None:
-        if (items := self._items) is None:
-            items = self._items = items_under(self.root)
-            self._opened = None
-            self.chosen = self.chosen or [item.path for item in items if item.status != "damaged"][:1]
-        paths, by_path = self.chosen, {item.path: item for item in items}
-        chosen = [by_path[path] for path in paths if path in by_path]
-        self.listing.show(*self._listing(items))
-        if paths != self._opened:
-            self._opened = paths
-            self.details.show(*_compared(chosen))
-            empty = "Nothing is logged or saved here yet." if chosen else "Choose a run or a store above."
-            self.viewer.show(sources_of(chosen), empty if items else "")
+    def _read_items(self) -> None:
+        """A ticked one is read again each time. If it was deleted, it stays in the list and says so."""
+        items, before = self._items, self._items
+        if self._is_outdated:
+            self._is_outdated, self._opened, self._doubted = False, None, frozenset()
+            items = {item.path: item for item in items_under(self.root)}
+            self._ticked = self._ticked or [path for path, item in items.items() if item.status != "damaged"][:1]
+        self._items = items | {path: (items.get(path) or before[path]).now() for path in self._ticked}
 
-    def _listing(self, items: list[Item]) -> list[Node]:
+    def _update(self) -> None:
+        self._read_items()
+        items, found, ticked = self._listed, self._found(), self._ticked
+        chosen = [self._items[path] for path in self.chosen]
         if not items:
             hint = f"There are no runs or stores in {self.root}. wb.Run(config, root) and wb.capture(to=...) make them."
-            return [node("div.wb-muted", hint)]
-        found = [item for item in items if matches(self.search.value, item.values)] if self.search.value else items
-        if not found:
-            return [
-                node("div.wb-muted", f"None of the {len(items)} match. Terms look like gpt2, lr<0.01 or status=failed.")
-            ]
-        key, is_reversed = self._order
-        if key:
-            having = sorted((item for item in found if key in item.values), key=lambda item: _rank(item.values[key]))
-            found = [*having[:: -1 if is_reversed else 1], *(item for item in found if key not in item.values)]
-        alike = [item for item in found if item.kind == found[0].kind and item.status != "damaged"]
-        results = list(
-            dict.fromkeys(key for item in found for key, x in item.results.items() if not isinstance(x, str))
-        )
-        keys = [*_differing(item.config for item in alike)[:_MOST_SETTINGS], *results[:_MOST_RESULTS]]
-        start = min(self._page, (len(found) - 1) // _PAGE) * _PAGE
-        arrow = " ▼" if is_reversed else " ▲"
-        header = [button(each + arrow * (each == key), "order", each, tip="Sort") for each in ("name", "status", *keys)]
-        rows = (self._row(item, keys) for item in found[start : start + _PAGE])
-        pages = [
-            node("span.wb-muted", f"{start + 1} to {min(start + _PAGE, len(found))} of {len(found):,}"),
-            button("Previous", "page", start // _PAGE - 1) if start else None,
-            button("Next", "page", start // _PAGE + 1) if start + _PAGE < len(found) else None,
-            node("span.wb-muted", "Tick several to compare and overlay them.") if len(found) > 1 else None,
-        ]
-        return [table(["", *header], rows), node("div.wb-wrap", *pages)]
+            self.listing.show(node("div.wb-muted", hint))
+        elif not found:
+            hint = f"None of the {len(items)} match. Terms look like gpt2, lr<0.01 or status=failed."
+            self.listing.show(node("div.wb-muted", hint))
+        else:
+            self.listing.show(*listings.item_table(found, ticked, self._order, self._page))
+        self.details.show(*listings.compared(chosen, len(ticked) - len(chosen)))
+        state = [(item.path, item.started, item.status, item.error) for item in chosen], self._doubted
+        if state != self._opened:
+            self._opened, self._holdings = state, holdings_of(chosen, self._doubted)
+            is_there = any(item.status != "deleted" for item in chosen)
+            empty = "Nothing is logged or saved here yet." if is_there else "Choose a run or a store above."
+            self.viewer.show({name: each.source for name, each in self._holdings.items()}, empty if items else "")
 
-    def _row(self, item: Item, keys: Sequence[str]) -> list[Any]:
-        options = {"type": "checkbox", "checked": item.path in self.chosen, "aria_label": f"Compare {item.label}"}
-        status = node(f"span.wb-{item.status}", "store, " * (item.kind == "store") + item.status, tip=item.error)
-        name = button(item.label, "only", item.path, style="wb-link.wb-name", tip=item.label)
-        values = item.values
-        return [node("input", action=["switch", item.path], **options), name, status, *(_cell(values, k) for k in keys)]
+    def _on_drawn(self) -> None:
+        self._on_show = self.viewer.array
+        if self._on_show is None and (holding := self._holdings.get(name := self.viewer.variable.value)):
+            # The files may have changed since they were listed.
+            self._doubted |= {name} if len(holding.owners) > 1 else set()
+            self._worker.submit(self._update)
+        self._show_footer()
+
+    def _on_cell(self, labels: dict[str, Any]) -> None:
+        if "sample" in labels:
+            self._label_page = self._on_show["sample"].values.tolist().index(labels["sample"]) // listings.PAGE
+
+    def _turn_labels_to(self, page: int) -> None:
+        self._label_page = page
+        self._show_footer()
 
     def _code(self) -> str:
         code = self.viewer.code
@@ -173,8 +184,13 @@ class ArtifactBrowser(Part):
         self._show_footer()
 
     def _show_footer(self) -> None:
-        code = self._code()
-        self.footer.show(*(code_box(code if self._shows_code else None) if code else ()))
+        code, holding = self._code(), self._holdings.get(self.viewer.variable.value)
+        if not code or holding is None:
+            self.footer.show()
+            return
+        origin = listings.origin(holding.owners, len(self.chosen))
+        labels = listings.label_table(self._on_show, self._label_page)
+        self.footer.show(origin, *labels, *code_box(code if self._shows_code else None))
 
 
 def _find(wanted: Any, items: Sequence[Item]) -> Item | None:
@@ -182,35 +198,3 @@ def _find(wanted: Any, items: Sequence[Item]) -> Item | None:
     by_name = (item for item in items if item.label == wanted)
     by_path = (item for item in items if Path(item.path).resolve() == path)
     return next(itertools.chain(by_name, by_path), None)
-
-
-def _compared(items: Sequence[Item]) -> list[Node]:
-    errors = [node("div.wb-warning", item.error) for item in items if item.error]
-    if len(items) == 1:
-        settings = (
-            node("span", node("span.wb-muted", f"{key} "), _cell(items[0].config, key)) for key in items[0].config
-        )
-        return [*errors, node("div.wb-wrap.wb-settings.wb-scroll", *settings)]
-    keys = _differing(item.config for item in items)
-    if not keys:
-        return [*errors, node("div.wb-muted", "These have the same config." * bool(items))]
-    rows = (
-        [node("span.wb-name", item.label, tip=item.label), *(_cell(item.config, key) for key in keys)] for item in items
-    )
-    return [*errors, table(["what differs", *keys], rows, "wb-table.wb-differences")]
-
-
-def _differing(configs: Iterable[dict[str, Any]]) -> list[str]:
-    first, *others = [*configs] or [{}]
-    keys = dict.fromkeys(key for config in (first, *others) for key in config)
-    return [key for key in keys if any(other.get(key, _NOTHING) != first.get(key, _NOTHING) for other in others)]
-
-
-def _cell(values: dict[str, Any], key: str) -> Node:
-    value = values.get(key, "")
-    text = f"{value:.5g}" if isinstance(value, float) else str(value)
-    return node("span", text if len(text) <= 40 else text[:39] + "…", tip=str(value)[:2000])
-
-
-def _rank(value: Any) -> tuple[bool, Any]:
-    return (False, value) if isinstance(value, int | float) else (True, str(value))

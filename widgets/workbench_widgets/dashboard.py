@@ -8,14 +8,14 @@ from threading import Event
 from typing import Any
 
 import ipywidgets
-import pandas as pd
 
 import workbench as wb
 
 from . import drawing
 from .background import Worker
-from .charts import Followed, Look, chart
-from .markup import Markup, Node, node
+from .charts import Look, Styles, chart, has_one_layer_on_show, histories_of, layers_of, styles_of
+from .followed import Followed, Following
+from .markup import Markup, Node, button, node
 from .parts import ErrorBox, Part, PlainText, Title, field, offer, row, section, set_visible
 
 _MOST_RUNS, _MOST_CHARTS, _MOST_LISTED = 6, 8, 30  # shown without being asked for
@@ -24,10 +24,21 @@ _FILE = "dashboard.json"
 
 
 class Dashboard(Part):
-    """Follow `runs`: a root, where new runs appear by themselves, a Run, or a list of them.
+    """Live charts of what runs log.
 
-    `charts` names the series to show; by default the first eight that appear. Save keeps the choice in `file`, by
-    default dashboard.json in the root, and a dashboard starts with what that holds.
+    Parameters
+    ----------
+    runs
+        A root, where new runs appear by themselves, a Run, or a list of them.
+    charts
+        The series to start with; by default the first eight that appear. A choice that was saved from a dashboard
+        with the same `charts` takes their place.
+    file
+        Where Save keeps the choice, and where a new dashboard finds it. By default it is dashboard.json in the root.
+
+    Examples
+    --------
+    >>> display(Dashboard("runs", charts=["loss", "gradients/norm"]))
     """
 
     def __init__(
@@ -36,82 +47,123 @@ class Dashboard(Part):
         super().__init__()
         is_root = isinstance(runs, str | os.PathLike)
         paths = [] if is_root else wb.find_runs(runs)
-        self._runs: Any = Path(runs).expanduser().absolute() if is_root else paths
-        root = Path(runs).expanduser() if is_root else paths[0].parents[1] if paths else Path()
-        self.file = Path(file or root / _FILE).absolute()
-        saved = self._saved()
-        wanted = saved.get("charts") if charts is None else [charts] if isinstance(charts, str) else charts
-        self.charts: list[str] | None = None if wanted is None else list(wanted)
+        root = Path(runs).expanduser().absolute() if is_root else paths[0].parents[1] if paths else Path()
+        self._following = Following(root if is_root else paths)
+        self.file = Path(file or root / _FILE).expanduser().absolute()
+        self._saved = saved = self._read_saved()
+        self._given = None if charts is None else [charts] if isinstance(charts, str) else list(charts)
+        self.charts: list[str] | None = saved.get("charts", self._given)
+        if self._given not in (None, saved.get("given")):
+            self.charts = self._given
         self.log_scale: set[str] = set(saved.get("log", ()))
-        self._followed: dict[Path, Followed] = {}
-        self._switched: dict[str, bool] = {}
-        self._wake, self._views, self._is_watched = Event(), 0, True
+        self._switched: dict[str, bool] = saved.get("runs", {})
+        self._wanted_layer, self._drawn = saved.get("layer", 0), list[str]()
+        self._wake, self._views, self._is_watched, self._lists_all = Event(), 0, True, False
 
         self.errors = ErrorBox()
         self._worker = Worker(self.errors)
         self.smoothing = ipywidgets.FloatSlider(saved.get("smoothing", 0), max=0.99, step=0.01, description="Smoothing")
-        self.layer = ipywidgets.IntSlider(saved.get("layer", 0), max=1000, description="Layer")
+        self.smoothing.add_class("wb-slider").observe(lambda _: self._changed(), "value")
+        self.layer = ipywidgets.SelectionSlider(options=[self._wanted_layer], description="Layer")
+        self.layer.add_class("wb-slider").observe(self._choose_layer, "value")
+        set_visible(self.layer, False)
         self.add = ipywidgets.Dropdown(description="Add a chart")
         self.add.observe(self._add_chart, "value")
-        for slider in (self.smoothing, self.layer):
-            slider.add_class("wb-slider").observe(lambda _: self._wake.set(), "value")
-        save = ipywidgets.Button(description="Save", tooltip="Keep this choice of charts for next time")
+        save = ipywidgets.Button(description="Save", tooltip="Keep this choice of runs and charts for next time")
         save.on_click(self._press_save)
-        self._note = PlainText(style="wb-status", role="status")
-        self.legend = Markup(self.errors, run=self._switch_run)
-        self.view = Markup(self.errors, chart=self.switch_chart, log=self._switch_log, viewed=self._count_views)
+        self.restore = ipywidgets.Button(description="Show the saved charts")
+        self.restore.on_click(lambda _: self._show_charts(self._saved["charts"]))
+        self.note = PlainText(style="wb-status", role="status")
+        self.legend = Markup(self.errors, run=self._switch_run, all=self._list_all)
+        self.view = Markup(self.errors, remove=self._remove_chart, log=self._switch_log, viewed=self._count_views)
+        controls = row(field(self.add, 190), self.smoothing, self.layer, save, self.restore, self.note)
         self.children = [
             Title("Dashboard", str(runs) if is_root else f"{len(paths)} run{'s' * (len(paths) != 1)}"),
-            section(self.legend, row(field(self.add, 190), self.smoothing, self.layer, save, self._note), self.errors),
+            section(self.legend, controls, self.errors),
             section(self.view),
         ]
         self.add_class("wb-panel")
+        self._changed()
         self._worker.submit(self._follow)
 
     def switch_chart(self, name: str) -> None:
         """Add a chart, or remove it."""
-        shown = self._shown_charts(self._shown_runs())
-        self.charts = [each for each in shown if each != name] if name in shown else [*shown, name]
-        self._wake.set()
+        if name in self._shown_charts:
+            self._remove_chart(name)
+        else:
+            self._show_charts([*self._shown_charts, name])
 
     def save(self) -> None:
-        """Keep the choice of charts, their scales, the smoothing and the layer in `file`."""
-        choice = {"charts": self._shown_charts(self._shown_runs()) or self.charts, "log": sorted(self.log_scale)}
-        choice |= {"smoothing": self.smoothing.value, "layer": self.layer.value}
+        """Keep the ticks, the choice of charts, their scales, the smoothing and the layer in `file`."""
+        self.charts = self._shown_charts or self.charts
+        choice = self._choice | {"given": self._given}
         self.file.parent.mkdir(parents=True, exist_ok=True)
         temporary = self.file.with_name(f"{self.file.name}.tmp")
         temporary.write_text(json.dumps(choice, indent=2))
         temporary.replace(self.file)
+        self._saved = choice
+        self._changed()
 
     def close(self) -> None:
         if hasattr(self, "_worker"):
             self._is_watched = False
             self._wake.set()
             self._worker.close()
-            self._followed = {}
+            self._following = Following([])
         super().close()
 
-    def _saved(self) -> dict[str, Any]:
+    @property
+    def _choice(self) -> dict[str, Any]:
+        choice = {"charts": self.charts, "log": sorted(self.log_scale), "runs": self._switched}
+        return choice | {"smoothing": self.smoothing.value, "layer": self._wanted_layer}
+
+    @property
+    def _shown_charts(self) -> list[str]:
+        return self._drawn if self.charts is None else self.charts
+
+    def _read_saved(self) -> dict[str, Any]:
         try:
-            return dict(json.loads(self.file.read_bytes())) if self.file.exists() else {}
+            return {"runs": {}} | dict(json.loads(self.file.read_bytes())) if self.file.exists() else {}
         except (ValueError, TypeError) as error:
             raise ValueError(f"{self.file} is no saved dashboard ({error}). Delete it, or pass file=.") from None
+
+    def _changed(self) -> None:
+        """Say how the choice stands to the saved one, and draw it."""
+        is_saved = all(self._saved.get(key) == value for key, value in self._choice.items())
+        self.note.text = "" if not self._saved else f"Saved in {self.file.name}" if is_saved else "Changes not saved"
+        set_visible(self.restore, self._saved.get("charts") not in (None, self.charts))
+        self._wake.set()
 
     def _press_save(self, _: object) -> None:
         with self.errors.catching():
             self.save()
-            self._note.text = f"Saved in {self.file.name}"
+
+    def _show_charts(self, names: Iterable[str]) -> None:
+        self.charts = list(dict.fromkeys(names))
+        self._changed()
 
     def _add_chart(self, change: Any) -> None:
         if change.new is not None and not self._worker.is_current:
-            self.switch_chart(change.new)
+            self._show_charts([*self._shown_charts, change.new])
+
+    def _remove_chart(self, name: str) -> None:
+        self._show_charts(each for each in self._shown_charts if each != name)
+
+    def _choose_layer(self, change: Any) -> None:
+        if not self._worker.is_current:
+            self._wanted_layer = change.new
+            self._changed()
 
     def _switch_log(self, name: str) -> None:
         self.log_scale = self.log_scale ^ {name}
-        self._wake.set()
+        self._changed()
 
-    def _switch_run(self, path: str, is_on: bool) -> None:
-        self._switched[path] = is_on
+    def _switch_run(self, key: str, is_on: bool) -> None:
+        self._switched = self._switched | {key: is_on}
+        self._changed()
+
+    def _list_all(self, lists_all: bool) -> None:
+        self._lists_all = lists_all
         self._wake.set()
 
     def _count_views(self, change: int) -> None:
@@ -121,16 +173,14 @@ class Dashboard(Part):
         if self._is_watched:
             self._worker.submit(self._follow)
 
-    def _shown_runs(self) -> list[Followed]:
-        runs = list(self._followed.values())
-        newest = runs if isinstance(self._runs, list) else runs[-_MOST_RUNS:]
-        return [run for run in runs if self._switched.get(str(run.path), run in newest or run.was_running)]
+    def _key(self, run: Followed) -> str:
+        """What a tick is saved under. In a root it still holds when the root is moved."""
+        return run.label if isinstance(self._following.source, Path) else str(run.path)
 
-    def _shown_charts(self, runs: list[Followed]) -> list[str]:
-        kinds = {name: kind for run in runs for name, kind in run.series.items()}
-        kinds = {name: kind for name, kind in kinds.items() if not name.startswith("non_finite/")}  # the legend has it
-        plain_first = sorted(kinds, key=lambda name: (kinds[name] != "number", "/" in name and kinds[name] == "array"))
-        return plain_first[:_MOST_CHARTS] if self.charts is None else self.charts
+    def _shown_runs(self) -> list[Followed]:
+        runs = self._following.runs
+        first = len(runs) - _MOST_RUNS if isinstance(self._following.source, Path) else 0
+        return [run for run in runs if self._switched.get(self._key(run), run.number >= first or run.was_running)]
 
     def _follow(self) -> None:
         is_stale, failure = True, None
@@ -146,59 +196,50 @@ class Dashboard(Part):
             is_stale = self._wake.wait(_SECONDS)
 
     def _look(self) -> bool:
-        paths = wb.find_runs(self._runs) if isinstance(self._runs, Path) else self._runs
-        new = [path for path in paths if path not in self._followed]
-        if isinstance(self._runs, Path):
-            new.sort(key=lambda path: path.stat().st_mtime)
-        present = set(paths)
-        known = {path: run for path, run in self._followed.items() if path in present}
-        has_changed = bool(new) or len(known) < len(self._followed)
-        self._followed = known | {path: Followed(path) for path in new}
-        return any([has_changed, *(run.look() for run in self._shown_runs())])
+        return self._following.look({*self._shown_runs(), *self._following.runs[-_MOST_LISTED:]})
 
     def _draw(self) -> None:
-        runs, every = self._shown_runs(), list(self._followed.values())
-        names, labels = self._shown_charts(runs), _labels(runs)
-        histories = [run.arrays(names) for run in runs]
-        charts = []
-        for name in names:
-            arrays = [(i, labels[i], own[name]) for i, own in enumerate(histories) if name in own]
-            charts.append(chart(name, arrays, Look(self.smoothing.value, name in self.log_scale, self.layer.value)))
-        waiting = "Waiting for a run to start." if not every else "Waiting for something to be logged."
-        hint = "Add a chart above." if self.charts == [] else waiting
-        self.view.show(node("div.wb-charts", *charts) if charts else node("div.wb-muted", hint))
-        listed = [run for run in every if run in runs or run in every[-_MOST_LISTED:]]
-        chips = (_chip(run, runs.index(run) if run in runs else None, labels) for run in listed)
-        self.legend.show(node("div.wb-wrap.wb-runs.wb-scroll", *chips))
-        others = sorted({name for run in runs for name in run.series} - set(names))
-        offer(self.add, [("", None), *((name, name) for name in others)], None)
-        layers = max((array.sizes.get("layer", 0) for own in histories for array in own.values()), default=0)
-        self.layer.max = layers - 1 if layers else self.layer.max
-        set_visible(self.layer, layers > 1)
+        styles = styles_of(self._shown_runs())
+        kinds = {name: kind for run in styles for name, kind in run.series.items()}
+        plain = [name for name in kinds if not name.startswith("non_finite/")]  # the legend has those
+        plain.sort(key=lambda name: (kinds[name] != "number", "/" in name and kinds[name] == "array"))
+        self._drawn = plain[:_MOST_CHARTS]
+        histories = {name: histories_of(name, styles) for name in self._shown_charts}
+        layers = layers_of(x for own in histories.values() if has_one_layer_on_show(own) for x in own.values())
+        if layers:
+            offer(self.layer, [(str(layer), layer) for layer in layers], self._wanted_layer)
+        set_visible(self.layer, len(layers) > 1)
+        offer(self.add, [("", None), *((name, name) for name in sorted(kinds.keys() - histories.keys()))], None)
+        charts = [
+            chart(name, own, styles, Look(self.smoothing.value, name in self.log_scale, self.layer.value))
+            for name, own in histories.items()
+        ]
+        self.view.show(node("div.wb-charts", *charts) if charts else node("div.wb-muted", self._hint(styles)))
+        self.legend.show(*self._legend(styles))
+
+    def _hint(self, shown: Styles) -> str:
+        if not shown:
+            return "Tick a run above." if self._following.runs else "Waiting for a run to start."
+        return "Add a chart above." if self.charts == [] else "Waiting for something to be logged."
+
+    def _legend(self, styles: Styles) -> list[Node | None]:
+        every = self._following.runs
+        usual = [run for run in every if run in styles or run.was_running or run.number >= len(every) - _MOST_LISTED]
+        chips = [_chip(run, self._key(run), styles.get(run)) for run in reversed(every if self._lists_all else usual)]
+        label = "List only the newest runs" if self._lists_all else f"List all {len(every):,} runs"
+        more = node("div", button(label, "all", not self._lists_all)) if len(usual) < len(every) else None
+        return [node("div.wb-wrap.wb-runs.wb-scroll", *chips), more]
 
 
-def _labels(runs: list[Followed]) -> list[str]:
-    """By the settings in which they differ, where those tell them apart."""
-    rows: list[dict[Any, Any]] = [
-        pd.json_normalize(run.config).to_dict("records")[0] if run.config else {} for run in runs
-    ]
-    keys = [
-        key for key in dict.fromkeys(k for row in rows for k in row) if len({str(row.get(key)) for row in rows}) > 1
-    ]
-    labels = [", ".join(f"{key}={row.get(key)}"[:40] for key in keys[:3]) for row in rows]
-    return labels if keys and len(set(labels)) == len(runs) else [run.label for run in runs]
-
-
-def _chip(run: Followed, number: int | None, labels: list[str]) -> Node:
-    action = ["run", str(run.path), number is None]
-    switch = node("input", type="checkbox", checked=number is not None, action=action, aria_label=run.label)
-    if number is None:
-        return node("span.wb-hook.wb-off", switch, run.label)
-    word = "damaged" if run.error else run.status
-    status = node(f"span.wb-{word}", word)
-    mark, place = None, ""
-    if found := run.non_finite:
-        mark = node("span.wb-failed", f"not finite at step {found['step']}")
-        place = f"First in the {found['where']}" + ("" if found["layer"] is None else f" of layer {found['layer']}")
-    swatch, tip = drawing.swatch(drawing.line_style("", number)), "\n".join(filter(None, [run.label, run.error, place]))
-    return node("span.wb-hook", switch, swatch, labels[number], status, mark, tip=tip)
+def _chip(run: Followed, key: str, style: dict[str, Any] | None) -> Node:
+    """`style` is that of the run's lines, or None if it is not ticked."""
+    switch = node("input", type="checkbox", checked=bool(style), action=["run", key, not style], aria_label=run.label)
+    marks = [node(f"span.wb-{run.status}", run.status)]
+    tips = [run.label, run.error]
+    if found := style and run.non_finite:
+        marks.append(node("span.wb-failed", f"not finite at step {found['step']}"))
+        tips.append(f"First in the {found['where']}" + f" of layer {found['layer']}" * (found["layer"] is not None))
+    if run.error and run.status not in ("damaged", "deleted"):
+        marks.append(node("span.wb-damaged", "damaged"))
+    tag, swatch = ("span.wb-hook", drawing.swatch(style)) if style else ("span.wb-hook.wb-off", None)
+    return node(tag, switch, swatch, run.name, *marks, tip="\n".join(filter(None, tips)))

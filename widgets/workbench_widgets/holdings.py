@@ -1,0 +1,145 @@
+"""What runs and stores hold, as sources for a viewer: overlaid where several have it, and marked if damaged."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import xarray as xr
+
+import workbench as wb
+
+from .catalogue import Item
+from .scales import PRESENT
+from .viewer import Source
+
+_MOST_OVERLAID = 1 << 24  # values, which are read to line them up
+_JOINING: dict[str, Any] = {"join": "outer", "coords": "minimal", "compat": "override"}
+_LOG = "log: "
+
+
+@dataclass(frozen=True)
+class Holding:
+    source: Source
+    owners: list[Item]
+
+
+def holdings_of(items: Sequence[Item], doubted: Collection[str] = ()) -> dict[str, Holding]:
+    """By their names. What is damaged raises when it is chosen.
+
+    The `doubted` names are read from each item at once, so that damage in one leaves the others to be overlaid.
+    """
+    found: dict[str, list[tuple[Item, Source]]] = {}
+    for item in items:
+        for name, source in _own_sources(item):
+            if name in doubted and (error := _fault(source)):
+                name, source = _damaged(name, error)
+            is_one_of_several = name.startswith("⚠") and len(items) > 1
+            found.setdefault(f"{name} in {item.label}" if is_one_of_several else name, []).append((item, source))
+    healthy_first = sorted(found.items(), key=lambda pair: pair[0].startswith("⚠") and len(items) > 1)
+    return {
+        name: Holding(own[0][1] if len(own) == 1 else _overlaid(name, own), [item for item, _ in own])
+        for name, own in healthy_first
+    }
+
+
+def _own_sources(item: Item) -> Iterator[tuple[str, Source]]:
+    if item.status == "deleted":
+        return
+    if item.kind == "store":
+        yield from _opened("", partial(wb.open_store, item.path), f"wb.open_store({item.path!r})")
+        return
+    code = f"wb.open_run({item.path!r})"
+    try:
+        run = wb.open_run(item.path)
+    except OSError as error:
+        yield _damaged("the run", error)
+        return
+    try:
+        for name, _ in sorted(run.series.items(), key=lambda pair: pair[1] != "number"):
+            yield _LOG + name, Source(partial(_series, run, name), f"{code}.history({name!r})[{name!r}]")
+    except OSError as error:
+        yield _damaged("the log", error)
+    artifacts = run.intact_artifacts
+    latest = dict(zip(artifacts["name"], artifacts["version"], strict=True))
+    for name, version in sorted(zip(artifacts["name"], artifacts["version"], strict=True), key=lambda x: (x[0], -x[1])):
+        label = name if version == latest[name] else f"{name} (version {version})"
+        yield from _opened(label, partial(run.load, name, version), f"{code}.load({name!r}, {version})")
+
+
+def _series(run: Any, name: str) -> xr.DataArray:
+    return run.history(name)[name]
+
+
+def _opened(label: str, load: Callable[[], Any], code: str) -> Iterator[tuple[str, Source]]:
+    try:
+        value = load()
+    except OSError as error:
+        yield _damaged(label or "the store", error)
+        return
+    if not isinstance(value, xr.Dataset) or wb.views.visualizers(value):
+        yield label, Source(lambda: value, code)
+    for name in value.data_vars if isinstance(value, xr.Dataset) else ():
+        yield f"{label}: {name}" if label else str(name), Source(partial(value.__getitem__, name), f"{code}[{name!r}]")
+
+
+def _fault(source: Source) -> OSError | None:
+    try:
+        if isinstance(value := source.load(), xr.DataArray) and value.size <= _MOST_OVERLAID:
+            value.compute()
+    except OSError as error:
+        return error
+    return None
+
+
+def _damaged(label: str, error: OSError) -> tuple[str, Source]:
+    def load() -> None:
+        raise error
+
+    return f"⚠ {label} (damaged)", Source(load, "")
+
+
+def _overlaid(name: str, own: list[tuple[Item, Source]]) -> Source:
+    paths, labels = [item.path for item, _ in own], [item.label for item, _ in own]
+    series = name.removeprefix(_LOG)
+
+    def histories() -> xr.DataArray:
+        joined = wb.histories(paths, series)[series]
+        # Read again, as a live run has gone on. One whose values a resume has all hidden is not among the histories.
+        arrays = [array for path in paths if (array := _series(wb.open_run(path), series)).sizes["step"]]
+        return _with_presence(joined, arrays, "step")
+
+    def artifacts() -> xr.DataArray:
+        arrays = [source.load() for _, source in own]
+        _check_alike(name, arrays)
+        joined = xr.concat(arrays, "run", **_JOINING).assign_coords(run=labels)
+        return _with_presence(joined, arrays, joined.dims[-1])
+
+    if name.startswith(_LOG):
+        return Source(histories, f"wb.histories({paths!r}, {series!r})[{series!r}]")
+    listed = ", ".join(source.code for _, source in own)
+    return Source(artifacts, f"xr.concat([{listed}], 'run', **{_JOINING}).assign_coords(run={labels!r})")
+
+
+def _check_alike(name: str, arrays: Sequence[Any]) -> None:
+    is_alike = all(isinstance(x, xr.DataArray) and x.dims == arrays[0].dims for x in arrays)
+    if not is_alike or sum(x.size for x in arrays) > _MOST_OVERLAID or "token" in arrays[0].dims:
+        raise ValueError(
+            f"{name!r} cannot be overlaid: it is no small array with the same dims in each. Choose one run."
+        )
+    for dim in arrays[0].dims:
+        if len({x.sizes[dim] for x in arrays}) > 1 and not all(dim in x.indexes for x in arrays):
+            raise ValueError(
+                f"{name!r} cannot be overlaid: its length along {dim} differs, and there are no labels to line it "
+                "up by. Choose one run."
+            )
+
+
+def _with_presence(joined: xr.DataArray, arrays: Sequence[xr.DataArray], along: Any) -> xr.DataArray:
+    """Marks the steps and layers that only other runs have, since there a NaN is no value of this run."""
+    if "run" not in joined.dims:
+        return joined
+    present = xr.Variable("run", [True] * len(arrays))
+    for dim in {along, "layer"} & set(arrays[0].dims):
+        present = present & xr.Variable(("run", dim), [joined[dim].isin(array[dim]).values for array in arrays])
+    return joined if present.all() else joined.assign_coords({PRESENT: present})
