@@ -67,12 +67,14 @@ def running_lab(home):
             server.terminate()  # Jupyter then shuts its kernels down
 
 
-def open_notebook(page, lab, name, *cells):
+def open_notebook(page, lab, name, *cells, in_notebook_7=False):
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(c.strip()) for c in cells], metadata=kernel)
     nbformat.write(notebook, lab.root / f"{name}.ipynb")
-    page.goto(f"{lab.url}lab/workspaces/{name}/tree/{name}.ipynb?token={lab.token}")
-    expect(page.get_by_text("| Idle")).to_be_visible()
+    route = "notebooks" if in_notebook_7 else f"lab/workspaces/{name}/tree"  # one server has both front ends
+    page.goto(f"{lab.url}{route}/{name}.ipynb?token={lab.token}")
+    idle = page.locator('.jp-Notebook-ExecutionIndicator[data-status="idle"]') if in_notebook_7 else None
+    expect(idle or page.get_by_text("| Idle")).to_be_visible()
 
 
 def run_cell(page, index, until):

@@ -32,6 +32,16 @@ for lr in (0.1, 0.2):
         while not pathlib.Path("go on").exists():
             time.sleep(0.05)
 """
+NOTEBOOK_7 = """
+import workbench as wb
+from workbench_widgets import ArtifactBrowser, Dashboard, Workbench
+
+for lr in (1, 2):
+    with wb.Run({"lr": lr}, "seven") as run:
+        for step in range(5):
+            run.log(step, loss=float("nan") if step == lr == 2 else lr)
+Workbench(wb.load("openai-community/gpt2"))
+"""
 
 
 def test_the_lab_command_asks_for_a_token(browser, lab):
@@ -42,6 +52,26 @@ def test_the_lab_command_asks_for_a_token(browser, lab):
 def test_the_lab_command_opens_the_tour(page, lab):
     page.goto(f"{lab.url}?token={lab.token}")
     expect(page.locator(".jp-Notebook h1")).to_contain_text("A tour of the workbench")
+
+
+def test_each_panel_works_in_notebook_7(page, lab):
+    cells = NOTEBOOK_7, 'Dashboard("seven")', 'ArtifactBrowser("seven")'
+    open_notebook(page, lab, "seven", *cells, in_notebook_7=True)
+    expect(page.locator("body")).to_have_attribute("data-notebook", "notebooks")
+    panel = run_cell(page, 0, ".wb-panel")
+    generate(panel, "one two three four", 1)
+    expect(panel.locator(".wb-sides .wb-generated")).to_have_text(" five")
+    expect(panel.locator(".wb-tile canvas")).to_have_count(144)
+
+    dashboard = run_cell(page, 1, ".wb-panel")
+    expect(dashboard.locator(".wb-line")).to_have_count(2)
+    assert [line.get_attribute("d").count("M") for line in dashboard.locator(".wb-line").all()] == [1, 2]  # the NaN
+    dashboard.get_by_role("checkbox").first.click()
+    expect(dashboard.get_by_role("figure", name="loss")).to_contain_text("1 at step 4 in lr=1")
+
+    browser = run_cell(page, 2, ".wb-panel")
+    browser.get_by_role("checkbox").last.click()
+    expect(browser.locator(".wb-line")).to_have_count(2)
 
 
 @pytest.fixture(scope="module")
