@@ -1,7 +1,7 @@
 """The dashboard's charts, from runs' histories: lines with smoothing, heatmaps over steps, and the latest texts."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,14 +27,14 @@ class Look:
     layer: Any
 
 
-def styles_of(runs: Iterable[Followed]) -> dict[Followed, dict[str, Any]]:
-    """A run keeps its colour whatever else is on show. Runs on show that have the same one differ by dashes."""
+def styles_of(runs: Sequence[Followed]) -> dict[Followed, dict[str, Any]]:
+    """A run keeps its colour whatever else is on show. Of those on show with one colour, the older get dashes."""
     styles, taken, colours = {}, Counter[int](), len(wb.views.LINE_COLOURS)
-    for run in runs:
+    for run in reversed(runs):
         colour = run.number % colours
         styles[run] = drawing.line_style(run.name, colour + colours * taken[colour])
         taken[colour] += 1
-    return styles
+    return {run: styles[run] for run in runs}
 
 
 def histories_of(name: str, runs: Iterable[Followed]) -> dict[Followed, xr.DataArray]:
@@ -137,7 +137,7 @@ def _lines(histories: Histories, of_runs: Styles, look: Look) -> tuple[list[str]
 
 def _texts(histories: Histories) -> tuple[list[str], list[Node]]:
     boxes = []
-    for run, last in _loaded({run: array.isel(step=-1) for run, array in histories.items()}).items():
+    for run, last in _loaded({run: array.isel(step=-1) for run, array in reversed([*histories.items()])}).items():
         boxes.append(node("div.wb-label", f"{run.name}, step {int(last['step'])}"))
         boxes.append(node("div.wb-output.wb-scroll", last.values.tolist()))
     return [], [node("div.wb-texts.wb-scroll", *boxes)] if boxes else []

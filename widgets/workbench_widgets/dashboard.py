@@ -225,7 +225,12 @@ class Dashboard(Part):
     def _legend(self, styles: Styles) -> list[Node | None]:
         every = self._following.runs
         usual = [run for run in every if run in styles or run.was_running or run.number >= len(every) - _MOST_LISTED]
-        chips = [_chip(run, self._key(run), styles.get(run)) for run in reversed(every if self._lists_all else usual)]
+        # What is drawn from the start comes first, and the newest next. A tick moves nothing from under the mouse.
+        saved = self._saved.get("runs", {})
+        listed = sorted(
+            every if self._lists_all else usual, key=lambda x: x.was_running or saved.get(self._key(x), False)
+        )
+        chips = [_chip(run, self._key(run), styles.get(run)) for run in reversed(listed)]
         label = "List only the newest runs" if self._lists_all else f"List all {len(every):,} runs"
         more = node("div", button(label, "all", not self._lists_all)) if len(usual) < len(every) else None
         return [node("div.wb-wrap.wb-runs.wb-scroll", *chips), more]

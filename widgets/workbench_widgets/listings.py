@@ -6,11 +6,11 @@ from typing import Any
 import xarray as xr
 
 from .catalogue import Item
-from .markup import Node, button, node, table
+from .markup import Node, button, cut, node, table
 from .settings import Settings, column, differing
 
 PAGE = 10
-_MOST_SETTINGS, _MOST_RESULTS = 4, 3
+_MOST_SETTINGS, _MOST_RESULTS = 4, 3  # columns, before the others are opened
 _RESULT_DIGITS = 5
 
 
@@ -23,8 +23,10 @@ def item_table(items: Sequence[Item], ticked: Collection[str], order: tuple[str,
     results = dict.fromkeys(name for item in items for name, x in item.results.items() if not isinstance(x, str))
     taken = {"name", "status", *(name for item in items for name in item.config)}
     titles = {"name": "name", "status": "status"}
-    titles |= {f"config.{name}": "config." * (name in titles) + name for name in settings[:_MOST_SETTINGS]}
-    titles |= {f"last.{name}": "last." * (name in taken) + name for name in [*results][:_MOST_RESULTS]}
+    titles |= {f"config.{name}": "config." * (name in titles) + name for name in settings}
+    titles |= {f"last.{name}": "last." * (name in taken) + name for name in results}
+    first = 3 + len(settings)  # the column of the first result
+    folded = {*range(3 + _MOST_SETTINGS, first), *range(first + _MOST_RESULTS, first + len(results))}
     arrow = " ▼" if is_reversed else " ▲"
     header = [button(title + arrow * (each == key), "order", each, tip="Sort") for each, title in titles.items()]
     rows, pages = _paged(len(items), page)
@@ -32,7 +34,7 @@ def item_table(items: Sequence[Item], ticked: Collection[str], order: tuple[str,
     cells = [_cells(values, each, _RESULT_DIGITS if each.startswith("last.") else 17) for each in [*titles][2:]]
     body = ([*_first_cells(item, item.path in ticked), *rest] for item, *rest in zip(items[rows], *cells, strict=True))
     hint = node("span.wb-muted", "Tick several to compare and overlay them.") if len(items) > 1 else None
-    return [table(["", *header], body), node("div.wb-wrap", *pages, hint)]
+    return [table(["", *header], body, folded=folded), node("div.wb-wrap", *pages, hint)]
 
 
 def compared(items: Sequence[Item], hidden: int) -> list[Node]:
@@ -101,8 +103,12 @@ def _first_cells(item: Item, is_ticked: bool) -> list[Node]:
 
 
 def _cells(rows: Sequence[Settings], key: str, digits: int = 17) -> list[Node]:
-    texts = column(rows, key, digits)
-    return [node("span", text, tip=str(row.get(key, ""))[:2000]) for text, row in zip(texts, rows, strict=True)]
+    """A text that is cut at its end opens with a click. Hovering shows what is rounded, or cut in its middle."""
+    wholes = [str(row.get(key, "")) for row in rows]
+    return [
+        cut(whole, len(text) - 1) if text == whole[: len(text) - 1] + "…" else node("span", text, tip=whole[:2000])
+        for text, whole in zip(column(rows, key, digits), wholes, strict=True)
+    ]
 
 
 def _rank(value: Any) -> tuple[bool, Any]:
