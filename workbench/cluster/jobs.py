@@ -37,12 +37,20 @@ class Workers:
 
     @contextmanager
     def map(
-        self, name: str, work: Callable[[Item, Callable[..., None]], Result], items: Iterable[Item], metric: Any
+        self,
+        name: str,
+        work: Callable[[Item, Callable[..., None]], Result],
+        items: Iterable[Item],
+        users_objects: Any = None,
+        *,
+        draws: bool = False,
     ) -> Iterator[Iterator[Result]]:
         """Gives `work(item, check)` for each item, in order. Leaving the block ends the tasks that are under way.
 
         Where `work` refers to the model or a part of it, that is the worker's copy. It should call `check` now and
-        then. `metric` is the user's, which like a hook must keep no state.
+        then. `users_objects` holds the user's code that `work` calls, such as a metric. Like a hook, it must keep no
+        state. Pass `draws=True` if `work` draws random numbers. Each task then gets its own seed from the client's
+        generator, as it does whenever a user's function runs in the pass.
         """
         model = self._model
         scopes = [scope for scope in active_scopes() if scope.wiring(model).sites]
@@ -51,9 +59,9 @@ class Workers:
         job = _Job(
             work,
             hooks,
-            metric,
+            users_objects,
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
-            int(torch.randint(1 << 62, ())) if is_watched else None,
+            int(torch.randint(1 << 62, ())) if is_watched or draws else None,
         )
         remote = _Remote(self._shipper.shipment, Parcel.of(job, "the hooks and the metric", _names_in(model)))
 
@@ -70,9 +78,9 @@ class Workers:
 class _Job:
     work: Callable[..., Any]
     hooks: CarriedHooks
-    metric: Any
+    users_objects: Any
     autocast: torch.dtype | None
-    seed: int | None  # only where a user's function runs in the pass, and may draw random numbers
+    seed: int | None  # None where nothing draws random numbers
     unread: dict[int, xr.Variable] = field(default_factory=dict)  # by id: indexes, and what came as a name of a file
 
     def run(self, model: nn.Module, number: int, item: Any, call: Call) -> tuple[Any, Effects]:
@@ -88,7 +96,8 @@ class _Job:
     def state(self, model: nn.Module) -> bytes:
         """A hash of all that the user's functions can reach."""
         torch_hooks, names = [table[key] for table, key in users_hooks(model)], _names_in(model)
-        reached = [self.hooks.users_functions, [pctx.context for pctx in self.hooks.contexts], self.metric, torch_hooks]
+        contexts = [pctx.context for pctx in self.hooks.contexts]
+        reached = [self.hooks.users_functions, contexts, self.users_objects, torch_hooks]
         if self.seed is not None:
             reached.append([write_count(weight) for weight in model.parameters()])
         if torch_hooks:  # these are handed their module
