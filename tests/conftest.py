@@ -1,4 +1,5 @@
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -28,6 +29,23 @@ def _pretrained(name):
 @pytest.fixture
 def gpt2():
     return _pretrained("openai-community/gpt2")
+
+
+@pytest.fixture
+def own_visualizers():
+    """The visualizers that a test registers are gone after it."""
+    with mock.patch.dict(wb.views.registry._registered):
+        yield
+
+
+@pytest.fixture
+def as_a_reader(gpt2, own_visualizers, tmp_path, monkeypatch):
+    """For documented examples: they run in an empty folder, and a plain load of GPT-2 gives the shared model."""
+    load = wb.load
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        wb, "load", lambda name, **more: gpt2 if name == gpt2.name_or_path and not more else load(name, **more)
+    )
 
 
 @pytest.fixture

@@ -16,13 +16,8 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_examples_run(page, gpt2, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    load = wb.load
-    monkeypatch.setattr(
-        wb, "load", lambda name, **more: load(name, **more) if more else {gpt2.name_or_path: gpt2}[name]
-    )
-    monkeypatch.setattr("workbench.views.registry._registered", dict(wb.views.registry._registered))
+@pytest.mark.usefixtures("as_a_reader")
+def test_examples_run(page):
     names = {}
     for example in examples(page):
         exec(example, names)

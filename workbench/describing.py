@@ -75,7 +75,24 @@ class Description:
 
 
 def describe(model: nn.Module) -> Description:
-    """Check a model, and say which variables it has, what it lacks and why, and where its parameters are."""
+    """Check a model, and say which variables it has, which it lacks and why, and where its parameters are.
+
+    Parameters
+    ----------
+    model
+        The model to check. docs/variables.md says what is checked.
+
+    Returns
+    -------
+    Description
+        A notebook shows it as tables. Its fields include `variables`, `missing`, `layers`, `dims` and `parts`.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> wb.describe(model).dims["post_act"]
+    {'neuron': 3072}
+    """
     anatomy = anatomy_of(model)
     variables = tuple(filter(anatomy.has, V))
     transformer, shortcuts = transformer_in(model), Shortcuts(model, anatomy)

@@ -58,16 +58,41 @@ def load(
     progress: Progress = True,
     **options: Any,
 ) -> Any:
-    """A model from the hub, from a folder or in hand, with its `.tokenizer`, that takes `pctx=` in its calls.
+    """Load a Hugging Face model with its tokenizer, ready for hooks.
 
-        model = load("openai-community/gpt2")
-        model = load("openai-community/gpt2-medium", memory="400MB")
+    Parameters
+    ----------
+    model
+        A name on the hub, a folder, or a model that is already loaded.
+    tokenizer
+        A tokenizer, or the name or folder of one. By default it is the model's own, or None if it was saved without.
+    dtype
+        The weights' dtype. By default it is the checkpoint's, widened to float32 on a CPU, where 16 bits are slow.
+    device
+        Where the model computes. By default it stays on the CPU; with `memory` it takes a GPU if there is one.
+    memory
+        A budget for the weights: bytes, a size such as "4GB", or "auto". The model is then offloaded as by `offload`,
+        without ever being in memory whole.
+    draft
+        Whether an offloaded model may spend part of its budget on a low-bit copy, with which `generate` guesses ahead.
+    neurons
+        An `ActiveNeurons`, to read only those neurons that it expects to matter. This is approximate, and offloads.
+    progress
+        Whether to show a bar while weights are placed, or a function to call with the fraction that is done.
+    **options
+        Keywords of `from_pretrained`, such as `revision`, `token` or `device_map`. Under `torchrun`,
+        `distributed_config=DistributedConfig(tp_size=2)` splits the model over ranks (docs/devices.md).
 
-    A model that was saved without a tokenizer, such as one for images, has None for it.
-    A model that is loaded here stays on the CPU unless `device` or `device_map` says otherwise. Its dtype is the
-    checkpoint's, widened to float32 on a CPU, where 16-bit arithmetic is slow. With `memory` (a size, or "auto") it is
-    offloaded as by `offload`, without ever being in memory whole. Other keywords go to `from_pretrained`: under
-    `torchrun`, `distributed_config=DistributedConfig(tp_size=2)` splits the model, and hooks still get whole tensors.
+    Returns
+    -------
+    torch.nn.Module
+        The model itself, which now has a `.tokenizer` and takes `pctx=` in its calls.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> model.tokenizer.tokenize("Good morning")
+    ['Good', 'Ġmorning']
     """
     dtype = dtype or options.pop("torch_dtype", None)
     source = {"trust_remote_code": False} | {name: options.pop(name) for name in _SOURCE_OPTIONS if name in options}
@@ -123,15 +148,36 @@ def offload(
     neurons: ActiveNeurons | None = None,
     progress: Progress = True,
 ) -> Any:
-    """Cap the weights that a model holds on the compute device, and stream the rest as it runs. Returns the model.
+    """Cap the weights that a model holds on the compute device, and stream the rest as it runs.
 
-        model = offload(model, "4GB")
+    On a GPU the other weights wait in host memory. On a CPU they are read from the model's checkpoint, or from a
+    temporary copy if they have been edited. See docs/offloading.md.
 
-    `memory` counts transfer buffers too; by default it is 70% of what is free. The compute device is a GPU if there is
-    one, with the other weights in host memory. On a CPU they are read from the model's checkpoint, or, where they have
-    been edited since, from a temporary copy. `model.offloading` shows the plan, and what has been moved. Where
-    there is room, a low-bit copy for `generate` to guess ahead with takes part of the budget, unless `draft` is false.
-    With `neurons`, MLPs read only their active neurons, which is approximate: see `ActiveNeurons`.
+    Parameters
+    ----------
+    model
+        A loaded model, which is changed in place. To load and offload in one step, use `load(name, memory=...)`.
+    memory
+        The budget, with transfer buffers: bytes, or a size such as "4GB". By default it is 70% of what is free.
+    device
+        The compute device, "cpu" or "cuda". By default it is a GPU if there is one.
+    draft
+        Whether part of the budget may go to a low-bit copy of the weights, with which `generate` guesses ahead.
+    neurons
+        An `ActiveNeurons`, to read only those neurons that it expects to matter. This is approximate.
+    progress
+        Whether to show a bar, or a function to call with the fraction that is done.
+
+    Returns
+    -------
+    torch.nn.Module
+        The same model. `model.offloading` shows which weights stay, and how many bytes have been moved.
+
+    Examples
+    --------
+    >>> model = wb.offload(wb.load("EleutherAI/pythia-70m"), "200MB")
+    >>> model.offloading.budget
+    200000000
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"offload takes a loaded model. For a name or a folder, use wb.load({model!r}, memory=...).")
@@ -146,7 +192,12 @@ def offload(
 
 
 class HookedOPTForCausalLM:
-    """`load`, under the name that users of the `precompute` package know."""
+    """`load`, under the name that users of the `precompute` package know. It takes a model of any architecture.
+
+    Examples
+    --------
+    >>> model = wb.HookedOPTForCausalLM.from_pretrained("EleutherAI/pythia-70m")
+    """
 
     from_pretrained = staticmethod(load)
 

@@ -37,12 +37,31 @@ _STEPS = 8  # of decoding, over which bytes are counted
 
 @torch.no_grad()
 def fit_predictor(model: nn.Module, acts: xr.Dataset, rank: int | None = None, progress: Progress = True) -> xr.Dataset:
-    """A low-rank predictor of every MLP's neurons, for `ActiveNeurons`. `run.save` keeps it.
+    """Fit a low-rank predictor of every MLP's neurons, for `ActiveNeurons`. See docs/neurons.md.
 
-        predictor = fit_predictor(model, capture(model, texts, "pre_mlp"), rank=256)
+    Parameters
+    ----------
+    model
+        The model whose neurons are to be predicted.
+    acts
+        A capture of `pre_mlp` in all layers and at all tokens, of text like that which the model will read. Give it
+        10,000 tokens or more; at most 32,768 are used.
+    rank
+        The predictor's rank, by default a quarter of the hidden size. A higher one is better, and takes more memory.
+    progress
+        Whether to show a bar, or a function to call with the fraction that is done.
 
-    `acts` holds `pre_mlp` in all layers, for text like that which the model will read. `rank` is a quarter of the
-    hidden size by default.
+    Returns
+    -------
+    xarray.Dataset
+        The predictor. `run.save` keeps it, and `run.load` gives it back.
+
+    Examples
+    --------
+    >>> model = wb.load("EleutherAI/pythia-70m")
+    >>> acts = wb.capture(model, "The boats had gone north.", "pre_mlp")
+    >>> wb.fit_predictor(model, acts, rank=16).sizes["rank"]
+    16
     """
     mlps, root = find_mlps(model), transformer_in(model)
     if not isinstance(acts, xr.Dataset) or V.PRE_MLP not in acts or "token_id" not in acts.coords:
@@ -153,12 +172,34 @@ def evaluate_predictor(
     column: str = "text",
     progress: Progress = True,
 ) -> xr.Dataset:
-    """How a model that was loaded with `neurons=` differs from the dense one on `texts`, and the bytes that it moves.
+    """Compare a model that computes only its active neurons with the dense one, and count the bytes that it moves.
 
-        curve = evaluate_predictor(model, held_out, threshold=[0.001, 0.002, 0.004])
+    Parameters
+    ----------
+    model
+        A model that was loaded with `neurons=`.
+    texts
+        Prompts as `capture` takes them, other than those that the predictor was fitted on.
+    top_k, threshold
+        A value or a list of values, as in `ActiveNeurons`. With neither, the model's own rule is evaluated.
+    column
+        The column that holds the prompts, if `texts` is a table.
+    progress
+        Whether to show a bar, or a function to call with the fraction that is done.
 
-    The result has an entry along `setting` for each pair of `top_k` and `threshold`, or the model's own if neither is
-    given. Each has `agreement` (of the most likely token), `kl`, `recall`, `active`, `mlp_bytes` and `bytes_moved`.
+    Returns
+    -------
+    xarray.Dataset
+        `agreement` (of the most likely token), `kl`, `recall`, `active`, `mlp_bytes` and `bytes_moved`, with an entry
+        along `setting` for each pair of `top_k` and `threshold`. docs/neurons.md defines them.
+
+    Examples
+    --------
+    >>> model = wb.load("EleutherAI/pythia-70m")
+    >>> predictor = wb.fit_predictor(model, wb.capture(model, "The boats had gone north.", "pre_mlp"), rank=16)
+    >>> model = wb.offload(model, neurons=wb.ActiveNeurons(predictor, top_k=0.5))
+    >>> wb.evaluate_predictor(model, "She counted the letters twice.")["active"].item()
+    0.5
     """
     sparse = getattr(getattr(transformer_in(model), "offloading", None), "sparse", None)
     if sparse is None:

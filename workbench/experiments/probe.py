@@ -35,18 +35,46 @@ def probe(
     seed: int = 0,
     progress: Progress = True,
 ) -> xr.Dataset:
-    """Cross-validate a linear probe for `label` at each layer of a capture or a store.
+    """Cross-validate a linear probe for a label at each layer of a capture. See docs/steering-and-probes.md.
 
-        probes = probe(capture(model, texts, "post_mlp", tokens="last", labels={"true": truths}), "true")
+    Parameters
+    ----------
+    acts
+        A capture, in memory or opened from a store, or one variable of it.
+    label
+        The name of the label to predict. Rows in which it is missing are left out.
+    variable
+        The variable to probe, if the capture holds several.
+    layers
+        The layers to probe, by default all. Negative ones count from the last that was captured.
+    task
+        "regress" (ridge, scored by R²) or "classify" (logistic, scored by accuracy). By default, floats are regressed.
+    folds
+        The number of folds. All tokens of a sample fall in one fold.
+    groups
+        A label whose equal values also stay in one fold, such as the two sides of a pair.
+    penalty
+        The strength of the L2 penalty, on standardised features.
+    max_rows
+        Draw at most this many rows at random, and read only those.
+    seed
+        The seed of the folds and of that draw.
+    progress
+        Whether to show a bar, or a function to call with the fraction that is done.
 
-    Float labels are regressed (ridge, scored by R²) and others classified (logistic, scored by accuracy), on
-    standardised features with an L2 `penalty`. All tokens of a sample fall in one fold, and so do samples that share
-    the label `groups`, such as the two sides of a pair. The result has `score` (layer, fold),
-    the `baseline` of ignoring the activations, and the `weights` and `intercept` of a probe fitted to all rows,
-    in the activations' own units. With two classes, they are those of the second against the first.
+    Returns
+    -------
+    xarray.Dataset
+        `score` (layer, fold), the `baseline` of ignoring the activations, and the `weights` and `intercept` of a probe
+        fitted to all rows, in the activations' units. With two classes, they are of the second against the first.
 
-    Rows whose label is missing are left out. With `max_rows`, at most so many rows are drawn at random, and only
-    those are read.
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> texts, is_glad = ["A lovely day", "We won", "A dreadful day", "We lost"], [True, True, False, False]
+    >>> acts = wb.capture(model, texts, "post_mlp", layers=[4, 8], tokens="last", labels={"glad": is_glad})
+    >>> wb.probe(acts, "glad", folds=2)["score"].dims
+    ('layer', 'fold')
     """
     array, rows, targets = labelled_rows(acts, label, variable)
     if not (is_labelled := ~are_missing(targets)).any():

@@ -47,13 +47,40 @@ def profile(
     hooks: Hooks = None,
     progress: bool = True,
 ) -> xr.Dataset:
-    """Time generation from made-up prompts: dims (method, prompt_length, new_tokens, batch_size, repeat).
+    """Time generation from made-up prompts, for each combination of settings. See docs/offloading.md.
 
-        profile(model, [16, 256], 32, [1, 8], methods=["greedy", "sampling", "beam"])
+    Parameters
+    ----------
+    model
+        A model that generates, offloaded or not.
+    prompt_lengths
+        The length of the prompts in tokens, or a list of lengths.
+    new_tokens
+        The number of tokens to generate, or a list of numbers.
+    batch_sizes
+        The number of prompts in a batch, or a list of numbers.
+    methods
+        One or more of "greedy", "sampling" and "beam" (four beams).
+    repeats
+        How often each combination is timed. The repeats must give the same tokens.
+    hooks
+        Hooks that hold while the model generates.
+    progress
+        Whether to show a bar.
 
-    `first_token` and `per_token` (each later step) are seconds. `peak_memory` is the process's resident set on a CPU,
-    and torch's allocations on a GPU. `bytes_moved` and `waiting` are an offloaded model's. `digest` stands for the
-    output, on which the repeats must agree.
+    Returns
+    -------
+    xarray.Dataset
+        Over (method, prompt_length, new_tokens, batch_size, repeat): the seconds to the `first_token` and `per_token`
+        after it, `tokens_per_second`, `peak_memory`, and an offloaded model's `bytes_moved` and seconds `waiting`.
+        `digest` is a hash of the generated tokens.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> timings = wb.profile(model, prompt_lengths=[4, 8], new_tokens=2, repeats=1)
+    >>> timings["per_token"].attrs
+    {'units': 's'}
     """
     chosen = [methods] if isinstance(methods, str) else list(methods)
     if not chosen or not set(chosen) <= _METHODS.keys():

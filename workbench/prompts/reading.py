@@ -28,7 +28,7 @@ def read_prompts(
     header_line: int | None = None,
     quotes: bool = True,
 ) -> pd.DataFrame:
-    """Read the prompts of a .txt, CSV, TSV, JSON, JSON Lines or Parquet file of up to 1 GB.
+    """Read the prompts of a .txt, CSV, TSV, JSON, JSON Lines or Parquet file of up to 1 GB. See docs/prompts.md.
 
     Parameters
     ----------
@@ -37,7 +37,7 @@ def read_prompts(
     column
         The column of the prompts, unless it is called text, prompt or messages, or the file holds pairs.
     format
-        Replaces the file's suffix.
+        The file's format, if its suffix does not tell it.
     encoding
         For text that is neither UTF-8 nor UTF-16. A file that starts with a byte-order mark is read as that says.
     separator
@@ -49,13 +49,16 @@ def read_prompts(
 
     Returns
     -------
-    A table with the prompts in the column `text`, and the file's other columns as labels. In a file of pairs, `clean`
-    becomes `text`, and the other parts are called `corrupt`, `correct` and `wrong`, however the file spells them.
+    pandas.DataFrame
+        The prompts in the column `text`, and the file's other columns, which experiments take as labels. In a file of
+        pairs, `clean` becomes `text`, and the other parts are called `corrupt`, `correct` and `wrong`.
 
     Examples
     --------
-        prompts = read_prompts("prompts.csv")
-        acts = capture(model, prompts, "post_mlp")      # the other columns become labels
+    >>> with open("prompts.csv", "w") as file:
+    ...     print("topic,prompt", "sea,The ferry left at dawn", file=file, sep="\\n")
+    >>> wb.read_prompts("prompts.csv").to_dict("records")
+    [{'text': 'The ferry left at dawn', 'topic': 'sea'}]
     """
     path = Path(path).expanduser()
     try:

@@ -22,7 +22,25 @@ _FIRST, _LAST = ["name", "attempt", "repeat", "status", "started", "step"], ["en
 
 
 def find_runs(runs: Runs = "runs") -> list[Path]:
-    """The paths of the runs under a root, in a table from `list_runs`, or in a list. It reads none of them."""
+    """Find the folders of runs, without reading their logs.
+
+    Parameters
+    ----------
+    runs
+        A folder of runs, rows of the table from `list_runs`, one run, or a list of runs or their paths.
+
+    Returns
+    -------
+    list of pathlib.Path
+        The folder of each attempt, which `open_run` opens.
+
+    Examples
+    --------
+    >>> run = wb.Run({"lr": 0.1}, root="runs")
+    >>> run.close()
+    >>> wb.find_runs("runs") == [run.path]
+    True
+    """
     if isinstance(runs, pd.DataFrame):
         return list(map(Path, runs["path"]))
     if isinstance(runs, SavedRun):
@@ -35,10 +53,25 @@ def find_runs(runs: Runs = "runs") -> list[Path]:
 
 
 def list_runs(runs: Runs = "runs") -> pd.DataFrame:
-    """A row for each run, oldest first: its status and times, its config with dotted keys, and its last values.
+    """List runs side by side, with their configs and last values.
 
-    A key that is taken gets the prefix `config.` or `last.`. A run with a file that is missing or cut short has the
-    status "damaged", and `error` names the file.
+    Parameters
+    ----------
+    runs
+        A folder of runs, rows of such a table, one run, or a list of runs or their paths.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each run, oldest first: its status ("damaged" if it cannot be read), times, config with dotted keys,
+        last values and `path`. A key that is already a column gets the prefix `config.` or `last.`.
+
+    Examples
+    --------
+    >>> with wb.Run({"optimizer": {"lr": 0.1}}) as run:
+    ...     run.log(0, loss=0.5)
+    >>> wb.list_runs("runs")[["status", "optimizer.lr", "loss"]].values.tolist()
+    [['finished', 0.1, 0.5]]
     """
     own, configs, lasts = [], [], []
     for path in find_runs(runs):
@@ -79,7 +112,28 @@ def _series(values: list[Any]) -> pd.Series:
 
 
 def histories(runs: Runs = "runs", names: str | Iterable[str] | None = None) -> xr.Dataset:
-    """Histories over (step, run), with the config values that differ as coordinates along `run`."""
+    """Read the logs of several runs into one Dataset.
+
+    Parameters
+    ----------
+    runs
+        A folder of runs, rows of the table from `list_runs`, one run, or a list of runs or their paths.
+    names
+        The name of a series, or several. By default all are read.
+
+    Returns
+    -------
+    xarray.Dataset
+        A variable for each name, over (step, run). The config values that differ are coordinates along `run`.
+
+    Examples
+    --------
+    >>> for lr in (0.1, 0.3):
+    ...     with wb.Run({"lr": lr}) as run:
+    ...         run.log(0, loss=1 - lr)
+    >>> wb.histories("runs", "loss")["lr"].values.tolist()
+    [0.1, 0.3]
+    """
     wanted = [names] if isinstance(names, str) else None if names is None else list(names)
     series: dict[str, list[Part]] = defaultdict(list)
     configs, known = {}, set[str]()

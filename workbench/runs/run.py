@@ -36,16 +36,28 @@ _unshared: "weakref.WeakValueDictionary[Path, Run]" = weakref.WeakValueDictionar
 
 
 class Run(SavedRun):
-    """A place for all that comes of one config, named by it.
+    """A folder that is named by a config, for the log and the artifacts of one experiment. See docs/runs.md.
 
-        with Run({"model": "gpt2", "lr": 3e-4}) as run:
-            run.log(step, loss=0.7)
-            run.save("spectrum", array)
+    It has all that an opened run has for reading, such as `history`, `load`, `artifacts` and `info`. The ranks of a
+    tensor-parallel model share each run that they make, and rank 0 writes it.
 
-    `config` is a dict, a dataclass or a transformers config. The same config again starts a new attempt. `resume=True`
-    reopens the latest, if there is one, and changes nothing in it until something is written. `repeat` tells apart
-    runs of one config that are meant to be several. The ranks of a tensor-parallel model share each run that they
-    make, and rank 0 writes it.
+    Parameters
+    ----------
+    config
+        A dict, a dataclass, an `argparse.Namespace` or a transformers config. The same again starts a new attempt.
+    root
+        The folder that holds the runs.
+    resume
+        Reopen the latest attempt, if there is one. Nothing in it changes until something is written.
+    repeat
+        A number that tells apart runs of one config that are meant to be several, such as with different seeds.
+
+    Examples
+    --------
+    >>> with wb.Run({"model": "gpt2", "lr": 3e-4}) as run:
+    ...     run.log(0, loss=0.7)
+    >>> run.status
+    'finished'
     """
 
     def __init__(
@@ -131,10 +143,28 @@ class Run(SavedRun):
 
     @property
     def is_closed(self) -> bool:
+        """Whether the run has been closed, so that it can only be read."""
         return self._session is not None and self._session.is_closed
 
     def log(self, /, step: int, *named: Mapping[str, Any], **values: Any) -> None:
-        """Keep a snapshot of numbers, texts and arrays: `run.log(step, {"train/loss": loss}, lr=lr)`."""
+        """Record a snapshot of numbers, texts, tensors and arrays at a step. They survive a kill once this returns.
+
+        Parameters
+        ----------
+        step
+            The number of the step.
+        *named
+            Dicts of values, for names that are not identifiers.
+        **values
+            Values by name. A name keeps its number of dims, and stays text or numbers.
+
+        Examples
+        --------
+        >>> with wb.Run({"lr": 0.1}) as run:
+        ...     run.log(0, {"train/loss": 0.7}, note="warming up")
+        >>> run.series
+        {'train/loss': 'number', 'note': 'text'}
+        """
         if not all(isinstance(each, Mapping) for each in named):
             raise TypeError("Values need names: run.log(step, loss=0.7), or run.log(step, {'train/loss': 0.7}).")
         try:
@@ -149,7 +179,27 @@ class Run(SavedRun):
             self.writer.log(step, values)
 
     def save(self, name: str, value: Any) -> int:
-        """Keep an array, a Dataset, a generation or a figure as a new version of `name`, and return its number."""
+        """Keep a result as a new version of an artifact, which `load` gives back.
+
+        Parameters
+        ----------
+        name
+            The artifact's name.
+        value
+            A tensor, an array, a DataArray, a Dataset, a DataFrame, a `Generation` or a matplotlib figure.
+
+        Returns
+        -------
+        int
+            The number of this version, counted from 0.
+
+        Examples
+        --------
+        >>> import torch
+        >>> with wb.Run({"lr": 0.1}) as run:
+        ...     run.save("direction", torch.ones(768))
+        0
+        """
         return self._on_writer(f"save {name!a}", lambda: self._save(name, value))
 
     def _save(self, name: str, value: Any) -> int:
@@ -157,7 +207,28 @@ class Run(SavedRun):
             return self._artifacts.save(name, value).version
 
     def store(self, name: str = "capture", resume: bool = False) -> Path:
-        """The path for a new version of a store, or for the latest: `capture(..., to=run.store("acts"))`."""
+        """Get the path for a store of activations that belongs to this run.
+
+        Parameters
+        ----------
+        name
+            The artifact's name.
+        resume
+            Give the latest store of that name, if there is one, and not a new version. Pass it to `capture` too.
+
+        Returns
+        -------
+        pathlib.Path
+            The path to pass to `capture` as `to=`.
+
+        Examples
+        --------
+        >>> model = wb.load("openai-community/gpt2")
+        >>> with wb.Run({"study": "pets"}) as run:
+        ...     acts = wb.capture(model, "A cat", "post_mlp", layers=[0], to=run.store("acts"))
+        >>> run.load("acts")["post_mlp"].shape
+        (1, 2, 768)
+        """
         return self._on_writer(f"store {name!a}", lambda: self._store(name, resume))
 
     def _store(self, name: str, resume: bool) -> Path:
@@ -176,9 +247,35 @@ class Run(SavedRun):
         dtype: Any = "float32",
         coords: Mapping[str, Any] | None = None,
     ) -> memmap.Memmap:
-        """An array on disk to fill bit by bit. `load` gives NaN for what was never written.
+        """Make an array on disk to fill bit by bit. `load` gives NaN for what was never written.
 
-        In a resumed run, it starts with what the last one of this name and form holds.
+        In a resumed run, it starts with the values of the latest memmap of the same name and form.
+
+        Parameters
+        ----------
+        name
+            The artifact's name.
+        shape
+            The array's shape. It takes its full size on disk at once.
+        dims
+            A name for each axis.
+        dtype
+            The dtype on disk. A value that it would overflow or truncate is refused.
+        coords
+            The labels along some of the dims, by name.
+
+        Returns
+        -------
+        Memmap
+            It takes assignments of NumPy arrays and torch tensors, until it or the run is closed.
+
+        Examples
+        --------
+        >>> with wb.Run({"study": "norms"}) as run:
+        ...     norms = run.memmap("norms", (2, 3), dims=["layer", "sample"])
+        ...     norms[0] = 1.5
+        >>> run.load("norms").values.tolist()
+        [[1.5, 1.5, 1.5], [nan, nan, nan]]
         """
         form = memmap.blank(name, shape, dims, dtype, coords)
         file = self._on_writer(f"memmap {name!a}", lambda: self._memmap_file(name, form))
@@ -207,11 +304,46 @@ class Run(SavedRun):
         histograms: bool = False,
         start: int | None = None,
     ) -> AbstractContextManager["Watcher"]:
-        """Inside the `with` block, record every `every`-th step of the optimizer.
+        """Record what happens inside a model while it trains in a `with` block.
 
-        That is what the hooks of `pctx`, which is attached, pass to `ctx.log`, and each layer's statistics for
-        `stats`: "activations", "weights", "gradients", a variable's name, or True for the first three. All steps are
-        checked for NaNs and infinities. `start` is the number of the first step, if the optimizer does not know it.
+        Every step is also checked for NaNs and infinities: see `first_non_finite`. docs/runs.md lists the series.
+
+        Parameters
+        ----------
+        model
+            The model that is trained.
+        optimizer
+            The torch optimizer whose steps are counted.
+        pctx
+            Hooks, or a `PrecomputeContext`, to attach meanwhile. What they pass to `ctx.log` is recorded.
+        every
+            Record one step in this many.
+        stats
+            What to record statistics of in each layer: any of "activations", "weights", "gradients" and the names of
+            variables, or True for the first three.
+        histograms
+            Whether to record histograms too. Without `stats`, this implies `stats=True`.
+        start
+            The number of the first step, if the optimizer keeps no count of its own.
+
+        Returns
+        -------
+        context manager
+            Its value has `step`, the number of the step under way.
+
+        Examples
+        --------
+        >>> import torch
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> model = GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=8, n_head=2))
+        >>> optimizer, ids = torch.optim.AdamW(model.parameters()), torch.randint(256, (2, 8))
+        >>> with wb.Run(model.config) as run, run.watch(model, optimizer, every=2, stats="gradients"):
+        ...     for step in range(3):
+        ...         model(ids, labels=ids).loss.backward()
+        ...         optimizer.step()
+        ...         optimizer.zero_grad()
+        >>> dict(run.history()["gradients/norm"].sizes)
+        {'step': 2, 'layer': 2}
         """
         from .watch import Watcher
 
@@ -220,14 +352,51 @@ class Run(SavedRun):
     def callback(
         self, pctx: Any = None, every: int = 10, *, stats: bool | str | Iterable[str] = (), histograms: bool = False
     ) -> "TrainerCallback":
-        """`watch` for transformers' `Trainer(callbacks=[...])`. It also keeps what the Trainer logs."""
+        """Make a callback that does for transformers' `Trainer` what `watch` does, and keeps what the Trainer logs.
+
+        Parameters
+        ----------
+        pctx
+            Hooks, or a `PrecomputeContext`, to attach meanwhile. What they pass to `ctx.log` is recorded.
+        every
+            Record one step in this many. The steps are the Trainer's, which count from 1.
+        stats, histograms
+            Which statistics to record in each layer, as in `watch`.
+
+        Returns
+        -------
+        transformers.TrainerCallback
+            To pass as `Trainer(callbacks=[...])`.
+
+        Examples
+        --------
+        >>> import torch
+        >>> from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+        >>> model = GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=8, n_head=2))
+        >>> rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(256, (4, 8))]
+        >>> settings = TrainingArguments("out", max_steps=2, save_strategy="no", dataloader_pin_memory=False)
+        >>> with wb.Run(model.config) as run:
+        ...     trainer = Trainer(model, settings, train_dataset=rows, callbacks=[run.callback(every=1, stats=True)])
+        ...     result = trainer.train()
+        {'train_runtime': ...}
+        >>> run.history("weights/norm")["step"].values.tolist()
+        [1, 2]
+        """
         from .trainer import RunCallback
         from .watch import Watcher
 
         return RunCallback(Watcher(self, pctx, every, stats, histograms))
 
     def close(self) -> None:
-        """Mark the run as finished, and seal its files. It can still be read."""
+        """Mark the run as finished, and seal its files. It can still be read. A `with` block does this at its end.
+
+        Examples
+        --------
+        >>> run = wb.Run({"lr": 0.1})
+        >>> run.close()
+        >>> run.status
+        'finished'
+        """
         self._close("finished")
 
     def _close(self, status: str, error: str | None = None) -> None:

@@ -23,7 +23,24 @@ NON_FINITE = "non_finite"
 
 
 def open_run(path: str | os.PathLike[str]) -> "SavedRun":
-    """Read the run at a path that `list_runs` gives. The folder of a name means its latest attempt."""
+    """Open a run for reading, also while another process writes it. See docs/runs.md.
+
+    Parameters
+    ----------
+    path
+        A path that `list_runs` gives. The folder above it, which has the run's name, means its latest attempt.
+
+    Returns
+    -------
+    SavedRun
+        It has `config`, `status`, `info`, `series` and `artifacts`, and the methods `history`, `records` and `load`.
+
+    Examples
+    --------
+    >>> wb.Run({"lr": 0.1}).close()
+    >>> wb.open_run(wb.list_runs()["path"][0]).config
+    {'lr': 0.1}
+    """
     folder = Path(path).expanduser().absolute()
     return SavedRun([folder, *attempts_in(folder)][-1])
 
@@ -48,6 +65,7 @@ class SavedRun:
 
     @property
     def label(self) -> str:
+        """The run's name and attempt, as "name/attempt"."""
         return f"{self.name}/{self.attempt}"
 
     @property
@@ -102,11 +120,49 @@ class SavedRun:
         return {k: "array" if c.dims else "text" if c.values.dtype == object else "number" for k, c in firsts.items()}
 
     def history(self, names: str | Iterable[str] | None = None) -> xr.Dataset:
-        """What was logged, over the steps at which any of `names` was, with NaN in the gaps."""
+        """Read what was logged. Steps that a resumed run abandoned are left out.
+
+        Parameters
+        ----------
+        names
+            The name of a series, or several. By default all are read.
+
+        Returns
+        -------
+        xarray.Dataset
+            A variable for each name, over the steps at which any of them was logged, with NaN in the gaps.
+
+        Examples
+        --------
+        >>> with wb.Run({"lr": 0.1}) as run:
+        ...     run.log(0, loss=0.75, accuracy=0.5)
+        ...     run.log(1, loss=0.5)
+        >>> run.history()["accuracy"].values.tolist()
+        [0.5, nan]
+        """
         return over_steps(current(self.reader.chunks(), names))
 
     def records(self, name: str) -> xr.DataArray:
-        """Every value ever logged under a name, in order. `hidden` marks those that `history` leaves out."""
+        """Read every value that was ever logged under a name, in order, with those that were replaced or abandoned.
+
+        Parameters
+        ----------
+        name
+            The name of a series.
+
+        Returns
+        -------
+        xarray.DataArray
+            It has the coordinates `step`, `time` and `hidden`, which marks the values that `history` leaves out.
+
+        Examples
+        --------
+        >>> with wb.Run({"lr": 0.1}) as run:
+        ...     run.log(0, loss=0.75)
+        ...     run.log(0, loss=0.5)
+        >>> run.records("loss")["hidden"].values.tolist()
+        [True, False]
+        """
         return every_record(self.reader.chunks(), name)
 
     @property
@@ -132,7 +188,28 @@ class SavedRun:
         return _table(self._artifacts.intact())
 
     def load(self, name: str, version: int | None = None) -> Any:
-        """An artifact's latest version, or the one named. Arrays come back as lazy xarray objects."""
+        """Open an artifact. `run.artifacts` lists them.
+
+        Parameters
+        ----------
+        name
+            The artifact's name.
+        version
+            The number of a version. By default it is the latest.
+
+        Returns
+        -------
+        xarray.DataArray, xarray.Dataset or SavedFigure
+            Arrays, tables and stores come back as lazy xarray objects. A figure has `.png` and `.svg`.
+
+        Examples
+        --------
+        >>> import torch
+        >>> with wb.Run({"lr": 0.1}) as run:
+        ...     version = run.save("direction", torch.ones(3))
+        >>> run.load("direction").values.tolist()
+        [1.0, 1.0, 1.0]
+        """
         return self._artifacts.load(name, version)
 
     def __repr__(self) -> str:

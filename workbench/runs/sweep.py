@@ -70,14 +70,42 @@ def sweep(
     client: "Client | None" = None,
     progress: bool = True,
 ) -> pd.DataFrame:
-    """Call `fn(run)` for each combination in `grid`, and return these runs in that order, as `list_runs` shows them.
+    """Make a run for each combination of settings, and call a function with it. See docs/runs.md.
 
-        sweep(train, {"model": "gpt2"}, {"lr": [1e-3, 1e-4], "optimizer.beta": [0.9, 0.99]}, repeats=3)
+    A failure is recorded with a warning, and the sweep goes on. Started again, it skips finished and running runs.
+    The ranks of a split model make each run together.
 
-    `fn` reads `run.config` and `run.repeat`. If it returns a dict, its numbers and texts join the table, and its
-    arrays are saved. A failure is recorded, and the sweep goes on. Started again, it skips finished and running runs.
-    The others get a new attempt or, with `resume=True`, are reopened. With a Dask `client`, each of its workers makes
-    one run at a time. The ranks of a split model make each run together.
+    Parameters
+    ----------
+    fn
+        Called as `fn(run)`, it reads `run.config` and `run.repeat`. If it returns a dict, the numbers and texts in it
+        join the table, and the arrays are saved.
+    base_config
+        The settings that all runs share, in any form that `Run` takes.
+    grid
+        The values to try for each key. A dotted key, such as "optimizer.lr", reaches into the config.
+    repeats
+        The number of runs for each combination.
+    root
+        The folder that holds the runs.
+    resume
+        Whether a run that did not finish is reopened. By default it gets a new attempt.
+    client
+        A Dask client. Each of its workers then makes one run at a time.
+    progress
+        Whether to show a bar.
+
+    Returns
+    -------
+    pandas.DataFrame
+        The rows of `list_runs` for these runs, in the order of the grid.
+
+    Examples
+    --------
+    >>> def train(run):
+    ...     return {"score": 2 * run.config["lr"]}
+    >>> wb.sweep(train, {"model": "toy"}, {"lr": [0.1, 0.3]})["score"].tolist()
+    [0.2, 0.6]
     """
     if repeats < 1:
         raise ValueError(f"repeats must be at least 1, not {repeats}.")

@@ -23,10 +23,28 @@ class WorkbenchAccessor(Generic[Activations]):
         self._acts: Activations = acts
 
     def select(self, sample: Wanted = None, position: Wanted = None) -> Activations:
-        """The rows of these samples and positions, in the order asked for: `acts.wb.select(sample=3, position=-1)`.
+        """Select the rows of some samples and positions, in the order asked for.
 
-        Negative positions count from each sample's true end. An integer that is not there raises a KeyError, while a
-        slice takes what is there. The `token` dim is always kept, and a store's activations stay unread.
+        A number that is not there raises a KeyError, while a slice takes what is there. See docs/data-layout.md.
+
+        Parameters
+        ----------
+        sample
+            A sample's number, a list of them or a slice. By default all are taken.
+        position
+            A position, a list of them or a slice. Negative ones count from each sample's own end.
+
+        Returns
+        -------
+        xarray.Dataset or xarray.DataArray
+            Those rows, still along `token`. A store's activations stay unread.
+
+        Examples
+        --------
+        >>> model = wb.load("openai-community/gpt2")
+        >>> acts = wb.capture(model, ["The cat sat", "A dog"], "post_mlp", layers=[0])
+        >>> acts.wb.select(position=-1)["token_text"].values.tolist()
+        [' sat', ' dog']
         """
         rows, held = selected_rows(self._acts, sample, position)
         is_run = rows.size and (np.diff(rows) == 1).all()
@@ -37,14 +55,43 @@ class WorkbenchAccessor(Generic[Activations]):
         return chosen
 
     def by_sample(self) -> Activations:
-        """The dims (sample, position) in the place of `token`, padded with NaN. `token_id` is -1 in the padding.
+        """Arrange the rows by sample and position, with padding after the shorter samples.
 
-        A store's activations stay unread.
+        Returns
+        -------
+        xarray.Dataset or xarray.DataArray
+            The dims (sample, position) stand in the place of `token`. The padding is NaN, and its `token_id` is -1.
+            A store's activations stay unread.
+
+        Examples
+        --------
+        >>> model = wb.load("openai-community/gpt2")
+        >>> acts = wb.capture(model, ["The cat sat", "A dog"], "post_mlp", layers=[0])
+        >>> dict(acts["post_mlp"].wb.by_sample().sizes)
+        {'layer': 1, 'sample': 2, 'position': 3, 'hidden': 768}
         """
         return self._apply(regroup.pad)
 
     def pool(self, method: str = "mean") -> Activations:
-        """Each sample's mean over its tokens, with its labels. A store is read in bounded memory."""
+        """Average each sample over its tokens. A store is read in bounded memory.
+
+        Parameters
+        ----------
+        method
+            Only "mean". For each sample's last token, use `select(position=-1)`.
+
+        Returns
+        -------
+        xarray.Dataset or xarray.DataArray
+            In memory, with `sample` in the place of `token`, and with the samples' labels.
+
+        Examples
+        --------
+        >>> model = wb.load("openai-community/gpt2")
+        >>> acts = wb.capture(model, ["The cat sat", "A dog"], "post_mlp", layers=[0])
+        >>> dict(acts["post_mlp"].wb.pool("mean").sizes)
+        {'layer': 1, 'sample': 2, 'hidden': 768}
+        """
         if method != "mean":
             raise ValueError(
                 f"pool takes 'mean', not {method!r}. For each sample's last token, use select(position=-1)."

@@ -31,14 +31,43 @@ def shuffled_batches(
     drop_last: bool = False,
     device: Any = None,
 ) -> Iterator[Any]:
-    """Every row of a variable once an epoch, in random order.
+    """Iterate over every row of a variable once an epoch, in random order, as torch tensors.
 
-        for x, y in shuffled_batches("acts", "post_mlp", layer=6, labels="is_toxic", batch_size=4096): ...
+    Parameters
+    ----------
+    acts
+        A store's path, an opened store, a capture in memory, or a selection from one.
+    variable
+        The name of the variable to read.
+    batch_size
+        The number of rows in a batch.
+    layer
+        One layer gives (batch, ...), and a list gives (batch, layer, ...). By default all layers are taken, and the
+        axis is dropped if there is only one.
+    labels
+        The names of labels or other coordinates to yield beside the values.
+    seed
+        The order depends on this and the number of rows alone.
+    epochs
+        The number of passes over the rows, each in a new order.
+    drop_last
+        Whether to leave out an epoch's last batch if it is smaller.
+    device
+        Where the tensors go, by default the CPU.
 
-    `acts` is a store's path, an opened store, a capture in memory, or a selection from one. Without `labels`, a batch
-    is a tensor; with them, it is a tuple of that tensor and one entry for each label (a tensor, or a list of texts).
-    The tensor is (batch, ...) for one layer, and (batch, layer, ...) for a list of layers or where `layer` is None and
-    there are several. The order depends on `seed` and the number of rows alone.
+    Returns
+    -------
+    iterator
+        Of tensors. With `labels`, of tuples of that tensor and each label, as a tensor or a list of texts.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> acts = wb.capture(model, ["Thank you", "Get lost"], "post_mlp", layers=[0], labels={"rude": [False, True]})
+    >>> for x, y in wb.shuffled_batches(acts, "post_mlp", labels="rude", batch_size=3):
+    ...     print(tuple(x.shape), tuple(y.shape))
+    (3, 768) (3,)
+    (1, 768) (1,)
     """
     if batch_size < 1 or epochs < 0:
         raise ValueError(f"batch_size must be at least 1 and epochs at least 0, not {batch_size} and {epochs}.")

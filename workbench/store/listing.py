@@ -10,7 +10,25 @@ from .reader import check_store
 
 
 def list_stores(root: str | os.PathLike[str] = ".") -> pd.DataFrame:
-    """A row for each store at `root` or up to two folders below it: its name, status, origin and path."""
+    """List the stores in a folder, without reading their activations.
+
+    Parameters
+    ----------
+    root
+        A store, or a folder with stores up to two levels below it.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each store, with its name, its status (finished, unfinished or damaged), its origin and its path.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> _ = wb.capture(model, "Good morning", "post_mlp", layers=[0], to="stores/greetings")
+    >>> wb.list_stores("stores")[["name", "status"]].values.tolist()
+    [['greetings', 'finished']]
+    """
     root, rows = Path(root).expanduser().absolute(), []
     for folder in sorted(file.parent for depth in ("", "*/", "*/*/") for file in root.glob(depth + MANIFEST)):
         row = {"name": folder.name if folder == root else str(folder.relative_to(root)), "path": str(folder)}

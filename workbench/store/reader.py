@@ -26,11 +26,30 @@ _STEP_BYTES = 8 << 20  # the most that is read at a time where only a part of ea
 
 
 def open_store(path: str | os.PathLike[str], *, chunks: Any = None, skip_damaged: bool = False) -> xr.Dataset:
-    """Open the samples that a store holds now, lazily. It may still be being written.
+    """Open the samples that a store holds now, without reading them. It may still be being written.
 
-    `chunks={}` gives Dask arrays with one chunk for each shard. Values are verified as they are read, and damage raises
-    a `StoreError`. `skip_damaged=True` instead reads the whole store once, and leaves out the samples of shards that
-    are missing or damaged, with a warning.
+    Values are verified as they are read, and damage raises a `StoreError`. See docs/store.md.
+
+    Parameters
+    ----------
+    path
+        The store's folder, as given to `capture(to=...)`.
+    chunks
+        As in `xarray.open_dataset`. `{}` gives Dask arrays with one chunk for each shard.
+    skip_damaged
+        Read the whole store once, and leave out the samples of missing or damaged shards, with a warning.
+
+    Returns
+    -------
+    xarray.Dataset
+        A lazy Dataset, laid out like a capture in memory. Its attribute `complete` is 1 if the capture ran to its end.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> _ = wb.capture(model, ["Good morning", "Thank you"], "post_mlp", layers=[0], to="acts")
+    >>> wb.open_store("acts")["post_mlp"].shape
+    (1, 4, 768)
     """
     return xr.open_dataset(path, engine=WorkbenchBackend, chunks=chunks, skip_damaged=skip_damaged)
 

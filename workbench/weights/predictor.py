@@ -134,12 +134,25 @@ def _is_number(value: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class ActiveNeurons:
-    """Compute only the neurons that `predictor` expects to matter, and leave the others at rest. This is approximate.
+    """A rule for computing only the neurons that a predictor expects to matter. This is approximate.
 
-        model = load(name, memory="600MB", neurons=ActiveNeurons(predictor, threshold=0.001))
+    Pass it to `load` or `offload` as `neurons=`. The other neurons keep a fixed resting value. Give `top_k`,
+    `threshold` or both: a neuron must pass each that is given. See docs/neurons.md.
 
-    For each token and MLP, a neuron counts if it is expected to move the stream by more than `threshold` times the
-    stream's usual length, and is among the `top_k` that move it most: a count, or a share such as 0.5.
+    Parameters
+    ----------
+    predictor
+        The Dataset that `fit_predictor` returns.
+    top_k
+        For each token and MLP, keep this many neurons, or this share of them (such as 0.5), with the largest effects.
+    threshold
+        Keep the neurons that are expected to move the residual stream by more than this share of its usual length.
+
+    Examples
+    --------
+    >>> model = wb.load("EleutherAI/pythia-70m")
+    >>> predictor = wb.fit_predictor(model, wb.capture(model, "The boats had gone north.", "pre_mlp"), rank=16)
+    >>> model = wb.offload(model, "300MB", neurons=wb.ActiveNeurons(predictor, top_k=0.5))
     """
 
     predictor: xr.Dataset = field(repr=False)

@@ -1,0 +1,78 @@
+"""Shift-Tab is a manual: each public name documents its parameters and its result, and has an example that runs.
+
+Docstrings are in numpydoc style. An example is a doctest that starts in an empty folder, with only `wb` defined.
+"""
+
+import doctest
+import enum
+import inspect
+import re
+
+import pytest
+
+import workbench as wb
+from workbench.runs.saved import SavedRun
+from workbench.store import WorkbenchAccessor
+
+PENDING = {
+    *("Hook", "PrecomputeContext", "PrecomputeContext.add_hooks", "PrecomputeContext.attach", "HookVariableNames"),
+    *("isolated", "steer", "ablate", "Metric", "kl_divergence", "log_prob", "logit", "logit_diff"),
+    *("capture", "generate", "Generation", "score", "patch", "path_patch", "logit_lens", "attribute_logits"),
+    *("difference_of_means", "steering_sweep"),
+}
+
+
+def public_names():
+    found = {name: getattr(wb, name) for name in wb.__all__}
+    for kind in (WorkbenchAccessor, wb.Run, SavedRun, wb.PrecomputeContext):
+        found |= {f"{kind.__name__}.{name}": value for name, value in vars(kind).items() if not name.startswith("_")}
+    found.pop("visualizer")
+    return {name: value for name, value in found.items() if callable(value) and name not in PENDING}
+
+
+PUBLIC = public_names()
+
+
+def sections_of(value):
+    """The text under each heading, and under "" what comes before the first. An inherited docstring does not count."""
+    parts = re.split(r"^(\w[\w ]*)\n-{3,}\n", inspect.cleandoc(value.__doc__ or ""), flags=re.MULTILINE)
+    return dict(zip(["", *parts[1::2]], parts[::2], strict=True))
+
+
+def entries_of(section):
+    """The names that have a description indented below them. Several may share one, as in `top_k, threshold`."""
+    heads = re.findall(r"^(\S[^:\n]*).*\n    \S", section, flags=re.MULTILINE)
+    return [name.strip(" *") for head in heads for name in head.split(",")]
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_parameters_and_result_are_documented(name):
+    value = PUBLIC[name]
+    sections = sections_of(value)
+    assert sections[""].partition("\n")[0].endswith("."), "The first line is not a whole sentence."
+    if isinstance(value, enum.EnumType):  # its members are used, and it is not called
+        return
+    signature = inspect.signature(value)
+    parameters = [each for each in signature.parameters if each != "self" and not each.startswith("_")]
+    if "Parameters" not in sections and inspect.isclass(value):  # a result, which users read and do not make
+        assert set(parameters) <= set(entries_of(sections.get("Attributes", "")))
+    else:
+        assert entries_of(sections.get("Parameters", "")) == parameters
+    has_result = not inspect.isclass(value) and signature.return_annotation is not None
+    assert bool(entries_of(sections.get("Returns", "") + sections.get("Yields", ""))) == has_result
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.usefixtures("as_a_reader")
+def test_example_runs(name):
+    example = doctest.DocTestParser().get_doctest(sections_of(PUBLIC[name])["Examples"], {"wb": wb}, name, None, 0)
+    report, runner = [], doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
+    failed, attempted = runner.run(example, out=report.append)
+    assert attempted
+    assert not failed, "".join(report)
+
+
+def test_pages_that_docstrings_name_exist(request):
+    pages = {page for value in PUBLIC.values() for page in re.findall(r"docs/[\w-]+\.md", value.__doc__)}
+    assert pages
+    assert [page for page in pages if not (request.config.rootpath / page).exists()] == []
