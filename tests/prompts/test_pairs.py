@@ -58,3 +58,14 @@ def test_two_spellings_of_one_column(read):
     with pytest.raises(ValueError, match=r"'wrong' could be any of \['Wrong', 'WRONG'\]"):
         read("clean,corrupt,Wrong,WRONG\na,b,c,d")
     assert read("clean,corrupted,corrupt\na,b,c") == {"text": ["a"], "corrupt": ["c"], "corrupted": ["b"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "absent"),
+    [("a.csv", "Clean,correct\nThe key, is\n", "corrupt"), ("a.jsonl", '{"corrupted": "a", "correct": "b"}', "clean")],
+)
+def test_a_file_with_one_side_of_its_pairs_is_told_which_is_missing(tmp_path, name, content, absent):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ValueError, match=f"pairs needs the column {absent} beside") as caught:
+        wb.read_prompts(tmp_path / name)
+    assert caught.value.columns[1] == "correct"

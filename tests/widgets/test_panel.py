@@ -115,7 +115,7 @@ def test_patching_over_a_file_of_pairs(panel, model, tmp_path):
     (file := tmp_path / "pairs.csv").write_text(
         "clean,corrupt,correct\nThe key,The keys, is\nThe old keys,The old key, are"
     )
-    tab.file.value, tab.method.value = str(file), "attribution"
+    tab.path.value, tab.method.value = str(file), "attribution"
     panel.patch()
     effect, metric = panel.wait(), wb.log_prob([" is", " are"])
     np.testing.assert_allclose(effect["clean"], wb.score(model, clean, metric), atol=1e-4)
@@ -128,7 +128,7 @@ def test_patching_over_a_file_of_pairs(panel, model, tmp_path):
 
 def test_a_column_of_wrong_answers_is_used_or_refused(panel, model, tmp_path, shown_errors):
     (file := tmp_path / "pairs.csv").write_text("Clean,Corrupted,Correct,Wrong\nThe key,The keys, is, are")
-    panel.patching.file.value, panel.patching.method.value = str(file), "attribution"
+    panel.patching.path.value, panel.patching.method.value = str(file), "attribution"
     panel.patch()
     np.testing.assert_allclose(panel.wait()["clean"], wb.score(model, "The key", wb.logit_diff(" is", " are")), 1e-3)
     file.write_text("clean,corrupt,correct,incorrect\nThe key,The keys, is, are")

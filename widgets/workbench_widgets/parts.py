@@ -75,7 +75,8 @@ class ErrorBox(PlainText):
         except Exception as error:
             logger.exception("Shown in a panel")
             # The workbench explains bad input with these types; any other message may make no sense alone.
-            plain = (type(error) in (ValueError, TypeError) or isinstance(error, OSError)) and str(error)
+            is_ours = isinstance(error, ValueError) and type(error).__module__.startswith("workbench.")
+            plain = (is_ours or type(error) in (ValueError, TypeError) or isinstance(error, OSError)) and str(error)
             self.text = "\n".join([plain or f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])])
             self.error = error
 

@@ -1,7 +1,7 @@
 """A button that brings a file from the browser's machine into a folder. ipywidgets' own fails silently past 10 MB."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -48,16 +48,18 @@ class Upload(anywidget.AnyWidget):
         self._name, self._size, self._content = name, size, bytearray()
 
 
+def numbered(path: Path, suffix: str) -> Iterator[Path]:
+    """The path, and then the same with -2, -3 and so on before its `suffix`."""
+    yield path
+    yield from (path.with_name(f"{path.name.removesuffix(suffix)}-{number}{suffix}") for number in itertools.count(2))
+
+
 def _keep(name: str, content: bytearray) -> Path:
     """Under its own name, or a numbered one if another file has that."""
     FOLDER.mkdir(exist_ok=True)
-    own = Path(PureWindowsPath(name).name)
-    names = itertools.chain([own], (own.with_stem(f"{own.stem}-{number}") for number in itertools.count(2)))
-    path = next(
-        path
-        for path in map(FOLDER.joinpath, names)
-        if not path.exists() or (path.is_file() and path.read_bytes() == content)
-    )
+    own = FOLDER / PureWindowsPath(name).name
+    names = numbered(own, own.suffix)
+    path = next(path for path in names if not path.exists() or (path.is_file() and path.read_bytes() == content))
     if not path.exists():
         with path.open("xb") as file:
             file.write(content)

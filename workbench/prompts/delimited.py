@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from .labels import from_cells
-from .names import matches, prompt_column
+from .names import ColumnError, matches, prompt_column, refuse_half_a_pair
 from .spaces import is_spaced, require_clear_spaces, spaced_before_quotes
 from .table import Table
 
@@ -122,10 +122,12 @@ def _refuse(lines: list[str], column: str | None, separators: str, header_line: 
                 f"header_line={number}. If line {head[0]} is, name its column of prompts with column=."
             )
     names = max(_readings(lines, head[0], separators), key=lambda header: len(header.names)).names
-    raise ValueError(
+    refuse_half_a_pair(names, column, f"line {head[0]}")
+    raise ColumnError(
         f"No column is named {column or 'text'!r}: line {head[0]} has {[name[:60] for name in names[:30]]}. Name the "
         "one with the prompts with column=, and pass separator= if these are split wrongly. If the file has no header, "
-        "add one, or pass format='txt' to take each whole line as a prompt."
+        "add one, or pass format='txt' to take each whole line as a prompt.",
+        names,
     )
 
 

@@ -12,6 +12,14 @@ _SPELLINGS = {
 }
 
 
+class ColumnError(ValueError):
+    """The column of the prompts is missing, or could be one of several. `columns` has the names to choose from."""
+
+    def __init__(self, message: str, columns: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.columns = list(columns)
+
+
 def matches(names: Sequence[str], column: str | None) -> list[str]:
     """The names that can stand for the prompts. Case counts only where it tells two apart."""
     if column is not None:
@@ -49,13 +57,28 @@ def prompt_column(names: Sequence[str], column: str | None, where: str) -> str:
         raise ValueError(f"Two columns are named {twice!r} in {where}. Rename or delete one.")
     found = matches(names, column) or (list(names) if column is None and len(names) == 1 else [])
     if len(found) > 1:
-        raise ValueError(f"The prompts could be any of {found} in {where}. Choose one, as in column={found[0]!r}.")
+        raise ColumnError(
+            f"The prompts could be any of {found} in {where}. Choose one, as in column={found[0]!r}.", found
+        )
     if not found:
-        raise ValueError(
+        refuse_half_a_pair(names, column, where)
+        raise ColumnError(
             f"No column is named {column or 'text'!r} in {where}, only {list(names)[:30]}. "
-            "Name the one with the prompts with column=."
+            "Name the one with the prompts with column=.",
+            names,
         )
     return found[0]
+
+
+def refuse_half_a_pair(names: Sequence[str], column: str | None, where: str) -> None:
+    """A file with only one side of its pairs lacks the other side, and not a column `text`."""
+    for present, absent in (("clean", "corrupt"), ("corrupt", "clean")):
+        if column is None and (found := in_role(names, present)):
+            raise ColumnError(
+                f"A file of pairs needs the column {absent} beside {found[0]!r}, and {where} has only "
+                f"{list(names)[:30]}. Add or rename that column, or name the prompts' own with column=.",
+                names,
+            )
 
 
 def _spelled(names: Sequence[str], exact: str, spellings: Sequence[str]) -> list[str]:

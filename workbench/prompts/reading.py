@@ -9,6 +9,7 @@ from typing import Literal
 import pandas as pd
 
 from . import delimited, records
+from .names import ColumnError
 from .table import Table
 
 MOST_BYTES = 10**9
@@ -75,6 +76,8 @@ def read_prompts(
             return delimited.read_table(lines, column, separator, header_line, quotes).to_frame()
         places = [place for place, line in enumerate(lines, 1) if line.strip()]
         return Table([lines[place - 1].rstrip("\r\n") for place in places], {}, places).to_frame()
+    except ColumnError as error:
+        raise ColumnError(f"Cannot read {path.name}. {error}", error.columns) from None
     except ValueError as error:
         raise ValueError(f"Cannot read {path.name}. {error}") from None
 
