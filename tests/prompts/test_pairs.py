@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+import workbench as wb
+
 ROW = ["So, the key", "So, the keys", " is", " are"]
 EXPECTED = {name: [cell] for name, cell in zip(("text", "corrupt", "correct", "wrong"), ROW, strict=True)}
 SPACED = "clean, corrupt, correct, wrong\n"

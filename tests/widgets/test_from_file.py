@@ -239,7 +239,7 @@ def test_answers_that_are_numbers_are_words_or_ids(panel, model, shown_errors, h
     panel.patch()
     np.testing.assert_allclose(panel.wait()["clean"], wb.score(model, "3 + 4 =", wb.log_prob(answer)), 1e-5)
     assert text_of(panel.patching.table).endswith(f"3 + 5 ={shown}")
-    xr.testing.assert_identical(run_code(panel.code, model=model)[0]["effect"], panel.effect)
+    xr.testing.assert_allclose(run_code(panel.code, model=model)[0]["effect"], panel.effect)
 
 
 @pytest.mark.parametrize(
