@@ -93,6 +93,9 @@ def test_controls_appear_as_messages_ask_for_them_and_go_with_the_file(panel, sh
     Path("odd.csv").write_bytes('question:n\n"Café" au lait:1'.encode("cp1252"))
     tab.path.value = "odd.csv"
     refused(panel, "encoding='cp1252'", "encoding")
+    for switch in ("All options", "Fewer options"):
+        click(tab.options.switch, switch)
+    refused(panel, "encoding='cp1252'", "encoding")
     controls["encoding"].value = "cp1252"
     refused(panel, "No column is named", "column", "format", "encoding", "separator")
     controls["separator"].value = ":"
@@ -160,7 +163,7 @@ def test_another_file_neither_stops_a_capture_nor_disables_a_button(panel, held)
     eventually(lambda: "fresh" in text_of(tab.table))
     go.set()
     assert set(panel.wait()["code"].values) == set(tab.prompts["code"])
-    assert 'prompts was "it\'s.csv"' in tab.notice.text
+    assert 'file was "it\'s.csv"' in tab.notice.text
     assert "fresh" in text_of(tab.table)
     assert TEXTS[0] in text_of(tab.earlier)
     tab.path.value = "it's.csv"
@@ -242,9 +245,7 @@ def test_answers_that_are_numbers_are_words_or_ids(panel, model, shown_errors, h
     xr.testing.assert_allclose(run_code(panel.code, model=model)[0]["effect"], panel.effect)
 
 
-@pytest.mark.parametrize(
-    ("bad", "message"), [(" Kuala Lumpur", "has a bad wrong answer.*2 tokens"), ("", "has no answer")]
-)
+@pytest.mark.parametrize(("bad", "message"), [(" Kuala Lumpur", "cannot be scored.*2 tokens"), ("", "has no answer")])
 def test_a_bad_answer_names_its_row(panel, shown_errors, bad, message):
     Path("pairs.csv").write_text("clean,corrupt,correct,wrong\n" + "a b,a c, is, are\n" * 9 + f"a d,a e, is,{bad}\n")
     panel.patching.path.value = "pairs.csv"

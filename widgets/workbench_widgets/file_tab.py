@@ -63,7 +63,7 @@ class FileTab(Tab):
 
     def file_settings(self) -> dict[str, Any]:
         options = {name: value for name, value in self.options.values.items() if name != "existing"}
-        return {f"{self._unit}s": self.path.value.strip(), "first": self.first.value, **options}
+        return {"file": self.path.value.strip(), "first": self.first.value, **options}
 
     def reading(self, *steps: Step | None) -> Reading:
         """As the controls have it, with these steps after those that both tabs take."""

@@ -35,14 +35,12 @@ class FromFile(FileTab):
         self.baseline: wb.Generation | None = None
         self._used: tuple[Reading, pd.DataFrame] | None = None  # by the last work
         self._captures = False
-        self.path.description, self.path.placeholder = "File", "a .txt, .csv, .tsv, .json, .jsonl or .parquet file"
+        self.path.description, self.path.placeholder = "File", ".txt, .csv, .tsv, .json, .jsonl or .parquet"
         self.first.description = "First rows (0: all)"
         self.new_tokens = field(ipywidgets.BoundedIntText(10, min=1, max=100_000, description="Tokens to add"), 80)
         self.tokens = field(ipywidgets.Dropdown(description="Keep tokens", options=["all", "last", "mean"]), 75)
         self.store = field(ipywidgets.Text(description="Capture into", placeholder="memory, or a folder"), 165)
-        self.store.observe(
-            lambda _: self._if_it_exists(""), "value"
-        )  # leave to overwrite one store is none for another
+        self.store.observe(lambda _: self._if_it_exists(""), "value")  # the choice was about another store
         self.chat = bench.chat_box()
         self.capture_button = ipywidgets.Button(description="Capture", button_style="primary")
         self.capture_button.on_click(lambda _: self.press(captures=True))

@@ -67,10 +67,14 @@ def code_box(code: str | None, *more: Node | None) -> list[Node]:
 
 
 class Markup(anywidget.AnyWidget):
-    """`actions` maps the first item of a click's action to a function of the others. `errors` shows what they raise."""
+    """`actions` maps the first item of a click's action to a function of the others. `errors` shows what they raise.
+
+    A click first clears that box, unless `keeps_error` is set for a view that people use while they read an error.
+    """
 
     _esm = "".join((STATIC / name).read_text(encoding="utf-8") for name in ("plots.js", "presses.js", "markup.js"))
 
+    keeps_error = False
     tree: traitlets.List[Node] = traitlets.List().tag(sync=True)
 
     def __init__(self, errors: ErrorBox, /, **actions: Callable[..., object]) -> None:
@@ -84,7 +88,7 @@ class Markup(anywidget.AnyWidget):
     def act(self, name: str, *arguments: Any) -> None:
         """What a click does."""
         if name in self._actions:
-            with self._errors.catching(clear=name != "viewed"):
+            with self._errors.catching(clear=name != "viewed" and not self.keeps_error):
                 self._actions[name](*arguments)
 
     def download(self, name: str, content: bytes) -> None:

@@ -44,7 +44,7 @@ def _indices(what: str) -> _Option:
     def keywords(text: str) -> dict[str, Any]:
         return {f"{what}s": list(parse_numbers(text, what, _ANY_INDEX) or ()) or None}
 
-    return _Option(f"Only these {what}s", _text("all, or 0-3, 7"), 120, "Narrow .*layers", keywords)
+    return _Option(f"Only these {what}s", _text("0-3, 7"), 120, "Narrow .*layers", keywords)
 
 
 _count = partial(ipywidgets.BoundedIntText, max=10**9)
@@ -56,7 +56,7 @@ _OPTIONS = {
     ),
     "separator": _Option(
         "Separator",
-        _text("as in the header", ",", ";", r"\t", "|", ", ", "; "),
+        _text("find it", ",", ";", r"\t", "|", ", ", "; "),
         keywords=lambda text: {"separator": text.replace(r"\t", "\t")},
     ),
     "header_line": _Option("Header line (0: find it)", _count, 125),
@@ -65,14 +65,14 @@ _OPTIONS = {
     ),
     "rename": _Option(
         "Rename to my_…",
-        _text("columns, with commas"),
+        _text("columns: a, b"),
         160,
         r"\.rename\(",
         lambda text: {"rename": {name: f"my_{name}" for name in map(str.strip, text.split(",")) if name}},
     ),
     "corrupt": _Option("Corrupt prompts", _text("corrupt"), named="column corrupt"),
     "correct": _Option("Correct answers", _text("correct"), named="column correct"),
-    "wrong": _Option("Wrong answers", _text("wrong, or none"), named="call it wrong"),
+    "wrong": _Option("Wrong answers", _text("or none"), named="call it wrong"),
     "answers": _Option(
         "Answers that are numbers", _choice("ask", "words", "words after a space", "token ids"), 160, r"astype\(str\)"
     ),
@@ -97,6 +97,7 @@ class Options(Part):
         own = {name: option for name, option in _OPTIONS.items() if name in names}
         self.controls = {name: field(each.control(description=each.label), each.width) for name, each in own.items()}
         self.switch = Markup(errors, switch=self._switch).add_class("wb-readout")
+        self.switch.keeps_error = True
         super().__init__(list(self.controls.values()))
         self.add_class("wb-row").add_class("wb-options")
         self._unset = {name: control.value for name, control in self.controls.items()}

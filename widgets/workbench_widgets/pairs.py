@@ -70,7 +70,7 @@ class Task:
                 if isinstance(answers := getattr(self, role), Given):
                     for at, answer in enumerate(answers.value.tolist()):
                         if f"answer {answer!r} " in str(error) or str(error).endswith(f"and not {answer!r}."):
-                            raise ValueError(f"{_row(at, path)} has a bad {role} answer. {error}") from None
+                            raise ValueError(f"{_row(at, path)} cannot be scored. {error}") from None
             raise
 
 

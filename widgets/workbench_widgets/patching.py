@@ -44,8 +44,8 @@ class Patching(FileTab):
         self.wrong = field(ipywidgets.Text(" John", description="Wrong token", placeholder="none"), 95)
         sweeps = [name for name, (variable, _) in _SWEEPS.items() if variable in bench.description.variables]
         self.sweep = field(ipywidgets.Dropdown(description="Sweep", options=sweeps), 145)
-        self.method = field(ipywidgets.Dropdown(description="Method", options=["exact", "attribution"]), 100)
-        self.path.description, self.path.placeholder = "Pairs file", "optional; with columns clean, corrupt, correct"
+        self.method = field(ipywidgets.Dropdown(description="Method", options=["exact", "attribution"]), 110)
+        self.path.description, self.path.placeholder = "Pairs file", "optional: clean, corrupt, correct, wrong"
         self.first.description = "First pairs (0: all)"
         self.aligned = Markup(self.errors)
         self.pattern = Viewer("", bench.ablate)

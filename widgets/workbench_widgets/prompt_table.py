@@ -15,6 +15,8 @@ Columns = Mapping[str, Callable[[int], Node]]
 class PromptTable(Markup):
     """With `on_sample`, a table can have a link to each sample."""
 
+    keeps_error = True
+
     def __init__(self, errors: ErrorBox, on_sample: Callable[[int], None] = lambda _: None) -> None:
         super().__init__(errors, page=self._turn, sample=on_sample)
         self._content: tuple[pd.DataFrame, Columns, bool, str] | None = None

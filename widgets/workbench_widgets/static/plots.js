@@ -71,7 +71,7 @@ function grid(box, spec, room) {
   const sheet = Object.assign(document.createElement("div"), { className: "wb-sheet" });
   sheet.append(canvas);
   box.replaceChildren(sheet);
-  const margin = shape(sheet, "svg", { width: left, height, class: "wb-margin" }); // it stays while the cells scroll
+  const margin = shape(sheet, "svg", { width: left, height: height + (texts ? bottom : 0), class: "wb-margin" }); // it stays while the cells scroll
   const svg = shape(sheet, "svg", { width: width + 8, height: height + bottom });
   const every = (size, least) => (size >= least ? 1 : ticks(0, (10 * least) / size, 10).find((tick) => tick >= least / size));
   for (let row = 0; row < rows; row += every(cellHeight, 13)) {
