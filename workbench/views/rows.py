@@ -56,7 +56,7 @@ def jumps(array: xr.DataArray) -> np.ndarray:
     Parameters
     ----------
     array
-        An array along `token`, with or without the coordinates `sample` and `position`.
+        An array along `token`, whose rows count as consecutive unless it has the coordinate `position`.
 
     Returns
     -------
