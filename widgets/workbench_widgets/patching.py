@@ -139,9 +139,7 @@ class Patching(FileTab):
                 for role in ANSWERS
                 if typed[role]
             )
-            self.aligned.show(
-                *aligned(tokenizer, typed["clean"], typed["corrupt"]), node("div.wb-wrap.wb-card", *answers)
-            )
+            self.aligned.show(*aligned(tokenizer, typed["clean"], typed["corrupt"]), node("div.wb-wrap", *answers))
 
     def _patch(self, variable: str, options: dict[str, Any], task: Task, first_lines: list[str]) -> None:
         self._patterns, self.status.text = None, "Patching…"
