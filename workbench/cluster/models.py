@@ -27,7 +27,7 @@ from ..loading import offload
 from ..weights.checkpoint import Stored
 from ..weights.hashing import bytes_of, hash_of, is_plain
 from ..weights.offload import streamer_of
-from ..weights.report import Offloading
+from ..weights.report import Offloading, offloading_of
 from ..weights.streamed import Streamed
 from .pickling import Parcel
 from .tasks import Call, LackingError
@@ -75,7 +75,7 @@ class Shipper:
                 "Register it on the model's modules, or leave out client=."
             )
         transformer, streamer = transformer_in(model), streamer_of(model)
-        offloading: Any = vars(transformer).get("offloading")
+        offloading: Any = offloading_of(model)
         if offloading is not None and offloading.approximate:
             raise ValueError(
                 "A model that reads only its active neurons cannot go to workers. Load it without neurons=."

@@ -25,6 +25,7 @@ from ..room import require_memory
 from ..variables.names import V
 from ..weights.neurons import choosing
 from ..weights.predictor import Predictor, Rule, signature_of, to_dataset
+from ..weights.report import offloading_of
 from .capture.call import capture
 from .generate import generate
 
@@ -201,10 +202,10 @@ def evaluate_predictor(
     >>> wb.evaluate_predictor(model, "She counted the letters twice.")["active"].item()
     0.5
     """
-    sparse = getattr(getattr(transformer_in(model), "offloading", None), "sparse", None)
-    if sparse is None:
+    offloading = offloading_of(model)
+    if offloading is None or (sparse := offloading.sparse) is None:
         raise ValueError("This model computes all its neurons. Load it with neurons=wb.ActiveNeurons(predictor, ...).")
-    streamer, width = transformer_in(model).offloading.streamer, len(sparse.predictors[0].reach)
+    streamer, width = offloading.streamer, len(sparse.predictors[0].reach)
     pairs = itertools.product(*(np.array(values, object).flat for values in (top_k, threshold)))
     settings = [sparse.rule] if top_k is None and threshold is None else [Rule.of(k, t, width) for k, t in pairs]
     if not settings:

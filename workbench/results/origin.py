@@ -12,13 +12,14 @@ from ..anatomy.parallel import is_split, whole
 from ..digests.simple import digest
 from ..hooks.scope import active_wiring
 from ..weights.hashing import hash_of, is_plain
+from ..weights.report import offloading_of
 from .layout import Layout
 
 
 def approximation(model: nn.Module) -> dict[str, str]:
     """The attribute that marks every result of a model that is not run exactly."""
-    found = getattr(vars(transformer_in(model)).get("offloading"), "approximate", None)
-    return {"approximate": found} if found else {}
+    offloading = offloading_of(model)
+    return {"approximate": offloading.approximate} if offloading and offloading.approximate else {}
 
 
 def origin_of_model(model: nn.Module) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 PIECE = 4 << 20  # bytes of a weight that are read at once, where it is not needed whole
-_PROBES = 16  # of the rows that are wanted, to ask the page cache about
+_ROWS_ASKED = 16  # how many of the wanted rows to ask the page cache about
 _CLOSE = 8  # rows at most so far apart are gathered from a mapping, which saves a system call for each
 _DTYPES = {
     "F64": torch.float64,
@@ -96,7 +96,7 @@ class Stored:
             return result
         raw, offsets = result.view(len(indices), -1).view(torch.uint8).numpy(), self.offset + indices * size
         with self.file.opened() as descriptor:
-            if not in_page_cache(descriptor, offsets[:: -(-len(offsets) // _PROBES)].tolist()):
+            if not in_page_cache(descriptor, offsets[:: -(-len(offsets) // _ROWS_ASKED)].tolist()):
                 firsts = np.flatnonzero(np.diff(indices, prepend=-2) != 1)  # of runs; the disk works on all at once
                 for offset, count in zip(offsets[firsts].tolist(), np.diff([*firsts, len(raw)]).tolist(), strict=True):
                     os.posix_fadvise(descriptor, offset, count * size, os.POSIX_FADV_WILLNEED)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -21,10 +22,12 @@ from ..anatomy.mlps import matrix_of
 from ..anatomy.models import transformer_in
 from ..anatomy.overrides import keep_wrapped
 from ..anatomy.trials import is_trial
+from .checkpoint import PIECE
 from .lockstep import is_in_lockstep
 from .predictor import ActiveNeurons, Predictor, Rule, from_dataset, signature_of
 from .recipes import Recipe
 from .skeleton import Unread
+from .slots import meta_of
 from .spill import SpillFile
 from .streamed import Streamed
 from .streamer import Weight, whole
@@ -33,7 +36,7 @@ _NEARLY_ALL = 0.95  # past this share of rows, one read of the whole matrix is c
 _ROUNDING = 2e-6  # of an activation in float32, as a share of its input
 _SAME_WEIGHTS = 0.01  # above what a cast to bfloat16 changes
 
-# In place of the model's own choice, while it is being evaluated: another, or False for the dense model.
+# The rule that picks neurons: True for the model's own or, in an evaluation, another one or False for all neurons.
 choosing: ContextVar[Rule | bool] = ContextVar("choosing", default=True)
 
 
@@ -63,7 +66,7 @@ class _Input:
 
         def product(x: Tensor) -> Tensor:
             result = x.new_zeros(chosen.shape)
-            for indices, rows in weight.streamer.neuron_rows(weight, chosen.any(0)):
+            for indices, rows in _neuron_rows(weight, chosen.any(0)):
                 result[:, indices] = F.linear(x, rows).to(x.dtype)
             return result
 
@@ -74,8 +77,8 @@ class _Input:
 @dataclass(eq=False)
 class _Output:
     predictor: Predictor
-    at_rest: Tensor  # the product when all neurons are
-    _rests: dict[torch.dtype, tuple[Tensor, Tensor]] = field(default_factory=dict)  # and by how much each may be missed
+    at_rest: Tensor  # the product when all neurons are at rest
+    _rests: dict[torch.dtype, tuple[Tensor, Tensor]] = field(default_factory=dict)  # resting values, with tolerances
 
     def __call__(self, weight: Weight, module: Any, dense: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         if x.dtype not in self._rests:
@@ -88,11 +91,31 @@ class _Output:
 
         def product(x: Tensor) -> Tensor:
             result, change = self.at_rest.repeat(len(x), 1), x - self.predictor.rest
-            for indices, rows in weight.streamer.neuron_rows(weight, moved.any(0)):
+            for indices, rows in _neuron_rows(weight, moved.any(0)):
                 result += (change[:, indices] * moved[:, indices]).to(rows.dtype) @ rows
             return result
 
         return dense(x) if _takes_whole(moved) else _ByRows.apply(x, matrix_of(module), module.bias, product)
+
+
+def _neuron_rows(weight: Weight, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """The numbers and rows of the neurons in a mask, piece by piece. Only those not in the cache are read."""
+    assert weight.by_neuron is not None
+    table, cache, numbers = weight.by_neuron, weight.cache, np.flatnonzero(wanted.cpu().numpy())
+    on_device = partial(torch.as_tensor, device=weight.streamer.device)
+    with weight.streamer.lock:
+        cache.count(numbers)
+    step = max(1, PIECE // table.recipe.meta[0].nbytes)
+    for piece in (numbers[start : start + step] for start in range(0, len(numbers), step)):
+        with weight.streamer.lock:
+            places = cache.places[piece]
+            missing = np.flatnonzero(places < 0)
+            rows = fetched = weight.streamer.read_rows(table, piece[missing])
+            if len(held := np.flatnonzero(places >= 0)):
+                both = torch.cat([fetched, cache.pool.index_select(0, on_device(places[held]))])
+                rows = both.index_select(0, on_device(np.argsort(np.concatenate([missing, held]))))
+            cache.offer(piece[missing], fetched)
+        yield on_device(piece), rows
 
 
 def _takes_whole(wanted: Tensor) -> bool:
@@ -162,17 +185,16 @@ class SparseMlps:
                 rows = (rows.T if isinstance(module, Conv1D) != is_output else rows).contiguous()
                 _require_same(predictor, rows, None if is_output else module.bias, start, is_output)
                 if is_output:
-                    at_rest = (predictor.rest.cpu().double() @ rows.double()).to(device, _at_least_float(rows))
-                    weight.project = _Output(predictor, at_rest)
+                    at_rest = predictor.rest.cpu().double() @ rows.double()
+                    weight.project = _Output(
+                        predictor, at_rest.to(device, torch.promote_types(rows.dtype, torch.float))
+                    )
                 else:
                     weight.project = _Input(chooser, predictor.resting.flatten()[start : start + len(rows)])
                 start += len(rows)
                 stored = weight.recipe.cast_source()
-                narrow = (
-                    rows
-                    if stored is None
-                    else rows.to(min(getattr(stored, "meta", stored).dtype, rows.dtype, key=_size))
-                )
+                dtypes = [rows.dtype] if stored is None else [meta_of(stored).dtype, rows.dtype]
+                narrow = rows.to(min(dtypes, key=lambda dtype: dtype.itemsize))
                 source = narrow if isinstance(stored, Tensor) and device.type != "cpu" else file.store(narrow)
                 weight.by_neuron = Weight(weight.name, Recipe(rows.to("meta"), source), 0, is_lookup=True)
 
@@ -180,14 +202,6 @@ class SparseMlps:
         for _, modules in self.projections(model):
             for module in modules:
                 keep_wrapped(module, "forward", partial(_project, module))
-
-
-def _size(dtype: torch.dtype) -> int:
-    return dtype.itemsize
-
-
-def _at_least_float(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
 
 
 def _require_same(predictor: Predictor, rows: Tensor, bias: Tensor | None, start: int, is_output: bool) -> None:
@@ -202,7 +216,7 @@ def _require_same(predictor: Predictor, rows: Tensor, bias: Tensor | None, start
 
 
 def _project(module: Any, call: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """It goes by the weight, so that it is a plain layer again once that is replaced."""
+    """A layer's `forward`. It looks at the weight each time, so a layer whose weight is replaced is plain again."""
     weight = module.weight.weight if isinstance(module.weight, Streamed) else None
     if weight is None or weight.project is None or is_trial.get() or choosing.get() is False:
         return call(x)

@@ -25,7 +25,7 @@ from .plan import ALIGNMENT, Candidate, Plan, make_plan, with_draft
 from .predictor import ActiveNeurons
 from .recipes import Deferred, Recipe
 from .refusals import refuse_changes
-from .report import Offloading
+from .report import Offloading, offloading_of
 from .skeleton import Unread, skeleton
 from .slots import size_in_slot
 from .spill import spill
@@ -47,9 +47,8 @@ def compute_device(device: torch.device | str | None) -> torch.device:
 
 
 def streamer_of(model: nn.Module) -> Streamer | None:
-    """The model's scheduler, if any of its weights are streamed."""
-    found = vars(transformer_in(model)).get("offloading")
-    return found.streamer if isinstance(found, Offloading) and found.streamer.weights else None
+    """The model's streamer, if any of its weights are streamed."""
+    return found.streamer if (found := offloading_of(model)) and found.streamer.weights else None
 
 
 def place_weights(
@@ -60,7 +59,7 @@ def place_weights(
     neurons: ActiveNeurons | None,
     progress: Progress,
 ) -> None:
-    """Nothing of the model is changed until the budget is known to do."""
+    """Nothing of the model is changed until the budget is known to be enough."""
     require_eager(model)
     owners: dict[Tensor, Owners] = defaultdict(list)
     parameter: Tensor
@@ -72,23 +71,20 @@ def place_weights(
                     f"{names[parameter]} is quantised, sharded or placed by device_map, so it cannot be offloaded."
                 )
             owners[parameter].append((module, key))
-    matrices: list[Tensor] = [
-        parameter for parameter in names if parameter.ndim > 1 and parameter.is_floating_point() and parameter.numel()
-    ]
+    matrices: list[Tensor] = [each for each in names if each.ndim > 1 and each.is_floating_point() and each.numel()]
     fixed = sum(x.nbytes for x in (*names.keys() - set(matrices), *model.buffers()))
     sparse = None if neurons is None else SparseMlps.of(model, neurons, device)
     by_neuron = set() if sparse is None else {m.weight for _, modules in sparse.projections(model) for m in modules}
     if sparse is not None:  # a piece of rows is held as read, as widened and as gathered
         fixed += sparse.nbytes + 3 * min(PIECE, max(matrix.nbytes for matrix in by_neuron))
-    budget = _budget(
-        memory, device, held=sum(p.nbytes for p in names if p.device == device and not isinstance(p, Deferred))
-    )
+    held = sum(p.nbytes for p in names if p.device == device and not isinstance(p, Deferred))
+    budget = _budget(memory, device, held)
 
     weights = [_weight(names[parameter], parameter, owners[parameter]) for parameter in matrices]
     if device.type == "cpu" and (by_neuron or fixed + sum(parameter.nbytes for parameter in matrices) > budget):
         _find_in_checkpoint(model, matrices, weights)
     for weight, parameter in zip(weights, matrices, strict=True):
-        weight.is_routed = _holds_experts(parameter, owners[parameter]) and weight.split() is not None
+        weight.is_routed = _holds_experts(parameter, owners[parameter]) and bool(weight.split())
     candidates = [
         replace(_candidate(weight, device), is_sparse=parameter in by_neuron)
         for weight, parameter in zip(weights, matrices, strict=True)
@@ -126,16 +122,9 @@ def place_weights(
     for module in model.modules():
         for key, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, key, buffer.to(device, copy=bool(streamed)))
-    transformer_in(model).offloading = Offloading(
-        streamer,
-        budget,
-        fixed + kept,
-        plan.buffers,
-        plan.draft_size,
-        [weight.name for weight in weights],
-        candidates,
-        sparse,
-    )
+    sizes = {weight.name: candidate.size for weight, candidate in zip(weights, candidates, strict=True)}
+    root = transformer_in(model)
+    root.offloading = Offloading(streamer, budget, fixed + kept, plan.buffers, plan.draft_size, sizes, sparse)
     if sparse is not None:
         sparse.wrap(model)
     _wrap_calls(model)
@@ -199,7 +188,7 @@ def _holds_experts(parameter: Tensor, owners: Owners) -> bool:
 def _candidate(weight: Weight, device: torch.device) -> Candidate:
     size = weight.recipe.meta.nbytes
     if weight.is_routed:
-        experts = [_candidate(expert, device) for expert in weight.split() or ()]
+        experts = [_candidate(expert, device) for expert in weight.split()]
         # One that is still in memory may come to straddle a page of its file.
         slot = max(e.slot for e in experts) + 4096 * (device.type == "cpu" and isinstance(weight.sources[0], Tensor))
         return Candidate(size, slot, max(e.work for e in experts), is_routed=True)
@@ -210,11 +199,8 @@ def _candidate(weight: Weight, device: torch.device) -> Candidate:
 def _find_in_checkpoint(model: nn.Module, parameters: list[Tensor], weights: list[Weight]) -> None:
     """Point each weight that still equals the checkpoint's at that, so that no second copy is written."""
     transformer = transformer_in(model)
-    if (
-        not isinstance(transformer, PreTrainedModel)
-        or not transformer.name_or_path
-        or all(isinstance(p, Deferred) for p in parameters)
-    ):
+    has_checkpoint = isinstance(transformer, PreTrainedModel) and transformer.name_or_path
+    if not has_checkpoint or all(isinstance(p, Deferred) for p in parameters):
         return
     try:
         where = {"local_files_only": True, "revision": getattr(transformer, "revision", None)}
@@ -229,12 +215,8 @@ def _find_in_checkpoint(model: nn.Module, parameters: list[Tensor], weights: lis
         if not isinstance(original, Unread) or isinstance(parameter, Deferred) or not parameter.is_contiguous():
             continue
         if original.dtype == parameter.dtype and torch.equal(original.read(), parameter):
-            weights[index] = Weight(
-                weight.name,
-                original.recipe,
-                weight.alignment,
-                weight.is_lookup and original.recipe.cast_source() is not None,
-            )
+            is_lookup = weight.is_lookup and original.recipe.cast_source() is not None
+            weights[index] = Weight(weight.name, original.recipe, weight.alignment, is_lookup)
 
 
 def _replace(parameter: Tensor, owners: Owners, values: Tensor) -> None:

@@ -4,10 +4,11 @@ import html
 from dataclasses import dataclass
 
 import pandas as pd
+from torch import nn
 
+from ..anatomy.models import transformer_in
 from .checkpoint import Stored
 from .neurons import SparseMlps
-from .plan import Candidate
 from .streamer import Streamer
 
 
@@ -20,8 +21,7 @@ class Offloading:
     resident: int
     buffers: int
     draft: int
-    _names: list[str]
-    _candidates: list[Candidate]
+    _sizes: dict[str, int]  # of each matrix
     sparse: SparseMlps | None
 
     @property
@@ -46,23 +46,17 @@ class Offloading:
     def plan(self) -> pd.DataFrame:
         """Each matrix's tier and size. Vectors and buffers always stay on the compute device."""
         tiers = {w.name: "disk" if isinstance(w.sources[0], Stored) else "host" for w in self.streamer.weights}
-        rows = {
-            name: (tiers.get(name, str(self.streamer.device)), candidate.size)
-            for name, candidate in zip(self._names, self._candidates, strict=True)
-        }
+        rows = {name: (tiers.get(name, str(self.streamer.device)), size) for name, size in self._sizes.items()}
         return pd.DataFrame.from_dict(rows, orient="index", columns=["tier", "bytes"])
 
     def _lines(self) -> dict[str, str]:
+        tiers = self.plan.groupby("tier")["bytes"].sum()
         sizes = {
             f"budget on {self.streamer.device}": self.budget,
             "resident weights": self.resident,
             "buffers and caches": self.buffers,
             **({f"{self.streamer.draft_bits}-bit draft": self.draft} if self.draft else {}),
-            **{
-                f"weights on {tier}": size
-                for tier, size in self.plan.groupby("tier")["bytes"].sum().items()
-                if tier in ("disk", "host")
-            },
+            **{f"weights on {tier}": tiers[tier] for tier in ("disk", "host") if tier in tiers},
             "moved in a whole pass": self.streamed,
             "moved so far": self.bytes_moved,
         }
@@ -74,8 +68,12 @@ class Offloading:
         return "\n".join(f"{name:<22}{value:>14}" for name, value in self._lines().items())
 
     def _repr_html_(self) -> str:
-        rows = (
-            f"<tr><th>{html.escape(name)}</th><td>{html.escape(value)}</td></tr>"
-            for name, value in self._lines().items()
-        )
+        escaped = [map(html.escape, line) for line in self._lines().items()]
+        rows = (f"<tr><th>{name}</th><td>{value}</td></tr>" for name, value in escaped)
         return f"<table>{''.join(rows)}</table>"
+
+
+def offloading_of(model: nn.Module) -> Offloading | None:
+    """None if the model has no memory budget."""
+    found = vars(transformer_in(model)).get("offloading")
+    return found if isinstance(found, Offloading) else None

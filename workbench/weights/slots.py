@@ -13,12 +13,21 @@ from torch import Tensor
 
 from ..room import free_memory
 from .checkpoint import Stored, as_tensor, in_page_cache, read_into
+from .plan import ALIGNMENT
 
 Source = Stored | Tensor  # on disk, or in host memory
 
 _PAGE = 4096  # direct reads start and end on one
-_PROBED = (1, 3, 5, 7)  # the eighths of a tensor at which to ask whether it is cached
+_EIGHTHS = (1, 3, 5, 7)  # the places in a tensor at which to ask whether it is cached
 _RETRY_SECONDS = 60  # before an evicted tensor is let in again, if all fit
+
+
+def placed(buffer: Tensor, meta: Tensor, alignment: int) -> Tensor:
+    """The start of a buffer of bytes, laid out as a weight would be if it were resident."""
+    start = (alignment - buffer.data_ptr()) % ALIGNMENT if buffer.is_cpu else 0
+    raw = buffer[start : start + meta.nbytes]
+    flat = (torch.from_numpy(raw.numpy()) if buffer.is_cpu else raw).view(meta.dtype)
+    return flat.as_strided(meta.shape, (meta if meta.is_contiguous() else torch.empty_like(meta)).stride())
 
 
 def size_in_slot(sources: Sequence[Source]) -> int:
@@ -46,8 +55,8 @@ class PageCache:
     def serves(self, stored: Stored) -> bool:
         """Whether to read this tensor through the cache."""
         with stored.file.opened() as descriptor:
-            probes = (stored.offset + stored.meta.nbytes * eighth // 8 for eighth in _PROBED)
-            return in_page_cache(descriptor, probes) or self._admits(stored)
+            places = (stored.offset + stored.meta.nbytes * eighth // 8 for eighth in _EIGHTHS)
+            return in_page_cache(descriptor, places) or self._admits(stored)
 
     def _admits(self, stored: Stored) -> bool:
         now, since = time.monotonic(), self._admitted.get(stored)
@@ -70,17 +79,17 @@ class HostSlot:
         self._bytes, self._cache = np.frombuffer(self._memory, np.uint8), cache
         self._is_touched = False
 
-    def load(self, sources: Sequence[Source], is_alone: bool = False) -> list[Tensor]:
-        """Called on a worker thread. What `is_alone` is not mapped, since that would read its neighbours too."""
+    def load(self, sources: Sequence[Source], is_expert: bool = False) -> list[Tensor]:
+        """Called on a worker thread. An expert is not mapped, since that would read its neighbours too."""
         stored = [source for source in sources if isinstance(source, Stored)]
-        if not is_alone and len(stored) == len(sources) and all(map(self._cache.serves, stored)):
+        if not is_expert and len(stored) == len(sources) and all(map(self._cache.serves, stored)):
             if self._is_touched:  # the mapping takes this slot's share of the budget
                 self._memory.madvise(mmap.MADV_DONTNEED)
                 self._is_touched = False
             return list(map(_mapped, stored))
         self._is_touched = True
-        places = read_all(sources, self._bytes, lambda stored: is_alone and self._cache.serves(stored))
-        return [as_tensor(self._bytes[place], _meta(source)) for source, place in zip(sources, places, strict=True)]
+        places = read_all(sources, self._bytes, lambda stored: is_expert and self._cache.serves(stored))
+        return [as_tensor(self._bytes[place], meta_of(source)) for source, place in zip(sources, places, strict=True)]
 
     def scratch(self) -> Tensor:
         self._is_touched = True
@@ -106,18 +115,15 @@ class CudaSlot:
         self.release()
         self._buffer.record_stream(stream)
 
-    def load(self, sources: Sequence[Source], is_alone: bool = False) -> list[Tensor]:
+    def load(self, sources: Sequence[Source], is_expert: bool = False) -> list[Tensor]:
         self._copied.synchronize()  # the staging buffer's last copy
         places, tensors, start = read_all(sources, self._staging.numpy(), self._cache.serves), [], 0
         with torch.cuda.stream(self._stream):
             self._stream.wait_event(self._used)
             for source, place in zip(sources, places, strict=True):
                 target = self._buffer[start : start + place.stop - place.start]
-                tensors.append(
-                    target.copy_(self._staging[place], non_blocking=True)
-                    .view(_meta(source).dtype)
-                    .view(_meta(source).shape)
-                )
+                target.copy_(self._staging[place], non_blocking=True)
+                tensors.append(target.view(meta_of(source).dtype).view(meta_of(source).shape))
                 start += _span(source)[1]
             self._copied.record(self._stream)
         return tensors
@@ -149,7 +155,7 @@ def read_all(sources: Sequence[Source], buffer: np.ndarray, through_cache: Calla
     places, start = [], 0
     for source in sources:
         lead, span = _span(source)
-        places.append(slice(start + lead, start + lead + _meta(source).nbytes))
+        places.append(slice(start + lead, start + lead + meta_of(source).nbytes))
         if isinstance(source, Stored):
             _read_pages(source, buffer[start : start + span], lead, through_cache(source))
         else:
@@ -187,5 +193,5 @@ def _prefer_huge_pages(memory: mmap.mmap) -> None:
         memory.madvise(mmap.MADV_HUGEPAGE)
 
 
-def _meta(source: Source) -> Tensor:
+def meta_of(source: Source) -> Tensor:
     return source.meta if isinstance(source, Stored) else source

@@ -9,11 +9,14 @@ from contextlib import closing, contextmanager
 from functools import cached_property
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..anatomy.internals import GROUPED_PRODUCT, writes_to
+from ..anatomy.trials import is_trial
 from .drafts import LowBit, drafting
+from .experts import cached_first, holding_expert
 from .recipes import Deferred, among, aten, mapped
 from .streamer import Weight
 
@@ -46,10 +49,10 @@ class Streamed(Deferred):
 
     @contextmanager
     def values_held(self) -> Iterator[Tensor]:
-        """Of a view that lies within one expert, only that is brought."""
+        """Its values, which are good until the block ends. For a view within one expert, only that one is brought."""
         weight = self.weight
         if (place := self.within_expert(0)) is not None:
-            with weight.streamer.holding_expert(weight, place[0]) as values:
+            with holding_expert(weight, place[0]) as values:
                 yield values.as_strided(self.shape, self.stride(), values.storage_offset() + place[1])
             return
         with weight.streamer.holding(weight) as values:
@@ -68,9 +71,9 @@ class Streamed(Deferred):
         """These entries of a stack, each good until the next, in the order in which they are quickest to have."""
         weight, shape, strides, start = self.weight, self.shape[1:], self.stride()[1:], self.storage_offset()
         with weight.streamer.running():  # or what is read ahead would be dropped, outside a call of the model
-            order = weight.streamer.soonest_first(weight, routed)
+            order = cached_first(weight, routed)
             for index in order:
-                with weight.streamer.holding_expert(weight, index, order) as values:
+                with holding_expert(weight, index, order) as values:
                     yield index, values.as_strided(shape, strides, values.storage_offset() + start)
 
     @property
@@ -95,12 +98,8 @@ class Streamed(Deferred):
         kwargs = kwargs or {}
         for written in among(writes_to(op, args, kwargs), Streamed):
             written.refuse_change()
-        if (
-            op.is_view
-            and isinstance(args[0], Streamed)
-            and not list(among(args[1:], (Tensor, torch.device)))
-            and "device" not in kwargs
-        ):
+        is_view = op.is_view and isinstance(args[0], Streamed) and "device" not in kwargs
+        if is_view and not list(among(args[1:], (Tensor, torch.device))):
             return cls.deferring(op, args, kwargs)
         if (result := _by_expert(op, args, kwargs)) is not None:
             return result
@@ -163,7 +162,7 @@ def _by_expert(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor
 
 
 def _looked_up(op: Any, args: tuple[Any, ...]) -> Tensor | None:
-    """An embedding's rows, or some rows of the unembedding, are read alone."""
+    """An embedding's rows, or some rows of the unembedding, are read alone where the stored form allows."""
     if op is aten.embedding.default:
         indices = args[1]
     elif op is aten.index.Tensor and len(args[1]) == 1 and args[1][0].dtype == torch.int64:
@@ -172,7 +171,13 @@ def _looked_up(op: Any, args: tuple[Any, ...]) -> Tensor | None:
         return None
     table = args[0]
     weight = table.recipe.cast_source() if isinstance(table, Streamed) else None
-    return None if weight is None else weight.streamer.rows(weight, indices)
+    if weight is None or weight.recipe.cast_source() is None or (is_trial.get() and not weight.is_lookup):
+        return None
+    distinct, inverse = np.unique(indices.cpu().numpy(), return_inverse=True)
+    if not len(distinct) or distinct[0] < 0 or distinct[-1] >= len(weight.recipe.meta):
+        return None
+    rows = weight.streamer.read_rows(weight, distinct.astype(np.int64))
+    return rows[torch.from_numpy(inverse.reshape(indices.shape))]
 
 
 def _shares_memory(first: Tensor, second: Tensor) -> bool:
