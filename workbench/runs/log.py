@@ -6,6 +6,7 @@ A segment is named `<session>-<number>`, where a session is the time from a star
 import json
 import math
 import os
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from .journal import Bookmark, read_lines
 from .values import decoded
 
 JOURNAL, SHARD = ".jsonl", ".h5"
+_SEGMENT = re.compile(r"([0-9]+)-([0-9]+)\.(?:jsonl|h5)")
 _SCALARS = {float: np.float64, int: np.int64, bool: np.bool_, str: object}
 
 
@@ -56,9 +58,8 @@ def segment_file(folder: Path, segment: tuple[int, int], suffix: str) -> Path:
 
 
 def segments_in(folder: Path) -> list[tuple[int, int]]:
-    files = (file for suffix in (JOURNAL, SHARD) for file in folder.glob(f"[0-9]*-[0-9]*{suffix}"))
-    parts = (file.stem.partition("-") for file in files)
-    return sorted({(int(first), int(second)) for first, _, second in parts if (first + second).isdigit()})
+    names = os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208 (a Path for each file is slow)
+    return sorted({(int(found[1]), int(found[2])) for found in map(_SEGMENT.fullmatch, names) if found})
 
 
 class _Columns:
