@@ -73,8 +73,12 @@ def open_notebook(page, lab, name, *cells, in_notebook_7=False):
     nbformat.write(notebook, lab.root / f"{name}.ipynb")
     route = "notebooks" if in_notebook_7 else f"lab/workspaces/{name}/tree"  # one server has both front ends
     page.goto(f"{lab.url}{route}/{name}.ipynb?token={lab.token}")
-    idle = page.locator('.jp-Notebook-ExecutionIndicator[data-status="idle"]') if in_notebook_7 else None
-    expect(idle or page.get_by_text("| Idle")).to_be_visible()
+    if in_notebook_7:
+        # It shows idle before there is a kernel, but it learns the language only from the first answer of one.
+        expect(page.locator(".jp-CodeCell .cm-content").first).to_have_attribute("data-language", "python")
+        expect(page.locator('.jp-Notebook-ExecutionIndicator[data-status="idle"]')).to_be_visible()
+    else:
+        expect(page.get_by_text("| Idle")).to_be_visible()
 
 
 def run_cell(page, index, until):

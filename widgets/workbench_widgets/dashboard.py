@@ -206,8 +206,9 @@ class Dashboard(Part):
         self._drawn = plain[:_MOST_CHARTS]
         histories = {name: histories_of(name, styles) for name in self._shown_charts}
         layers = layers_of(x for own in histories.values() if has_one_layer_on_show(own) for x in own.values())
-        if layers:
-            offer(self.layer, [(str(layer), layer) for layer in layers], self._wanted_layer)
+        options = tuple((str(layer), layer) for layer in layers)
+        if options and options != self.layer.options:  # else the slider is the user's alone
+            offer(self.layer, options, self._wanted_layer)
         set_visible(self.layer, len(layers) > 1)
         offer(self.add, [("", None), *((name, name) for name in sorted(kinds.keys() - histories.keys()))], None)
         charts = [
