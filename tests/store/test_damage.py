@@ -15,7 +15,7 @@ from hypothesis.extra import numpy as arrays
 from tests.store.pieces import ORIGIN, assert_same, make_piece, quick, write
 from workbench.store import StoreError, StoreWriter, concat, narrow, open_store, shuffled_batches
 from workbench.store.blocks import Blocks
-from workbench.store.hdf5 import Column
+from workbench.store.columns import Column
 from workbench.store.single import Contents, seal_single, write_single
 
 

@@ -9,7 +9,6 @@ import gc
 import logging
 import secrets
 from dataclasses import dataclass
-from importlib.metadata import version
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,6 +23,7 @@ from ..anatomy.rounding import agree, tolerance
 from ..anatomy.running import main_output, run_on
 from ..anatomy.trials import is_trial, made_up_tokens, undisturbed
 from ..loading import offload
+from ..versions import library_versions
 from ..weights.checkpoint import Stored
 from ..weights.hashing import bytes_of, hash_of, is_plain
 from ..weights.offload import streamer_of
@@ -33,7 +33,7 @@ from .pickling import Parcel
 from .tasks import Call, LackingError
 
 _LEFT_BEHIND = -1
-_VERSIONS = {name: version(name).partition("+")[0] for name in ("precompute-workbench", "torch", "transformers")}
+_VERSIONS = {name: version.partition("+")[0] for name, version in library_versions().items()}  # any build will do
 
 _loads: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 

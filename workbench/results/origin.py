@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from importlib.metadata import version
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +10,7 @@ from ..anatomy.models import transformer_in
 from ..anatomy.parallel import is_split, whole
 from ..digests.simple import digest
 from ..hooks.scope import active_wiring
+from ..versions import library_versions
 from ..weights.hashing import hash_of, is_plain
 from ..weights.report import offloading_of
 from .layout import Layout
@@ -40,7 +40,7 @@ def origin(model: nn.Module, layout: Layout, **settings: Any) -> dict[str, Any]:
         "layers": layout.layers,
         "hooks": [hook.fingerprint() for hook in hooks],
         **settings,
-        "versions": _VERSIONS,
+        "versions": library_versions(),
     }
 
 
@@ -63,6 +63,3 @@ def _buffers(model: nn.Module) -> Iterator[Tensor]:
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             if not follows_input or name.endswith("original_inv_freq"):
                 yield buffer
-
-
-_VERSIONS = {name: version(name) for name in ("precompute-workbench", "torch", "transformers")}

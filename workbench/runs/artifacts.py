@@ -9,12 +9,12 @@ from typing import Any
 import xarray as xr
 
 from ..store import StoreError, open_store
-from ..store.checksums import checksum
+from ..store.checksums import checksum, encode_line
 from ..store.errors import unknown_name
+from ..store.journal import Bookmark, commit_line, intact_lines, read_lines
 from ..store.manifest import is_blank, write_atomically
 from ..store.reader import check_store
 from ..store.single import Contents, write_single
-from .journal import Bookmark, Journal, intact_lines, read_lines
 from .memmap import open_memmap
 from .naming import slug
 from .record import Record, now
@@ -116,12 +116,7 @@ class Artifacts:
         return Artifact(name, version, kind, f"{len(listed):04d}-{slug(name)}-v{version}{suffix}", now())
 
     def commit(self, artifact: Artifact) -> None:
-        index = Journal(self.folder / _INDEX)
-        try:
-            index.append(asdict(artifact))
-            index.sync()
-        finally:
-            index.close()
+        commit_line(self.folder / _INDEX, encode_line(asdict(artifact)))
 
     def save(self, name: str, value: Any) -> Artifact:
         if hasattr(value, "savefig"):

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from ..store.journal import Bookmark, read_lines
 from ..store.single import Contents, Placed, write_single
-from .journal import Bookmark, read_lines
 from .values import decoded
 
 JOURNAL, SHARD = ".jsonl", ".h5"

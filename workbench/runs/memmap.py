@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..store.hdf5 import Column
+from ..store.columns import Column
 from ..store.lazy import OuterArray, outer_index
 from ..store.precision import STORAGE_DTYPES, round_to
 from ..store.single import Contents, Placed, seal_single, write_single
@@ -64,17 +64,15 @@ def is_sealed(file: Path) -> bool:
 class Memmap:
     """Assign NumPy arrays or torch tensors to any part of it. Indexing gives a read-only copy."""
 
-    def __init__(self, name: str, file: Path, follows: bool = False) -> None:
-        """With `follows`, another rank makes the same assignments, and these are dropped."""
+    _WRITES: tuple[str, ...] = (_VALUES, _WRITTEN)
+
+    def __init__(self, name: str, file: Path) -> None:
         arrays = Contents.read(file).arrays
         self.name, self.path, self._placed = name, file, arrays[_VALUES]
         self.shape, self.dims, self.dtype = self._placed.shape, tuple(self._placed.dims), self._placed.dtype
-        self._follows, written = follows, () if follows else (_VALUES, _WRITTEN)
-        self._maps: dict[str, Any] = {key: arrays[key].mapped("r+") for key in written if key in arrays}
+        self._maps: dict[str, Any] = {key: arrays[key].mapped("r+") for key in self._WRITES if key in arrays}
 
     def __setitem__(self, index: Any, values: Any) -> None:
-        if self._follows:
-            return
         maps, kind, index, given = self._maps, self._placed.place[0], _plain(index), as_numpy(values)
         if not maps:
             raise RuntimeError(f"{self.name!r} is closed, and can no longer change. Call run.memmap for a new version.")

@@ -7,18 +7,16 @@ import platform
 import time
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
-from functools import cache
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..store.checksums import decode_document, encode_document
 from ..store.errors import StoreError
 from ..store.manifest import FORMAT_VERSION, LOCK, check_version, write_atomically
+from ..versions import library_versions
 
 RECORD = "run.json"
 _FORMAT = "workbench-run"
-_LIBRARIES = ("precompute-workbench", "torch", "transformers", "numpy", "xarray")
 
 
 @dataclass
@@ -57,14 +55,15 @@ class Record:
 
     def begin(self) -> None:
         self.status, self.error, self.step, self.last = "running", None, None, None
-        self.sessions.append({"started": now(), "ended": None, "versions": _versions()})
+        versions = {"python": platform.python_version()} | library_versions("numpy", "xarray")
+        self.sessions.append({"started": now(), "ended": None, "versions": versions})
 
 
 def standing(folder: Path) -> Record:
     """The record, with the status "killed" if its writer is gone and never said how it ended."""
     record = Record.read(folder)
-    if record.status == "running" and (probe := _try_lock(folder, "rb", fcntl.LOCK_SH)) is not None:
-        with probe:
+    if record.status == "running" and (held := _try_lock(folder, "rb", fcntl.LOCK_SH)) is not None:
+        with held:
             record = Record.read(folder)  # it may have ended in between
         if record.status == "running":
             record.status = "killed"
@@ -100,14 +99,3 @@ def _try_lock(folder: Path, mode: str, kind: int) -> Any:
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
-
-
-@cache
-def _versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for name in _LIBRARIES:
-        try:
-            found[name] = version(name)
-        except PackageNotFoundError:
-            continue
-    return found

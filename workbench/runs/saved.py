@@ -53,8 +53,8 @@ def attempts_in(folder: Path) -> list[Path]:
 class SavedRun:
     """One attempt at one config. Each call shows it as it stands now."""
 
-    def __init__(self, path: Path, record: Record | None = None) -> None:
-        record = record or Record.read(path)
+    def __init__(self, path: Path) -> None:
+        record = Record.read(path)
         self.repeat = record.repeat
         self.config: dict[str, Any] = record.config
         self._point_at(path)

@@ -11,12 +11,13 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-from tqdm.auto import tqdm
 
-from .. import cluster, ranks
+from .. import cluster
+from ..progress import reporting
+from . import sharing
 from .config import as_dict, flattened, plain
 from .credentials import Secrecy
 from .hiding import HIDDEN, Hider, without
@@ -29,8 +30,6 @@ from .values import encoded
 
 if TYPE_CHECKING:
     from distributed import Client
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -109,8 +108,8 @@ def sweep(
     """
     if repeats < 1:
         raise ValueError(f"repeats must be at least 1, not {repeats}.")
-    if client is not None and ranks.has_joined():
-        raise ValueError("Each rank of a split model would give the whole sweep to the workers. Leave client= out.")
+    if client is not None:
+        sharing.refuse_workers()
     configs = _combinations(base_config, grid)
     root, homes = Path(root).expanduser().resolve(), dict[Path, dict[str, Any]]()
     for config in configs:  # a bad value is refused before any work
@@ -122,14 +121,15 @@ def sweep(
             )
     cases = [_Case(config, repeat, home, resume) for home, config in homes.items() for repeat in range(repeats)]
     here = ((number, _attempt(fn, case)) for number, case in enumerate(cases))
-    paths, is_quiet = {}, not progress or ranks.is_follower()
-    with closing(here if client is None else _on_workers(client, fn, cases, root)) as outcomes:
-        for number, outcome in tqdm(outcomes, "sweep", len(cases), unit="run", delay=1, disable=is_quiet):
+    outcomes, paths = here if client is None else _on_workers(client, fn, cases, root), {}
+    with closing(outcomes), reporting(progress, "sweep", len(cases), unit="run") as advance:
+        for number, outcome in outcomes:
             paths[number] = outcome.path
+            advance(1)
             if outcome.failure is not None:
                 warnings.warn(outcome.failure, stacklevel=2)
     order = {str(paths[number]): number for number in range(len(cases))}
-    table = _as_rank_0_sees(lambda: list_runs(pd.DataFrame({"path": list(order)})))
+    table = sharing.seen_by_all(lambda: list_runs(pd.DataFrame({"path": list(order)})))
     return table.sort_values("path", key=lambda column: column.map(order), ignore_index=True)
 
 
@@ -200,16 +200,8 @@ def _set(config: dict[str, Any], key: str, value: Any) -> None:
         raise ValueError(f"The grid sets {key!r}, but {outer!r} is {config[outer]!r} in the config, and has no keys.")
 
 
-def _as_rank_0_sees(look: Callable[[], T]) -> T:
-    """Ranks that looked at the disk by themselves would do so at different times, and go different ways."""
-    return ranks.on_first("sweep", look) if ranks.has_joined() else look()
-
-
 def _attempt(fn: Callable[[Run], Any], case: _Case) -> _Outcome:
-    # If `fn` is the first to load the split model, a run that is under way may be another rank's, waiting for this one.
-    may_join = not ranks.has_joined() and int(os.environ.get("WORLD_SIZE", 1)) > 1
-    statuses = ["finished"] if may_join else ["finished", "running"]
-    if done := _as_rank_0_sees(lambda: case.latest(*statuses)):
+    if done := sharing.seen_by_all(lambda: case.latest(*sharing.statuses_to_skip())):
         return _Outcome(done)
     run = Run(case.config, case.home.parent, case.resume, repeat=case.repeat)
     try:

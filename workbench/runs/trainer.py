@@ -48,7 +48,7 @@ class RunCallback(TrainerCallback):
             return
         if self._is_before_resuming:  # training logs the epoch too, so an evaluation that did would look like training
             logs.pop("epoch", None)
-        run.log(step, logs)
+        run._log(step, logs)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._watching.close()

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,13 +19,11 @@ from ..hooks.context import HookContext, PrecomputeContext
 from ..hooks.hook import Edit
 from ..hooks.scope import Hooks, as_context, attached
 from ..variables.names import PER_HEAD, V
+from .attempt import Attempt
 from .history import REPEAT
 from .saved import NON_FINITE
 from .statistics import BINS, Summary, extremes
 from .values import Labelled, labelled
-
-if TYPE_CHECKING:
-    from .run import Run
 
 ACTIVATIONS, WEIGHTS, GRADIENTS = "activations", "weights", "gradients"
 _MOST_SKIPS = 128  # a gradient scaler halves its scale at each skip, which by then has brought any float32 below 1
@@ -56,7 +54,7 @@ class Watcher:
     """`step` is the number of the step under way."""
 
     def __init__(
-        self, run: "Run", hooks: Hooks, every: int, stats: bool | str | Iterable[str], histograms: bool
+        self, run: Attempt, hooks: Hooks, every: int, stats: bool | str | Iterable[str], histograms: bool
     ) -> None:
         if not isinstance(every, int) or every < 1:
             raise ValueError(f"`every` is a number of steps, at least 1, not {every!r}.")
@@ -181,7 +179,7 @@ class Watcher:
             return
         try:
             if self._is_due:
-                self.run.log(self.step, _of_summaries(self._summaries), _of_logs(self._pctx.logs))
+                self.run._log(self.step, _of_logs(self._pctx.logs) | _of_summaries(self._summaries))
         finally:
             self.begin_step(self.step + 1)
 
@@ -200,7 +198,7 @@ class Watcher:
         for where, place, found in suspects:
             if not found.isfinite().all():
                 self._is_marked, layer = True, place if isinstance(place, int) else math.nan
-                self.run.log(self.step, {f"{NON_FINITE}/layer": layer, f"{NON_FINITE}/where": where})
+                self.run._log(self.step, {f"{NON_FINITE}/layer": layer, f"{NON_FINITE}/where": where})
                 at = f"layer {place}" if isinstance(place, int) else place
                 warnings.warn(f"Step {self.step} has a NaN or an infinity in the {where} of {at}.", stacklevel=1)
                 return

@@ -1,4 +1,4 @@
-"""One session of writing a run: its lock, its journal, and the thread that makes the journal last.
+"""One session of writing a run: its lock, its journal, and the thread that syncs the journal to disk.
 
 `log` writes its line itself, so a kill loses nothing. The thread syncs once a second and seals full journals.
 """
@@ -13,9 +13,10 @@ from typing import Any
 
 import xarray as xr
 
+from ..store.checksums import encode_line
+from ..store.journal import Journal
 from .artifacts import ARTIFACTS, Artifacts
 from .history import last_values
-from .journal import Journal
 from .log import JOURNAL, LogReader, seal, segment_file
 from .record import Record, lock, now, unlock
 from .values import encoded, kind_of
@@ -52,7 +53,7 @@ class Writer:
         except BaseException:
             unlock(self._lock)
             raise
-        self._thread = threading.Thread(target=self._make_last, name="workbench-run", daemon=True)
+        self._thread = threading.Thread(target=self._sync_and_seal, name="workbench-run", daemon=True)
         self._thread.start()
 
     def _check_open(self) -> None:
@@ -77,7 +78,7 @@ class Writer:
             for name, kind in kinds.items():
                 self._check_new(name, kind)
             try:
-                self._journal.append([step, time.time(), entries])
+                self._journal.append(encode_line([step, time.time(), entries]))
             except OSError as error:
                 raise self._explained(error) from error
             self._kinds |= kinds
@@ -128,7 +129,7 @@ class Writer:
         if self._failure is not None:
             raise self._explained(self._failure)
 
-    def _make_last(self) -> None:
+    def _sync_and_seal(self) -> None:
         synced = None
         while True:
             try:

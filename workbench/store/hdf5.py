@@ -19,25 +19,17 @@ import xxhash
 
 from .blocks import SUM, hashes, split
 from .checksums import checksum
+from .columns import Column
 from .manifest import write_atomically
 from .schema import Field
-from .text import factorize, needs_escapes, pack_table
+from .text import needs_escapes
 
 Places = dict[str, list[Any]]  # name -> [stored type, byte offset, ...]; see docs/store.md
 
-_WIDEST_CHARS = 256  # every row is as wide as the longest text, so longer ones go in a table
 _PAGE = 4096  # arrays start on a page, so that a row touches as few pages as it can
 _BARE_DIM = "This is a netCDF dimension but not a netCDF variable."
 _NOT_A_SCALE = "_nc4_non_coord_"
 _FILL_BYTES = 1 << 22  # a whole number of blocks
-
-
-@dataclass(frozen=True)
-class Column:
-    kind: str  # a dtype's name, "chars" or "table"
-    stored: np.ndarray
-    table: np.ndarray | None = None
-    block: int = 1 << 14  # how many bytes each checksum covers
 
 
 @dataclass(frozen=True)
@@ -47,14 +39,6 @@ class Layout:
     places: Places
     blocks: dict[str, list[Any]]  # name -> [bytes, bytes a block, offset of the checksums, checksum of a text table]
     salt: int
-
-
-def text_column(values: np.ndarray, escaped: bool) -> Column:
-    codes, distinct = factorize(values.ravel().tolist())
-    if not escaped and max(map(len, encoded := [text.encode() for text in distinct]), default=0) <= _WIDEST_CHARS:
-        chars = np.array(encoded or [b""], "S")
-        return Column("chars", chars[codes].view("S1").reshape(*values.shape, chars.itemsize))
-    return Column("table", codes.reshape(values.shape), pack_table(distinct))
 
 
 def write_columns(

@@ -16,6 +16,7 @@ from typing import Any
 
 from .checksums import decode_document, decode_lines, encode_document, encode_object_line
 from .errors import StoreError
+from .journal import commit_line
 from .schema import Schema
 
 FORMAT = "workbench-store"
@@ -100,7 +101,6 @@ class Entry:
 class Index:
     entries: list[Entry]
     schema: Schema | None  # of all entries together; None while there are none
-    size: int  # in bytes, without a line that a killed writer left unfinished
 
     @classmethod
     def read(cls, folder: Path, manifest: Manifest) -> "Index":
@@ -110,9 +110,9 @@ class Index:
         except FileNotFoundError:
             raise _damaged(file, "is missing") from None
         try:
-            lines, size = decode_lines(content, format1=manifest.began_in_format_1)
+            lines, _ = decode_lines(content, format1=manifest.began_in_format_1)
             schemas = [line.pop("schema") for line in lines if "schema" in line]
-            index = cls([Entry(**line) for line in lines], Schema.from_json(schemas[-1]) if lines else None, size)
+            index = cls([Entry(**line) for line in lines], Schema.from_json(schemas[-1]) if lines else None)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise _damaged(file, "cannot be read") from error
         if len(lines) < (manifest.shards or 0):
@@ -131,10 +131,7 @@ def check_version(what: str, version: int) -> None:
 def commit(folder: Path, manifest: Manifest, entry: Entry, schema: Schema | None) -> None:
     """Add a shard to the index, with the store's schema if this shard changed it."""
     line = {name: getattr(entry, name) for name in Entry.__slots__} | ({"schema": asdict(schema)} if schema else {})
-    with (folder / manifest.index_name).open("ab") as index:
-        index.write(encode_object_line(line))
-        index.flush()
-        os.fsync(index.fileno())
+    commit_line(folder / manifest.index_name, encode_object_line(line))
 
 
 def write_atomically(file: Path, parts: Iterable[tuple[int, memoryview]]) -> None:
@@ -170,7 +167,7 @@ def is_blank(folder: Path) -> bool:
     )
 
 
-def sweep(folder: Path, keep: set[str]) -> None:
+def delete_unlisted(folder: Path, keep: set[str]) -> None:
     """Delete the shards and indexes that are not in `keep`. A user's own files in the folder stay."""
     for file in list(folder.iterdir()):
         if file.name not in keep and _GENERATION_FILE.fullmatch(file.name):

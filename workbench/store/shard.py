@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 
-from .hdf5 import Column, text_column, write_columns
+from .columns import Column, text_column
+from .hdf5 import write_columns
 from .manifest import FORMAT_VERSION, Entry, Manifest
 from .precision import presented_dtype, round_to
 from .schema import RAGGED_DIM, TEXT, Field, Schema

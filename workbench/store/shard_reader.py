@@ -15,12 +15,10 @@ from pathlib import Path
 import numpy as np
 
 from .blocks import Blocks
-from .checksums import checksum
+from .columns import decode, read_table, stored_dtype
 from .errors import StoreError, damaged_shard
 from .manifest import Entry, Manifest
-from .precision import raw_dtype, widen
 from .shard import CHECKED_BYTES
-from .text import decode_chars, unpack_table
 
 _FEW_ROWS = 48  # up to here, a system call for each row is cheaper than mapping the file
 _SPARSE = 32  # with fewer than one row in this many wanted, the kernel's read-ahead is wasted
@@ -64,36 +62,30 @@ class ShardReader:
 
         A slab is all the rows of one layer. `rows` are sorted, and each `out[i]` is contiguous.
         """
-        kind, _, *extra = self._entry.arrays[name]
-        if kind == "chars":
-            out[0] = decode_chars(self._gather(name, 0, rows, np.empty((len(rows), *extra), np.uint8)))
-        elif kind == "table":
-            table = unpack_table(self._table(name))
-            out[0] = table[self._gather(name, 0, rows, np.empty(len(rows), "<i4"))]
-        else:
-            raw = raw_dtype(kind)
-            for slab, target in zip(slabs, out, strict=True):
-                if raw == out.dtype:
-                    self._gather(name, slab, rows, target)
-                else:
-                    target[...] = widen(self._gather(name, slab, rows, np.empty(target.shape, raw)), kind)
+        place = self._entry.arrays[name]
+        raw, table = stored_dtype(place), self._table(name)
+        for slab, target in zip(slabs, out, strict=True):
+            if raw == out.dtype:
+                self._gather(name, slab, rows, target)
+            else:
+                target[...] = decode(place[0], self._gather(name, slab, rows, np.empty(target.shape, raw)), table)
 
     def verify(self) -> None:
         """Read every value, and raise if one is damaged."""
-        for name, (kind, *_) in self._entry.arrays.items():
+        for name in self._entry.arrays:
             if (blocks := self._blocks(name)) and not blocks.are_intact(self._descriptor):
                 raise self._wrong_values(name)
-            if kind == "table":
-                self._table(name)
+            self._table(name)
 
     def _blocks(self, name: str) -> Blocks | None:
         entry = self._entry
         return Blocks.of(entry.arrays[name], entry.blocks[name], entry.salt) if entry.blocks else None
 
-    def _table(self, name: str) -> bytes:
-        _, _, offset, size = self._entry.arrays[name]
-        table = os.pread(self._descriptor, size, offset)
-        if self._entry.blocks and checksum(table) != self._entry.blocks[name][-1]:
+    def _table(self, name: str) -> np.ndarray | None:
+        place, blocks = self._entry.arrays[name], self._entry.blocks
+        if place[0] != "table":
+            return None
+        if (table := read_table(self._descriptor, place, blocks[name][-1] if blocks else None)) is None:
             raise self._wrong_values(name)
         return table
 

@@ -21,14 +21,14 @@ import xarray as xr
 from ..room import require_disk, require_memory
 from . import trailer
 from .blocks import Blocks
-from .checksums import checksum
+from .columns import Column, decode, read_table, stored_dtype, text_column
 from .errors import StoreError
-from .hdf5 import Column, Layout, Places, text_column, write_columns
+from .hdf5 import Layout, Places, write_columns
 from .lazy import OuterArray, is_in_memory, outer_index
 from .manifest import FORMAT_VERSION, check_version
-from .precision import presented_dtype, raw_dtype, widen
+from .precision import presented_dtype
 from .schema import Field, plain_attrs
-from .text import ESCAPED, decode_chars, needs_escapes, unpack_table
+from .text import ESCAPED, needs_escapes
 
 _CONTENTS = "workbench_contents"
 _TIME_UNITS = {"D": "days", "s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
@@ -166,9 +166,7 @@ class Placed:
         return self._map(mode)
 
     def _map(self, mode: Any) -> np.ndarray:
-        kind, offset, *extra = self.place
-        raw: Any = {"chars": np.dtype("u1"), "table": np.dtype("<i4")}.get(kind) or raw_dtype(kind)
-        shape = (*self.shape, *extra) if kind == "chars" else self.shape
+        raw, offset, shape = stored_dtype(self.place), self.place[1], self.shape
         if not math.prod(shape):
             return np.empty(shape, raw)
         try:
@@ -178,20 +176,16 @@ class Placed:
             raise _damaged(self.file) from error
 
     def __getitem__(self, index: Any) -> np.ndarray:
-        kind, _, *extra = self.place
-        stored = np.array(self._map("r")[index])
+        kind, stored, table = self.place[0], np.array(self._map("r")[index], stored_dtype(self.place)), None
         if stored.size:
             self._verify(index)
-        if kind == "chars":
-            texts = decode_chars(stored.reshape(-1, *extra)).reshape(stored.shape[:-1])
-        elif kind == "table":
-            table = np.fromfile(self.file, np.uint8, extra[1], offset=extra[0]).tobytes()
-            if self.table_checksum not in (None, checksum(table)):
-                raise _damaged(self.file)
-            texts = unpack_table(table)[stored.ravel()].reshape(stored.shape)
-        else:
-            return stored.view(self.dtype) if self.dtype.kind in "mM" else widen(stored, kind)
-        return texts.astype(self.dtype, copy=False)
+        if kind == "table":
+            with _opened(self.file) as descriptor:
+                if (table := read_table(descriptor, self.place, self.table_checksum)) is None:
+                    raise _damaged(self.file)
+        if self.dtype.kind in "mM":
+            return stored.view(self.dtype)
+        return decode(kind, stored, table).astype(self.dtype, copy=False)
 
     def _verify(self, index: Any) -> None:
         if self.blocks is None or not self.blocks.size:

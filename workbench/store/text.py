@@ -38,17 +38,3 @@ def factorize(values: list[Any]) -> tuple[np.ndarray, list[Any]]:
 def to_json(value: Any) -> bytes:
     # Unescaped, because JSON would read two escaped surrogates in a row back as one character.
     return _encode(value).encode("utf-8", "surrogatepass")
-
-
-def pack_table(distinct: list[str]) -> np.ndarray:
-    return np.frombuffer(to_json(distinct), np.uint8)
-
-
-def unpack_table(packed: bytes) -> np.ndarray:
-    return np.array(json.loads(packed.decode("utf-8", "surrogatepass")), object)
-
-
-def decode_chars(chars: np.ndarray) -> np.ndarray:
-    """Rows of NUL-padded UTF-8 bytes as strings, with one object for each distinct text."""
-    codes, distinct = factorize(chars.view(f"S{chars.shape[-1]}")[:, 0].tolist())
-    return np.array([text.decode() for text in distinct], object)[codes]

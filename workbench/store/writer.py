@@ -32,10 +32,10 @@ from .manifest import (
     Index,
     Manifest,
     commit,
+    delete_unlisted,
     discard_drop_boxes,
     is_blank,
     new_drop_box,
-    sweep,
     sync_folder,
 )
 from .precision import check_dtype
@@ -207,7 +207,6 @@ class StoreWriter:
             check_shards(self.path, index.entries)
             if existing.shards is None:  # a damaged store must not be finished and marked complete
                 self._verify(existing, index)
-            os.truncate(self.path / existing.index_name, index.size)
             self._keep_committed(existing, index)
             self._manifest, self._schema, self._shards = existing, index.schema, len(index.entries)
             self.samples = sum(entry.samples for entry in index.entries)
@@ -266,15 +265,15 @@ class StoreWriter:
                 self._keep_generation(Manifest.read(self.path))
 
     def _keep_committed(self, manifest: Manifest, index: Index) -> None:
-        sweep(self.path, {manifest.index_name, *(entry.file for entry in index.entries)})
+        delete_unlisted(self.path, {manifest.index_name, *(entry.file for entry in index.entries)})
 
     def _keep_generation(self, manifest: Manifest) -> None:
-        sweep(self.path, {file.name for file in self.path.glob(f"{manifest.generation}*")})
+        delete_unlisted(self.path, {file.name for file in self.path.glob(f"{manifest.generation}*")})
 
     def _remove(self) -> None:
         """Take back a store that never got a sample, so that the corrected call is not refused."""
         (self.path / MANIFEST).unlink()
-        sweep(self.path, set())
+        delete_unlisted(self.path, set())
         (self.path / LOCK).unlink(missing_ok=True)
         if self._made_folder:
             with suppress(OSError):

@@ -1,25 +1,29 @@
-"""A growing file of JSON lines with checksums. A line counts once it has ended, so a reader never needs a lock."""
+"""A growing file of JSON lines with checksums. A line counts once it has ended, so a reader never needs a lock.
+
+A store's index, a run's log and the index of its artifacts are such files.
+"""
 
 import os
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..store.checksums import decode_lines, encode_line
-from ..store.errors import StoreError
+from .checksums import decode_lines
+from .errors import StoreError
 
 
 class Journal:
     def __init__(self, file: Path) -> None:
         self.file = file
         self._stream = file.open("a+b", buffering=0)
-        self.size = file.read_bytes().rfind(b"\n") + 1
-        self._stream.truncate(self.size)  # a killed writer may have left half a line
+        self.size = self._stream.seek(0, os.SEEK_END)
+        if self.size and os.pread(self._stream.fileno(), 1, self.size - 1) != b"\n":
+            self.size = file.read_bytes().rfind(b"\n") + 1
+            self._stream.truncate(self.size)  # a killed writer may have left half a line
 
-    def append(self, entry: Any) -> None:
+    def append(self, line: bytes) -> None:
         """Once this returns, the line survives a kill of the process."""
-        line = encode_line(entry)
         try:
             done = 0
             while done < len(line):
@@ -35,6 +39,13 @@ class Journal:
 
     def close(self) -> None:
         self._stream.close()
+
+
+def commit_line(file: Path, line: bytes) -> None:
+    """Add one line to a journal, so that it survives a power cut."""
+    with closing(Journal(file)) as journal:
+        journal.append(line)
+        journal.sync()
 
 
 @dataclass(frozen=True)
@@ -59,7 +70,7 @@ def read_lines(file: Path, mark: Bookmark) -> tuple[list[Any], Bookmark]:
         stream.seek(mark.size)
         content = stream.read()
     try:
-        lines, size = _decoded(content)
+        lines, size = decode_lines(content, format1=True)
     except ValueError as error:
         raise StoreError(f"The file {file} is damaged. Restore it from a copy, or delete its bad line.") from error
     if not lines:
@@ -74,13 +85,5 @@ def intact_lines(file: Path) -> list[Any]:
     with file.open("rb") as stream:
         for line in stream:
             with suppress(ValueError):
-                lines += _decoded(line)[0]
+                lines += decode_lines(line, format1=True)[0]
     return lines
-
-
-def _decoded(content: bytes) -> tuple[list[Any], int]:
-    lines, size = decode_lines(content, format1=True)
-    # No line of format 1 starts with a text, so this is one whose checksum is no longer hex digits.
-    if any(type(line) is list and type(line[0]) is str for line in lines):
-        raise ValueError("A line's checksum is damaged.")
-    return lines, size
