@@ -5,7 +5,7 @@ from distributed import Client, LocalCluster
 
 import workbench as wb
 from tests.tiny import tiny_model
-from workbench.cluster.models import Shipper
+from workbench.cluster.models import ModelSender
 
 
 @pytest.fixture(scope="package")
@@ -42,13 +42,13 @@ def checkpoint(tmp_path):
 @pytest.fixture
 def sent(monkeypatch):
     """The size of each tensor that is sent to a worker."""
-    sizes, values = [], Shipper.values
+    sizes, values = [], ModelSender.values
 
     def counted(self, name):
         sizes.append(len(data := values(self, name)))
         return data
 
-    monkeypatch.setattr(Shipper, "values", counted)
+    monkeypatch.setattr(ModelSender, "values", counted)
     return sizes
 
 

@@ -1,5 +1,6 @@
 import importlib
 import sys
+from collections import deque
 
 import numpy as np
 import pytest
@@ -100,7 +101,21 @@ def test_state_that_would_stay_on_a_worker_is_an_error(client, model, tmp_path):
     def fill(x, ctx):
         table.loc[ctx.layer] = 1
 
-    for fn in (lambda x, _: seen.append(x), lambda x, _: SEEN.append(1), count, add_up, fill):
+    def assign(x, ctx):
+        global LAST
+        LAST = x
+
+    def mark(x, ctx):
+        mark.was_called = True
+
+    def draw(x, ctx, generator=torch.Generator()):  # noqa: B008
+        return x + torch.rand((), generator=generator)
+
+    def enqueue(x, ctx, waiting=deque([lambda: None])):  # noqa: B006
+        waiting.append(1)
+
+    appending = (lambda x, _: seen.append(x), lambda x, _: SEEN.append(1), enqueue)
+    for fn in (*appending, count, add_up, fill, assign, mark, draw):
         with pytest.raises(ValueError, match=r"would be lost.*ctx\.log"):
             wb.capture(model, IDS, "logits", hooks=wb.Hook("post_mlp", fn), client=client, to=tmp_path / "acts")
         assert not (tmp_path / "acts").exists()

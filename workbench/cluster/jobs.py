@@ -1,6 +1,5 @@
 """Run a function of the client's model over many items on workers, under the hooks that hold on the client."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -15,24 +14,24 @@ from ..anatomy.internals import has_torch_hooks, users_hooks, write_count
 from ..anatomy.models import input_device
 from ..anatomy.randomness import forked_random_state
 from ..hooks.scope import active_scopes
-from ..weights.hashing import hash_of, is_plain
 from ..weights.offload import streamer_of
 from .carried_hooks import KEPT_STATE, CarriedHooks, Effects, KeptStateError
-from .models import Holder, Shipment, Shipper
-from .pickling import Parcel, dumps
+from .kept_state import WorkerDigests
+from .models import ModelDescription, ModelSender, WorkerModel
+from .pickling import Pickled
 from .tasks import Call, Tasks, alone, threads_of
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_holder = Holder()
+_worker_model = WorkerModel()
 
 
 class Workers:
     """A cluster's workers, with the model as it is now. One that cannot go there is refused at once."""
 
     def __init__(self, client: Client, model: nn.Module) -> None:
-        self._client, self._model, self._shipper = client, model, Shipper(model)
+        self._client, self._model, self._sender = client, model, ModelSender(model)
         self.threads = threads_of(client)
 
     @contextmanager
@@ -63,14 +62,16 @@ class Workers:
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
             int(torch.randint(1 << 62, ())) if is_watched or draws else None,
         )
-        remote = _Remote(self._shipper.shipment, Parcel.of(job, "the hooks and the metric", _names_in(model)))
+        names = _names_in(model)
+        pickled = Pickled.of(job, "the hooks and the metric", lambda value: names.get(id(value)))
+        on_worker = _JobOnWorker(self._sender.description, pickled)
 
         def results(tasks: Tasks) -> Iterator[Result]:
             for result, effects in tasks.in_order(enumerate(items)):
                 effects.apply_to(scopes)
                 yield result
 
-        with Tasks(self._client, name, remote, self._shipper.values) as tasks:
+        with Tasks(self._client, name, on_worker, self._sender.values) as tasks:
             yield results(tasks)
 
 
@@ -81,7 +82,7 @@ class _Job:
     users_objects: Any
     autocast: torch.dtype | None
     seed: int | None  # None where nothing draws random numbers
-    unread: dict[int, xr.Variable] = field(default_factory=dict)  # by id: indexes, and what came as a name of a file
+    on_disk: dict[int, xr.Variable] = field(default_factory=dict)
 
     def run(self, model: nn.Module, number: int, item: Any, call: Call) -> tuple[Any, Effects]:
         with ExitStack() as stack:
@@ -93,9 +94,9 @@ class _Job:
             effects = stack.enter_context(self.hooks.holding())
             return self.work(item, call.check), effects
 
-    def state(self, model: nn.Module) -> bytes:
-        """A hash of all that the user's functions can reach."""
-        torch_hooks, names = [table[key] for table, key in users_hooks(model)], _names_in(model)
+    def state(self, model: nn.Module) -> str:
+        """A digest of all that the user's functions can reach."""
+        torch_hooks = [table[key] for table, key in users_hooks(model)]
         contexts = [pctx.context for pctx in self.hooks.contexts]
         reached = [self.hooks.users_functions, contexts, self.users_objects, torch_hooks]
         if self.seed is not None:
@@ -104,27 +105,15 @@ class _Job:
             reached.append(
                 [[x for x in vars(part).values() if isinstance(x, Tensor | list)] for part in model.modules()]
             )
-        return hashlib.sha256(dumps(reached, lambda x: names(x) or self._content(x))).digest()
-
-    def _content(self, value: Any) -> Any:
-        """Of an array. Merely to read an xarray object changes its pickle, since it fills caches."""
-        if isinstance(value, xr.Dataset):
-            return dict(value.variables), value.attrs
-        if isinstance(value, xr.DataArray):
-            return value.variable, dict(value.coords.variables)
-        if isinstance(value, xr.Variable):
-            if isinstance(value, xr.IndexVariable) or not value._in_memory:
-                self.unread[id(value)] = value
-            return value.dims, value.attrs, None if id(value) in self.unread else value.data
-        return hash_of(value) if is_plain(value) else None
+        return WorkerDigests(_names_in(model), self.on_disk).of(reached)
 
 
-class _Remote:
+class _JobOnWorker:
     """A worker has one of these for each call, and its threads share it."""
 
-    def __init__(self, shipment: Shipment, job: Parcel) -> None:
-        self._shipment, self._parcel = shipment, job
-        self._ready: tuple[nn.Module, _Job, bytes] | None = None
+    def __init__(self, description: ModelDescription, job: Pickled) -> None:
+        self._description, self._pickled = description, job
+        self._ready: tuple[nn.Module, _Job, str] | None = None
 
     def __call__(self, numbered: tuple[int, Any], call: Call) -> tuple[Any, Effects]:
         with ExitStack() as turn:
@@ -139,14 +128,14 @@ class _Remote:
             finally:
                 if has_changed := job.state(model) != state:
                     with alone():
-                        _holder.drop()  # it may be the model that was changed
+                        _worker_model.drop()  # it may be the model that was changed
         if has_changed:
             raise KeptStateError(f"A hook or the metric changes an object outside itself, such as a list. {KEPT_STATE}")
         return result
 
-    def _unpack(self, call: Call) -> tuple[nn.Module, _Job, bytes]:
-        model = _holder.model_for(self._shipment, call)
-        job = self._parcel.open(_parts_of(model).__getitem__)
+    def _unpack(self, call: Call) -> tuple[nn.Module, _Job, str]:
+        model = _worker_model.model_for(self._description, call)
+        job = self._pickled.load(_parts_of(model).__getitem__)
         return model, job, job.state(model)
 
 
@@ -156,6 +145,5 @@ def _parts_of(model: nn.Module) -> dict[str, Any]:
     return {name: x for name, x in own.items() if x is not None} | {f".{name}": part for name, part in parts}
 
 
-def _names_in(model: nn.Module) -> Callable[[Any], str | None]:
-    names = {id(part): name for name, part in _parts_of(model).items()}
-    return lambda value: names.get(id(value))
+def _names_in(model: nn.Module) -> dict[int, str]:
+    return {id(part): name for name, part in _parts_of(model).items()}

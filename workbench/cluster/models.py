@@ -29,17 +29,17 @@ from ..weights.hashing import bytes_of, hash_of, is_plain
 from ..weights.offload import streamer_of
 from ..weights.report import Offloading, offloading_of
 from ..weights.streamed import Streamed
-from .pickling import Parcel
+from .pickling import Pickled
 from .tasks import Call, LackingError
 
-_LEFT_BEHIND = -1
+_LEFT_OUT = -1  # in the pickle, for the report on offloading, which a worker makes anew
 _VERSIONS = {name: version.partition("+")[0] for name, version in library_versions().items()}  # any build will do
 
 _loads: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class _Place:
+class _TensorInfo:
     """A weight or a buffer, but for its values."""
 
     hash: str
@@ -51,20 +51,20 @@ class _Place:
 
 
 @dataclass(frozen=True)
-class Shipment:
+class ModelDescription:
     """What a worker is told of a model."""
 
-    structure: Parcel
-    places: list[_Place]
-    loader: Parcel | None  # loads the checkpoint that the model began as
+    structure: Pickled
+    infos: list[_TensorInfo]
+    loader: Pickled | None  # loads the checkpoint that the model began as
     load: str  # tells each load from all others, since a folder may hold other weights the next time
     offloading: dict[str, Any]  # the keywords for it, if any
     output: Tensor | None
     versions: dict[str, str]
 
 
-class Shipper:
-    """The client's side: a model's `shipment`, and the `values` that workers ask for."""
+class ModelSender:
+    """The client's side: a model's `description`, and the `values` that workers ask for."""
 
     def __init__(self, model: nn.Module) -> None:
         if is_split(model):
@@ -83,19 +83,17 @@ class Shipper:
         output = _output(model) if anatomy_of(model).blocks else None  # first, since a pass may write to buffers
         tensors = _tensors_of(model)
         numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
-        structure = Parcel.of(
-            model, "the model", lambda x: _LEFT_BEHIND if type(x) is Offloading else numbers.get(id(x))
-        )
+        structure = Pickled.of(model, "the model", lambda x: _LEFT_OUT if type(x) is Offloading else numbers.get(id(x)))
         self._tensors = dict(zip(hashes := list(map(hash_of, tensors)), tensors, strict=True))
-        places = [
-            _Place(name, x.dtype, tuple(x.shape), x.device, isinstance(x, nn.Parameter), x.requires_grad)
+        infos = [
+            _TensorInfo(name, x.dtype, tuple(x.shape), x.device, isinstance(x, nn.Parameter), x.requires_grad)
             for name, x in zip(hashes, tensors, strict=True)
         ]
         loader = getattr(transformer, "loaded_by", None)
-        self.shipment = Shipment(
+        self.description = ModelDescription(
             structure,
-            places,
-            None if loader is None else Parcel.of(loader, "the options that the model was loaded with"),
+            infos,
+            None if loader is None else Pickled.of(loader, "the options that the model was loaded with"),
             _loads.setdefault(transformer, secrets.token_hex(8)),
             {} if streamer is None else {"memory": offloading.budget, "device": streamer.device, "draft": False},
             output,
@@ -106,73 +104,73 @@ class Shipper:
         return bytes_of(self._tensors[name])
 
 
-class Holder:
+class WorkerModel:
     """A worker's side: its one model. Used by one thread at a time."""
 
     def __init__(self) -> None:
         self._model: nn.Module | None = None
         self._built_from: tuple[Any, ...] = ()
-        self._stock: dict[str, Tensor] = {}  # by hash
+        self._tensors: dict[str, Tensor] = {}  # by hash
         self._in_checkpoint: dict[str, set[str]] = {}  # of the last load
         self._checked: Tensor | None = None
 
-    def model_for(self, shipment: Shipment, call: Call) -> nn.Module:
-        if shipment.versions != _VERSIONS:
+    def model_for(self, description: ModelDescription, call: Call) -> nn.Module:
+        if description.versions != _VERSIONS:
             raise RuntimeError(
-                f"The client has {shipment.versions}, and a worker {_VERSIONS}. Install the same on both."
+                f"The client has {description.versions}, and a worker {_VERSIONS}. Install the same on both."
             )
-        if not all(map(_can_be_read, self._stock.values())):
+        if not all(map(_can_be_read, self._tensors.values())):
             self.drop()
-        wanted = shipment.structure.data, shipment.places, shipment.offloading
+        wanted = description.structure.data, description.infos, description.offloading
         if self._model is None or self._built_from != wanted:
-            self._gather(shipment, call)
-            self._model, self._built_from, self._checked = self._build(shipment), wanted, None
-        self._check(self._model, shipment.output)
+            self._gather(description, call)
+            self._model, self._built_from, self._checked = self._build(description), wanted, None
+        self._check(self._model, description.output)
         return self._model
 
     def drop(self) -> None:
-        self._model, self._stock = None, {}
+        self._model, self._tensors = None, {}
 
-    def _gather(self, shipment: Shipment, call: Call) -> None:
-        """Make the stock hold all of the shipment's tensors, and nothing else."""
-        places = {place.hash: place for place in shipment.places}
-        self._model, self._stock = None, {name: x for name, x in self._stock.items() if name in places}
+    def _gather(self, description: ModelDescription, call: Call) -> None:
+        """Afterwards this worker holds all of the model's tensors, and no others."""
+        infos = {info.hash: info for info in description.infos}
+        self._model, self._tensors = None, {name: x for name, x in self._tensors.items() if name in infos}
         if self._built_from:
             self._built_from = ()
             gc.collect()  # a model is full of cycles, and its memory is needed now
-        lacking = places.keys() - self._stock.keys() - call.supplies.keys()
-        if shipment.loader is not None and lacking & self._in_checkpoint.get(shipment.load, lacking):
-            found = _load(shipment.loader, shipment.offloading)
-            self._in_checkpoint = {shipment.load: set(found)}
-            self._stock |= {name: _apart_from_file(found.pop(name)) for name in lacking & found.keys()}
+        lacking = infos.keys() - self._tensors.keys() - call.supplies.keys()
+        if description.loader is not None and lacking & self._in_checkpoint.get(description.load, lacking):
+            found = _load(description.loader, description.offloading)
+            self._in_checkpoint = {description.load: set(found)}
+            self._tensors |= {name: _apart_from_file(found.pop(name)) for name in lacking & found.keys()}
             del found
             gc.collect()
-        if lacking := lacking - self._stock.keys():
+        if lacking := lacking - self._tensors.keys():
             raise LackingError(sorted(lacking))
-        for name in places.keys() - self._stock.keys():
+        for name in infos.keys() - self._tensors.keys():
             values = torch.frombuffer(call.supplies.pop(name), dtype=torch.uint8)
-            self._stock[name] = values.view(places[name].dtype).view(places[name].shape)
+            self._tensors[name] = values.view(infos[name].dtype).view(infos[name].shape)
 
-    def _build(self, shipment: Shipment) -> nn.Module:
-        def made(place: _Place) -> Tensor:
-            values = stock[place.hash]
-            if not place.is_parameter or (isinstance(values, Streamed) and not shipment.offloading):
+    def _build(self, description: ModelDescription) -> nn.Module:
+        def made(info: _TensorInfo) -> Tensor:
+            values = held[info.hash]
+            if not info.is_parameter or (isinstance(values, Streamed) and not description.offloading):
                 values = values.clone()  # a model may write to its buffers
-            values = values if shipment.offloading else values.to(place.device)
-            return nn.Parameter(values, place.requires_grad) if place.is_parameter else values
+            values = values if description.offloading else values.to(info.device)
+            return nn.Parameter(values, info.requires_grad) if info.is_parameter else values
 
-        stock, self._stock = self._stock, {}
-        tensors = list(map(made, shipment.places))
-        model: nn.Module = shipment.structure.open(lambda number: None if number == _LEFT_BEHIND else tensors[number])
-        hashes = {id(tensor): place.hash for tensor, place in zip(tensors, shipment.places, strict=True)}
+        held, self._tensors = self._tensors, {}
+        tensors = list(map(made, description.infos))
+        model: nn.Module = description.structure.load(lambda number: None if number == _LEFT_OUT else tensors[number])
+        hashes = {id(tensor): info.hash for tensor, info in zip(tensors, description.infos, strict=True)}
         named = {name: hashes[id(x)] for name, x in _named_tensors(model).items() if id(x) in hashes}
-        stock.clear()
+        held.clear()
         tensors.clear()
-        if shipment.offloading:
-            offload(model, **shipment.offloading, progress=False)
+        if description.offloading:
+            offload(model, **description.offloading, progress=False)
         for name, x in _named_tensors(model).items():
             if name in named:
-                self._stock[named[name]] = x.detach() if isinstance(x, nn.Parameter) else x.clone()
+                self._tensors[named[name]] = x.detach() if isinstance(x, nn.Parameter) else x.clone()
         return model
 
     def _check(self, model: nn.Module, expected: Tensor | None) -> None:
@@ -189,9 +187,9 @@ class Holder:
         self._checked = expected
 
 
-def _load(loader: Parcel, offloading: dict[str, Any]) -> dict[str, Tensor]:
+def _load(loader: Pickled, offloading: dict[str, Any]) -> dict[str, Tensor]:
     try:
-        tensors = _tensors_of(loader.open()(**offloading))
+        tensors = _tensors_of(loader.load()(**offloading))
     except (OSError, ValueError) as error:  # such as a deleted folder, or a gated model
         logging.getLogger(__name__).warning("The client must send all weights, since loading failed: %s", error)
         return {}

@@ -1,8 +1,9 @@
 """Run one function over many items on a cluster, with few tasks under way and nothing kept on the scheduler.
 
 A task carries only its item. A worker that lacks the function, or something large that the function needs, says so in
-place of a result; the client hands that over and submits the task again. So a worker that joins late, or restarts, is
-served like the first, and gets nothing that it has already.
+place of a result; the client sends that in parts and submits the task again. So a worker that joins late, or restarts,
+is served like the first, and gets nothing that it has already. A worker plugin would go to every worker, in one message
+of at most 4 GB, and would stay on the scheduler if the client were killed.
 """
 
 import ctypes
@@ -10,25 +11,25 @@ import itertools
 import os
 import pickle
 import platform
-import queue
 import secrets
 import threading
-from collections import Counter, deque
+import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import dask
-from distributed import Client, Future, KilledWorker, get_worker
+from distributed import Client, Future, KilledWorker, as_completed, get_worker
 
-from .pickling import Parcel
+from .pickling import Pickled
 
 _WORK = "work"
 _MESSAGE_BYTES = 64 << 20
 _CALLS_KEPT = 8  # a client that was killed never says that its call is over
 _DELIVERIES_LOST = 3
-_LOOK_SECONDS = 1.0  # between looks for new workers
+_POLL_SECONDS = 0.1
 _FETCH_SECONDS = 60  # for the result of a task that only its own worker could make again
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
@@ -90,8 +91,8 @@ class Tasks:
     ) -> None:
         threads_of(client)  # refuses what is no client
         self._client, self._name, self._id = client, name, secrets.token_hex(8)
-        self._work, self._supply = pickle.dumps(Parcel.of(work, f"the {name}")), supply
-        self._done: queue.SimpleQueue[Future] = queue.SimpleQueue()
+        self._work, self._supply = pickle.dumps(Pickled.of(work, f"the {name}")), supply
+        self._completed = as_completed(loop=client.loop)
         self._running: dict[Future, _Task] = {}
         self._clock = itertools.count()
         self._supplied: dict[str, int] = {}  # by worker: when last
@@ -108,27 +109,21 @@ class Tasks:
 
     def in_order(self, items: Iterable[Any]) -> Generator[Any, None, None]:
         """The results. An error, of a task or of `items`, comes after all the results before it."""
-        ended: dict[int, tuple[Any, BaseException | None]] = {}
-        pending, submitted, is_open = iter(items), 0, True
-        for number in itertools.count():
-            while number not in ended:
-                threads = threads_of(self._client)
-                # A second task a thread hides the way there and back. Finished ones may pile up behind a slow one.
-                while is_open and len(self._running) < 2 * threads and submitted - number < 16 * threads:
-                    try:
-                        self._submit(self._task(submitted, next(pending)))
-                    except Exception as fault:
-                        ended[submitted], is_open = (None, fault), False
-                    submitted += 1
-                if number not in ended and (found := self._next_done()):
-                    done, result, error = found
-                    ended[done], is_open = (result, error), is_open and error is None
-            result, error = ended.pop(number)
-            if isinstance(error, StopIteration):
-                return
-            if error is not None:
-                raise error
-            yield result
+        pending, ahead = itertools.starmap(self._task, enumerate(items)), deque[_Task]()
+        end: Exception | None = None  # of the items
+        while ahead or end is None:
+            threads = threads_of(self._client)
+            try:  # A second task a thread hides the way there and back. Finished ones may pile up behind a slow one.
+                while end is None and len(self._running) < 2 * threads and len(ahead) < 16 * threads:
+                    ahead.append(self._submit(next(pending)))
+            except Exception as error:
+                end = error
+            if ahead and not ahead[0].has_ended:
+                self._settle(next(self._completed))
+            elif ahead:
+                yield ahead.popleft().result()
+        if not isinstance(end, StopIteration):
+            raise end
 
     def one_a_worker(self, items: Iterable[Any]) -> Generator[tuple[int, Any], None, None]:
         """Each item's number and its result or `WorkersDiedError`, as it ends. For work that may kill its process.
@@ -136,65 +131,58 @@ class Tasks:
         Dask blames a death on every task that the worker had, and moves them on together. So each task is tied to a
         worker that has no other, and is tried again from here.
         """
-        waiting, deaths = deque(self._task(*each) for each in enumerate(items)), Counter[int]()
-        busy: dict[int, _Task] = {}
+        waiting, busy = deque(itertools.starmap(self._task, enumerate(items))), dict[str, _Task]()
+        most_deaths = dask.config.get("distributed.scheduler.allowed-failures")
         while waiting or busy:
             if not (workers := self._client.nthreads()):
                 self._client.submit(int, pure=False).result()  # an adaptive cluster starts a worker only for a task
-            for task in [task for task in busy.values() if task.worker not in workers]:
-                for future in [future for future, its in self._running.items() if its is task]:
-                    del self._running[future]
-                    future.cancel()
-                deaths[task.number] += 1
-                if deaths[task.number] > dask.config.get("distributed.scheduler.allowed-failures"):
-                    yield (
-                        busy.pop(task.number).number,
-                        WorkersDiedError(f"Each worker that tried the {self._name} died."),
-                    )
-                else:
-                    waiting.appendleft(busy.pop(task.number))
-            for worker in list(workers.keys() - {task.worker for task in busy.values()})[: len(waiting)]:
-                task = waiting.popleft()
-                busy[task.number], task.worker = task, worker
-                self._submit(task)
-            if not busy or (found := self._next_done()) is None:
-                continue
-            number, result, error = found
-            if error is None:
-                yield busy.pop(number).number, result
-            elif isinstance(error, KilledWorker):  # of workers that come back at the same address
-                yield busy.pop(number).number, WorkersDiedError(error)
-            elif busy[number].worker in self._client.nthreads():
-                raise error
+            for worker in list(workers.keys() - busy.keys())[: len(waiting)]:
+                waiting[0].worker = worker
+                busy[worker] = self._submit(waiting.popleft())
+            time.sleep(_POLL_SECONDS)  # a task whose worker has died never ends, so it cannot be waited for
+            for future in self._completed.next_batch(block=False):
+                self._settle(future)
+            workers = self._client.nthreads()
+            for worker, task in list(busy.items()):
+                if task.has_ended and (task.error is None or worker in workers):
+                    # Dask itself gives up on a worker that keeps coming back at the same address.
+                    has_died = isinstance(task.error, KilledWorker)
+                    yield busy.pop(worker).number, WorkersDiedError(task.error) if has_died else task.result()
+                elif worker not in workers:
+                    for future in [future for future, its in self._running.items() if its is task]:
+                        del self._running[future]
+                        future.cancel()
+                    del busy[worker]
+                    task.deaths += 1
+                    if task.deaths > most_deaths:
+                        yield task.number, WorkersDiedError(f"Each worker that tried the {self._name} died.")
+                    else:
+                        waiting.appendleft(task)
 
-    def _next_done(self) -> tuple[int, Any, BaseException | None] | None:
-        """A task that has ended: its number, and its result or its error. None if there was none for a moment."""
-        while True:
-            try:
-                future = self._done.get(timeout=_LOOK_SECONDS)
-            except queue.Empty:
-                return None
-            if (task := self._running.pop(future, None)) is None:
-                continue
-            try:
-                result = future.result(None if task.worker is None else _FETCH_SECONDS)
-            except Exception as error:
-                return task.number, None, error
-            if not isinstance(result, _Request):
-                return task.number, result, None
-            if task.submitted > self._supplied.get(result.worker, -1):  # else it may have been answered already
-                self._deliver(result)
+    def _settle(self, future: Future) -> None:
+        """Note how a task has ended, or else send its worker what that asks for, and submit it again."""
+        if (task := self._running.pop(future, None)) is None:
+            return
+        try:
+            task.value, task.error = future.result(None if task.worker is None else _FETCH_SECONDS), None
+        except Exception as error:
+            task.value, task.error = None, error
+        task.has_ended = not isinstance(task.value, _Request)
+        if not task.has_ended:
+            if task.submitted > self._supplied.get(task.value.worker, -1):  # else it may have been answered already
+                self._deliver(task.value)
             self._submit(task)
 
     def _task(self, number: int, item: Any) -> "_Task":
-        return _Task(self._id, number, Parcel.of(item, f"a part of the {self._name}"))
+        return _Task(number, pickle.dumps(Pickled.of(item, f"a part of the {self._name}")))
 
-    def _submit(self, task: "_Task") -> None:
-        task.submitted = next(self._clock)
-        key = f"{self._name}-{secrets.token_hex(16)}"
-        future = self._client.submit(_run, task, key=key, priority=-task.number, workers=task.worker)
+    def _submit(self, task: "_Task") -> "_Task":
+        task.submitted, task.has_ended = next(self._clock), False
+        options = {"key": f"{self._name}-{secrets.token_hex(16)}", "priority": -task.number, "workers": task.worker}
+        future = self._client.submit(_run, self._id, task.item, **options)
         self._running[future] = task
-        future.add_done_callback(self._done.put)
+        self._completed.add(future)
+        return task
 
     def _deliver(self, request: "_Request") -> None:
         try:
@@ -213,12 +201,23 @@ class Tasks:
         self._supplied[request.worker] = next(self._clock)
 
 
+@dataclass
 class _Task:
-    """No dataclass, which Dask would take apart, and show in its logs."""
+    """What the client knows of one item."""
 
-    def __init__(self, call: str, number: int, item: Parcel) -> None:
-        self.call, self.number, self.item, self.submitted = call, number, item, 0
-        self.worker: str | None = None  # the only one that may run it
+    number: int
+    item: bytes
+    worker: str | None = None  # the only one that may run it
+    submitted: int = 0  # when last, by the clock of `Tasks`
+    deaths: int = 0
+    has_ended: bool = False
+    value: Any = None
+    error: Exception | None = None
+
+    def result(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.value
 
 
 @dataclass(frozen=True)
@@ -227,16 +226,16 @@ class _Request:
     names: Sequence[str]
 
 
-def _run(task: _Task) -> Any:
-    call = _calls.get(task.call, Call())
+def _run(call_id: str, item: bytes) -> Any:
+    call = _calls.get(call_id, Call())
     try:
         if call.work is None:
             with _lock:
                 if call.work is None and _WORK not in call.supplies:
                     raise LackingError([_WORK])
                 _keep_freed_memory()
-                call.work = call.work or pickle.loads(call.supplies.pop(_WORK)).open()
-        return call.work(task.item.open(), call)
+                call.work = call.work or pickle.loads(call.supplies.pop(_WORK)).load()
+        return call.work(pickle.loads(item).load(), call)
     except LackingError as lack:
         return _Request(get_worker().address, lack.names)
     except StopIteration as error:  # the client would take it for the end of its items

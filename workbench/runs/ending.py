@@ -28,7 +28,10 @@ def script_frame() -> FrameType | None:
 
 
 def ending_of_script(script: FrameType | None, secrets: list[str]) -> Ending:
-    """Python does not tell its exit handlers the code of `sys.exit`, so only a script that ran to its end finishes."""
+    """Python does not tell its exit handlers the code of `sys.exit`, so only a script that ran to its end finishes.
+
+    The one sign of that is that its last instruction was a return. Without it, the run is never called finished.
+    """
     if script is None or threading.main_thread().is_alive():
         return "interrupted", None
     if dis.opname[script.f_code.co_code[script.f_lasti]].startswith("RETURN"):

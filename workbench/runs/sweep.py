@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -144,19 +145,19 @@ def _on_workers(
     client: "Client", fn: Callable[[Run], Any], cases: list[_Case], root: Path
 ) -> Generator[tuple[int, _Outcome], None, None]:
     """Each case's number and outcome, as it ends."""
-    parcel = cluster.Parcel.of(fn, "the sweep's function", _refuse_attached_hooks)
+    pickled = cluster.Pickled.of(fn, "the sweep's function", partial(_refuse_among, _ids_of_hooked_models()))
     root.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=root, prefix=".sweep-") as file:
-        sign = Path(file.name)
+        marker = Path(file.name)
 
         def work(case: _Case, _: Any) -> _Outcome:
             with cluster.alone():  # runs would share the random state
-                if not sign.exists():
+                if not marker.exists():
                     raise OSError(
                         f"A worker on {socket.gethostname()} does not see the folder {root}. "
                         "Choose a root= that has this same path on the client and on all workers."
                     )
-                return _attempt(parcel.open(), case)
+                return _attempt(pickled.load(), case)
 
         with cluster.Tasks(client, "sweep", work) as tasks:
             for number, outcome in tasks.one_a_worker(cases):
@@ -167,9 +168,13 @@ def _on_workers(
                 yield number, outcome
 
 
-def _refuse_attached_hooks(value: Any) -> None:
+def _ids_of_hooked_models() -> set[int]:
     scope = sys.modules.get("workbench.hooks.scope")  # nothing is attached if that was never imported
-    if scope is not None and any(value is each.owner for each in scope.active_scopes() if each.hooks):
+    return {id(each.owner) for each in (scope.active_scopes() if scope else ()) if each.hooks}
+
+
+def _refuse_among(hooked: set[int], value: Any) -> None:
+    if id(value) in hooked:
         raise ValueError(
             "Hooks that are attached here do not hold on workers. Attach them inside the sweep's function."
         )
