@@ -127,6 +127,19 @@ def test_a_file_that_is_cut_or_missing_is_named_in_the_listing(run, pattern, har
         assert statuses == ["finished", "damaged"][: 1 + (harm is cut)]
 
 
+@pytest.mark.parametrize("session", range(3))
+def test_a_log_without_one_of_its_segments_is_refused(session):
+    for step in range(4):
+        with wb.Run({}, resume=True) as run:
+            run.log(step, {"loss": 1} if step < 3 else {})  # the last session leaves no segment
+    assert run.history().sizes["step"] == 3
+    (file := run.path / "log" / f"00{session}-000000.h5").unlink()
+    for read in (run.history, lambda: wb.histories("runs"), lambda: wb.Run({}, resume=True).log(9, loss=1)):
+        with pytest.raises(StoreError, match=f"{file.name} is missing"):
+            read()
+    assert [str(file) in message for message in run.damage] == [True]
+
+
 def test_a_bad_line_of_the_index_leaves_the_other_versions(run):
     for value in range(3):
         run.save("x", value)

@@ -4,19 +4,13 @@ from collections.abc import Callable
 from functools import partial
 
 from .artifacts import Artifacts
-from .log import SHARD, LogReader, segment_file
-from .record import Record
+from .log import LogReader
 
 
-def damage_of(record: Record, log: LogReader, artifacts: Artifacts) -> list[str]:
+def damage_of(log: LogReader, artifacts: Artifacts) -> list[str]:
     """A message for each such file."""
-    segments = log.segments()
-    gaps = sorted({(session, number - 1) for session, number in segments if number} - set(segments))
-    missing = [segment_file(log.folder, segment, SHARD) for segment in gaps]
-    if record.step is not None and not segments:
-        missing.append(log.folder)
-    found = [f"The log is damaged: {path} is missing. Restore it from a copy." for path in missing]
-    checks: list[Callable[[], object]] = [partial(log.check, segment) for segment in segments]
+    found = log.missing()
+    checks: list[Callable[[], object]] = [partial(log.check, segment) for segment in log.segments()]
     checks += [artifacts.all, *(partial(artifacts.check, artifact) for artifact in artifacts.intact())]
     for check in checks:
         try:

@@ -14,7 +14,7 @@ import xarray as xr
 from ..store.errors import unknown_name
 from ..store.lazy import OuterArray, outer_index
 from .log import Chunk
-from .resumes import abandoned_from
+from .resumes import NEVER, abandoned_from
 
 REPEAT = "repeat"
 
@@ -45,7 +45,7 @@ def current(chunks: Sequence[Chunk], names: str | Iterable[str] | None = None) -
     ends, found = abandoned_from(chunks), {}
     for name, own in by_name(chunks, names).items():
         steps, order = np.concatenate([chunk.steps for chunk in own]), _order(own)
-        kept = np.concatenate([chunk.steps < ends[chunk.segment[0]] for chunk in own])
+        kept = np.concatenate([chunk.steps < ends.get((chunk.segment[0], name), NEVER) for chunk in own])
         order = order[kept[order]]
         order = order[np.argsort(steps[order], kind="stable")]
         kept[order[:-1][np.diff(steps[order]) == 0]] = False

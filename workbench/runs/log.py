@@ -10,6 +10,7 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from ..store.errors import StoreError
 from ..store.journal import Bookmark, read_lines
 from ..store.single import Contents, Placed, write_single
+from .record import Record
 from .values import decoded
 
 JOURNAL, SHARD = ".jsonl", ".h5"
@@ -163,7 +166,22 @@ class LogReader:
         # A listing can miss a segment that is sealed just then, but two listings cannot.
         return sorted({*segments_in(self.folder), *segments_in(self.folder)})
 
+    def missing(self) -> list[str]:
+        """A message for each segment that is gone, although the run's record lists it or a later one follows it."""
+        record = Record({})
+        with suppress(FileNotFoundError):  # the run is only being begun
+            record = Record.read(self.folder.parent)
+        found = set(self.segments())
+        expected = {(session, number) for session, number in record.segments}
+        expected |= {(session, number - 1) for session, number in found if number}
+        paths = [segment_file(self.folder, segment, SHARD) for segment in sorted(expected - found)]
+        if record.step is not None and not found:
+            paths = [self.folder]
+        return [f"The log is damaged: {path} is missing. Restore it from a copy." for path in paths]
+
     def chunks(self) -> list[Chunk]:
+        if missing := self.missing():
+            raise StoreError(missing[0])
         with self._lock:
             return [replace(chunk, segment=segment) for segment in self.segments() for chunk in self._read(segment)]
 

@@ -30,6 +30,7 @@ class Record:
     last: dict[str, Any] | None = None
     result: dict[str, Any] = field(default_factory=dict)
     stores: list[str] = field(default_factory=list)  # those written by the last close, so that a deleted one is missed
+    segments: list[tuple[int, int]] = field(default_factory=list)  # those of the log that are sealed, likewise
 
     @classmethod
     def read(cls, folder: Path) -> "Record":

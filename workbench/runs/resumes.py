@@ -1,9 +1,9 @@
-"""Which steps a resume abandons. Training that goes back to a checkpoint abandons some, and an evaluation none.
+"""Which values a resume abandons. Training that goes back to a checkpoint abandons some, and an evaluation none.
 
-Both just log values at earlier steps, so they are told apart by what they log: only training logs the training series.
+Both just log values at earlier steps, and a name does not say which it is. So a series loses its later values only if
+it is logged again itself, and in a way that a few evaluations do not explain. In doubt, the values stay.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -12,37 +12,56 @@ import numpy as np
 from .log import Chunk
 
 NEVER = int(np.iinfo(np.int64).max)
+NON_FINITE = "non_finite"  # the series in which `watch` marks the first NaN have names that start with this
+_IN_A_ROW = 3
 
-_OF_EVALUATION = re.compile(r"(?<![a-z])(eval|val(id\w*)?(?![a-z])|test|dev(?![a-z])|held)", re.IGNORECASE)
-_OF_TRAINING = re.compile(r"loss|train", re.IGNORECASE)
+Steps = dict[str, np.ndarray]  # the distinct steps of each series, sorted
 
 
-def abandoned_from(chunks: Sequence[Chunk]) -> dict[int, int]:
-    """For each session, the first of its steps that a later session has abandoned, or `NEVER`."""
-    ends = dict.fromkeys(sorted({chunk.segment[0] for chunk in chunks}), NEVER)
-    if len(ends) < 2:
-        return ends
-    logged, counts, training = _steps(chunks), dict[str, int](), {}
-    for session, series in logged.items():
-        counts |= {name: max(len(steps), counts.get(name, 0)) for name, steps in series.items()}
-        training[session] = _training_series(counts)
-    restarts: dict[str, int] = {}  # the lowest step at which the sessions after this one logged each name
-    for session, series in reversed(logged.items()):
-        main = training[session]
-        ends[session] = restarts.get(main, NEVER)
-        # After the training series ends, a second phase of training may have a loss of its own.
-        beyond = int(series[main][-1]) + 1 if main in series else -NEVER
-        for name, steps in series.items():
-            if name in restarts and _rank(name) > 0 and len(steps) > 1 and steps[-2] >= beyond:
-                ends[session] = min(ends[session], max(restarts[name], beyond))
-        restarts |= {name: min(int(steps[0]), restarts.get(name, NEVER)) for name, steps in series.items()}
+def abandoned_from(chunks: Sequence[Chunk]) -> dict[tuple[int, str], int]:
+    """For a session and a name, the first step that a later session has abandoned, if there is one."""
+    if len({chunk.segment[0] for chunk in chunks}) < 2:
+        return {}
+    logged, shown, cuts = _steps(chunks), Steps(), {}
+    for session, new in logged.items():
+        cuts[session] = _cuts(shown, new)
+        shown |= {name: shown[name][shown[name] < step] for name, step in cuts[session].items()}
+        shown |= {name: _distinct([shown.get(name, steps[:0]), steps]) for name, steps in new.items()}
+    ends, later = {}, dict[str, int]()
+    for session in reversed(logged):
+        ends |= {(session, name): step for name, step in later.items()}
+        later |= {name: min(step, later.get(name, NEVER)) for name, step in cuts[session].items()}
     return ends
 
 
-def _steps(chunks: Sequence[Chunk]) -> dict[int, dict[str, np.ndarray]]:
-    """The distinct steps of each name in each session, sorted. Names are in the order of their first values."""
+def _cuts(shown: Steps, new: Steps) -> dict[str, int]:
+    """The step from which each series is abandoned by a session that logs `new`."""
+    marks = [name for name in shown if name.startswith(f"{NON_FINITE}/")]
+    series = {name: steps for name, steps in shown.items() if len(steps) > 1 and name not in marks}
+    cuts = {name: step for name in series if name in new and (step := _repeated_from(name, series, new)) is not None}
+    if series and series.keys() <= new.keys():
+        start = max(int(new[name][0]) for name in series)
+        # After steps were repeated too, what was logged only once goes with the rest.
+        cuts = {name: min(start, cuts.get(name, NEVER)) for name in (shown if cuts else series)}
+    return cuts | dict.fromkeys(marks, min(cuts.values())) if cuts else {}
+
+
+def _repeated_from(name: str, series: Steps, new: Steps) -> int | None:
+    """The first of several steps in a row at which a series is logged again, along with all that was more frequent."""
+    again = np.flatnonzero(np.isin(series[name], new[name], assume_unique=True))
+    starts = again[: 1 - _IN_A_ROW][again[_IN_A_ROW - 1 :] - again[: 1 - _IN_A_ROW] == _IN_A_ROW - 1]
+    first, last = series[name][starts], series[name][starts + _IN_A_ROW - 1]
+    for other, steps in series.items():
+        is_again = last >= (new[other][0] if other in new else NEVER)
+        if not is_again.all():
+            kept = is_again | (steps.searchsorted(last, "right") - steps.searchsorted(first) <= _IN_A_ROW)
+            first, last = first[kept], last[kept]
+    return int(first[0]) if len(first) else None
+
+
+def _steps(chunks: Sequence[Chunk]) -> dict[int, Steps]:
     found: dict[int, dict[str, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
-    for chunk in sorted(chunks, key=lambda chunk: (chunk.segment, chunk.lines[0])):
+    for chunk in sorted(chunks, key=lambda chunk: chunk.segment):
         found[chunk.segment[0]][chunk.name].append(chunk.steps)
     return {session: {name: _distinct(steps) for name, steps in own.items()} for session, own in found.items()}
 
@@ -50,14 +69,3 @@ def _steps(chunks: Sequence[Chunk]) -> dict[int, dict[str, np.ndarray]]:
 def _distinct(pieces: list[np.ndarray]) -> np.ndarray:
     steps = np.sort(np.concatenate(pieces), kind="stable")  # this sort is quick on steps that are in order already
     return steps[np.append(True, steps[1:] != steps[:-1])]
-
-
-def _training_series(counts: dict[str, int]) -> str:
-    """The series with the most steps. Among those with at least half as many, the name decides first."""
-    most = max(counts.values())
-    return max((name for name in counts if 2 * counts[name] >= most), key=lambda name: (_rank(name), counts[name]))
-
-
-def _rank(name: str) -> int:
-    """1 for a name such as `loss`, -1 for one such as `val_loss`, and 0 for one that says neither."""
-    return -1 if _OF_EVALUATION.search(name) else 1 if _OF_TRAINING.search(name) else 0

@@ -18,8 +18,7 @@ from .damage import damage_of
 from .history import by_name, current, every_record, last_values, over_steps
 from .log import LogReader, stamp_of
 from .record import RECORD, Record, standing
-
-NON_FINITE = "non_finite"
+from .resumes import NON_FINITE
 
 
 def open_run(path: str | os.PathLike[str]) -> "SavedRun":
@@ -89,7 +88,7 @@ class SavedRun:
 
         It is quick, as it reads no values. Damage among those is found when they are read.
         """
-        return damage_of(Record.read(self.path), self.reader, self._artifacts)
+        return damage_of(self.reader, self._artifacts)
 
     @property
     def info(self) -> dict[str, Any]:

@@ -16,7 +16,6 @@ from .watch import Watcher
 class RunCallback(TrainerCallback):
     def __init__(self, watcher: Watcher) -> None:
         self._watcher, self._watching = watcher, ExitStack()
-        self._is_before_resuming = watcher.run.is_resumed
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._watching.close()
@@ -38,7 +37,6 @@ class RunCallback(TrainerCallback):
         self._watcher.run.writer.closing.callback(self._watching.close)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._is_before_resuming = False
         self._watcher.begin_step(state.global_step + 1)  # it also counts the steps that a gradient scaler skips
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -46,8 +44,6 @@ class RunCallback(TrainerCallback):
         run, step = self._watcher.run, state.global_step
         if run.is_closed:  # an evaluation may come after the run's end
             return
-        if self._is_before_resuming:  # training logs the epoch too, so an evaluation that did would look like training
-            logs.pop("epoch", None)
         run._log(step, logs)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -21,7 +21,7 @@ from ..hooks.scope import Hooks, as_context, attached
 from ..variables.names import PER_HEAD, V
 from .attempt import Attempt
 from .history import REPEAT
-from .saved import NON_FINITE
+from .resumes import NON_FINITE
 from .statistics import BINS, Summary, extremes
 from .values import Labelled, labelled
 
