@@ -80,15 +80,9 @@ ORDINARY = {  # each under the name that the first release gave it
         "data": "/data/corpora/the_pile/2024-01-15/train-00000-of-00064.jsonl",
         "bf16": True,
     },
-    "train_txt_split_train-9dbe0f05d5": {"data": "https://example.org/datasets/wikitext-103/train.txt?split=train"},
     "mary-when_mary_and_john_went-bf911a82bd": {
         "prompt": "When Mary and John went to the store, John gave a drink to",
         "answer": " Mary",
-    },
-    "endoftext-pad-q_question_a-aead010405": {
-        "template": "Q: {question}\nA:",
-        "eos_token": "<|endoftext|>",
-        "pad_token": "[PAD]",
     },
     "gpt2lmheadmodel-blocks_0_attn_hook_z-q_proj-2d71c5f490": {
         "hook": "blocks.0.attn.hook_z",
@@ -102,6 +96,17 @@ ORDINARY = {  # each under the name that the first release gave it
         "max_new_tokens": 5,
     },
     "lr_1-b69ee6526c": {"lr": 1, "hub_token": "<HUB_TOKEN>", "use_auth_token": None, "auth": None, "token": None},
+}
+
+
+NOT_PLAIN = {
+    "0123abcd0123abcd0123abcd-aac608096e": {"revision": "0123abcd" * 5},
+    "train_txt_split_train-9dbe0f05d5": {"data": "https://example.org/datasets/wikitext-103/train.txt?split=train"},
+    "endoftext-pad-q_question_a-aead010405": {
+        "template": "Q: {question}\nA:",
+        "eos_token": "<|endoftext|>",
+        "pad_token": "[PAD]",
+    },
     "top_k_5-ad9c7c00f4": {"argv": ["train.py", "--lr", "3e-4", "--token", "the"], "overrides": '{"top_k": 5}'},
     "gpt2_main-2024_01_15_12_30_00-81b3399f24": {
         "model": "hf://gpt2@main",
@@ -116,12 +121,12 @@ def test_ordinary_configs_keep_their_names(released):
     assert name(ORDINARY[released]) == released
 
 
-def test_a_run_whose_name_shows_more_than_a_new_one_would_is_still_found():
-    config = {"revision": "0123abcd0123abcd0123abcd0123abcd0123abcd"}
-    with wb.Run(config) as first:
+@pytest.mark.parametrize("released", NOT_PLAIN)
+def test_a_run_whose_name_shows_more_than_a_new_one_would_is_still_found(released):
+    with wb.Run(config := NOT_PLAIN[released]) as first:
         first.log(0, loss=1.0)
-    first.path.parent.rename("runs/0123abcd0123abcd0123abcd-aac608096e")  # its name in the first release
-    assert "0123" not in first.name
+    assert len(first.name) < len(released)
+    first.path.parent.rename(f"runs/{released}")
     assert wb.Run(config, resume=True).history()["loss"].values.tolist() == [1]
     assert wb.sweep(print, config, {})["attempt"].tolist() == [0]
 

@@ -67,6 +67,24 @@ NAMED = [
     lambda s: {"data": f"https://host.example/f#{s}"},
     lambda s: {"notify": f"https://hooks.example/services/T0/B0/{s}"},
     lambda s: {"weights": {f"https://host.example/f?k={s}": 1, "https://host.example/f?k=b": 2}},
+    *(lambda s, key=key: {key: s} for key in ("client_secret_prod", "redis_pass", "mongo_pw", "passcode", "login")),
+    lambda s: {"http_login": ["me", s]},
+    lambda s: {"wandb": {"key": s}},
+    lambda s: {"tokens": {"hub": s}},
+    lambda s: {"tokens": [s]},
+    lambda s: {"data": Path(f"https://me:{s}@host.example/data")},
+    lambda s: {"data": Path(f"https://host.example/data?code={s}")},
+    lambda s: {"data": f"host.example/v1?code={s}"},
+    lambda s: {"data": f"https%3A%2F%2Fme%3A{s}%40host.example"},
+    lambda s: {"proxy": f"me:{s}@host"},
+    lambda s: {"db": f"jdbc:oracle:thin:me/{s}@host.example:1521:x"},
+    lambda s: {"db": f"jdbc:sqlserver://host;user=me;pass={s}"},
+    lambda s: {"header": f"Basic {s}"},
+    lambda s: {"command": f"mysql -u root -p{s} db"},
+    lambda s: {"settings": f"<password>{s}</password>"},
+    lambda s: {"env": f"DB_PASSWORD=abc&{s}"},
+    lambda s: {"yaml": f"password: correct horse {s}"},
+    lambda s: {"argv": [f"--password=open sesame {s}"]},
     lambda s: {"pem": f"-----BEGIN PRIVATE KEY-----\n{s}\n-----END PRIVATE KEY-----"},
 ]
 # In these, only its look gives it away.
@@ -169,6 +187,30 @@ values = st.text(string.ascii_letters + string.digits, min_size=1, max_size=30) 
 def test_configs_that_differ_in_anything_but_a_sure_credential_are_different_runs(pair):
     for form in DOUBTFUL:
         assert len({Identity.of(form(value)).name for value in pair}) == 2, form(pair[0])
+
+
+@pytest.mark.parametrize(
+    ("key", "one", "other"),
+    [
+        ("frac_with_password", 0.1, 0.5),
+        ("use_password", 0, 1),
+        ("refresh_token", 3000, 5000),
+        ("password", "swordfish", "banana"),
+        ("lock_password", "|DEPLOY|", "|TRAIN|"),
+        ("access_token", "read", "write"),
+        ("hf_key", "meta-llama/Llama-3.1-8B", "meta-llama/Llama-3.1-70B"),
+        ("hub_key", "Qwen/Qwen2.5-0.5B", "Qwen/Qwen2.5-1.5B"),
+        ("token", RANDOM, OTHER),
+        ("model", "sk-learn-LogisticRegression-v1", "sk-learn-LogisticRegression-v2"),
+    ],
+)
+def test_settings_under_the_name_of_a_credential_are_different_runs(key, one, other):
+    assert Identity.of({key: one}).name != Identity.of({key: other}).name
+
+
+@given(values, st.sampled_from([*":@?=&", " -x", " long" * 16 + "/"]), values)
+def test_an_address_an_assignment_or_a_long_text_gives_nothing_to_a_name(before, mark, after):
+    assert Identity.of({"x": before + mark + after}).name.startswith("run-")
 
 
 def test_a_resume_does_not_take_another_configs_run():

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote, unquote
 
-from .credentials import Secrecy, looks_random, may_name_one, secrecy, secrecy_beside, words_of
+from .credentials import Secrecy, is_words, looks_random, may_name_one, secrecy, secrecy_beside, words_of
 
 HIDDEN = "<hidden>"
 _LONG = 1000  # a longer value after a name that suggests a credential is hidden without a closer look
@@ -27,7 +27,7 @@ _VALUE = re.compile(
     r"""|(?P<bare>(?:(?:Bearer|Basic|Token) )?[^\s&;]*[^\s&;,"'})])"""
 )
 _REST_OF_HEADER = re.compile(r"""(?P<bare>[^\n"']+)""")
-_LOGIN = re.compile(r"(?<![\w/:.<>-])[\w.-]+:([^\s/@]+)(?=@[\w-]+[.:(])")  # me:password@host.org, with no scheme
+_AFTER_A_HINT = re.compile(r"(?:\b(?:pass\w{0,6}|pwd|secret|basic)[ >/]|(?<!\S)(-p ?))([^\s<]+)", re.IGNORECASE)
 _TOKEN = re.compile(r"[\w+/.~-]{20,}", re.ASCII)
 _IDENTIFIERS = {"revision", "rev", "commit", "sha", "hash", "checksum", "md", "digest", "fingerprint", "id", "uuid"}
 
@@ -47,10 +47,14 @@ class Hider:
     def value(self, value: Any, key: str = "") -> Any:
         """A copy of data that JSON can hold. `key` is the key that it stands under."""
         if isinstance(value, dict):
-            return self._dict(value)
+            return self._dict(value, key)
         if isinstance(value, list):
             return self._list(value, key)
         return self.text(value, key) if isinstance(value, str) else value
+
+    def _is_suggested(self, key: str, item: Any) -> bool:
+        """Whether a text may be a credential by the keys further out, as in {"wandb": {"key": ...}}."""
+        return self.least is Secrecy.MAYBE and isinstance(item, str) and secrecy(key, item) >= self.least
 
     def _hide(self, value: Any) -> str:
         if isinstance(value, dict | list):
@@ -60,7 +64,7 @@ class Hider:
             self.secrets.append(str(value))
         return HIDDEN
 
-    def _dict(self, entries: dict[str, Any]) -> dict[str, Any]:
+    def _dict(self, entries: dict[str, Any], outer: str) -> dict[str, Any]:
         # In {"name": "API_KEY", "value": ...}, the value's name is another entry.
         names = [item for key, item in entries.items() if key.lower() in ("name", "key") and isinstance(item, str)]
         found = {}
@@ -69,7 +73,7 @@ class Hider:
             shown = self.text(key)
             while shown != key and (shown in found or shown in entries):
                 shown += "'"
-            is_hidden = max([secrecy(key, item), *beside]) >= self.least
+            is_hidden = max([secrecy(key, item), *beside]) >= self.least or self._is_suggested(f"{outer} {key}", item)
             found[shown] = self._hide(item) if is_hidden else self.value(item, key)
         return found
 
@@ -80,7 +84,7 @@ class Hider:
         for before, item in zip(["", *items], items, strict=False):
             is_value = isinstance(item, str) and not item.startswith("--")
             name = before if is_value and isinstance(before, str) and form.fullmatch(before) else ""
-            is_hidden = name and secrecy_beside(name, item) >= self.least
+            is_hidden = (name and secrecy_beside(name, item) >= self.least) or self._is_suggested(key, item)
             found.append(self._hide(item) if is_hidden else self.value(item, f"{key} {name}"))
         return found
 
@@ -91,11 +95,36 @@ class Hider:
             if json.dumps(hidden) != json.dumps(data):
                 return json.dumps(hidden, ensure_ascii=False)
         text = _URL.sub(lambda url: f"{url[1]}://{self._address(url[1], url[2], key)}", text)
-        text = _KNOWN_FORM.sub(lambda found: self._hide(found[0]), self._assignments(text))
-        if self.least is Secrecy.SURELY:
+        text = _KNOWN_FORM.sub(self._known_form, self._assignments(text))
+        if self.least is not Secrecy.MAYBE:
             return text
-        text = _LOGIN.sub(lambda login: login[0].removesuffix(login[1]) + self._hide(login[1]), text)
+        text = _AFTER_A_HINT.sub(self._after_a_hint, re.sub(r"\S+", self._word, text))
         return _TOKEN.sub(lambda token: self._hide(token[0]) if _is_opaque(token, key) else token[0], text)
+
+    def _known_form(self, found: re.Match[str]) -> str:
+        """A name such as sk-learn-LogisticRegression-v1 has the form of a key too."""
+        is_sure = looks_random(found[0], 16) or found[0].startswith("-----")
+        return self._hide(found[0]) if is_sure or self.least < Secrecy.SURELY else found[0]
+
+    def _word(self, found: re.Match[str]) -> str:
+        """Hide what stands where a login or a query would, in any kind of address, even a mangled or escaped one."""
+        word = found[0]
+        if re.search("%(?:3[ADF]|40)", word, re.IGNORECASE):
+            return self._hide([word, unquote(word)])
+        if "://" in word:  # it has been read as a URL
+            return word
+        login, at, host = word.rpartition("@")
+        start, colon, password = login.partition(":")
+        if password and not host.startswith("sha256:"):
+            word = start + colon + self._hide(password) + at + host
+        start, question, query = word.partition("?")
+        return start + question + self._hide(query) if "=" in query else word
+
+    def _after_a_hint(self, found: re.Match[str]) -> str:
+        """Hide the end of `password x1y2`, `Basic eDp5` or `-pxyz`, and leave "password is" and `-p 80`."""
+        value = found[2].strip(".,:;!?'\"()")
+        is_plain = value.isdecimal() if found[1] else is_words(value)
+        return found[0] if is_plain or not value else found[0].removesuffix(found[2]) + self._hide(found[2])
 
     def _assignments(self, text: str) -> str:
         """Hide the values in `password=x`, `"api_key": "x"`, `Authorization: x` and `--token x`."""
@@ -110,7 +139,10 @@ class Hider:
             start, end = value.span(value.lastgroup or 0)
             given = text[start:end]
             if _secrecy_in_text(name, given, is_prose) >= self.least:
-                kept += [text[done:start], self._hide(given)]
+                if self.least is Secrecy.MAYBE and value.lastgroup == "bare" and not is_header and given != HIDDEN:
+                    self._hide(given)
+                    end = _end_of_line(text, end)  # nothing says where a value without quotes ends
+                kept += [text[done:start], self._hide(text[start:end])]
                 done = end
             elif len(given) > _LONG:
                 seen = end  # else a long value that holds many names would be read once for each
@@ -118,7 +150,7 @@ class Hider:
 
     def _address(self, scheme: str, address: str, key: str) -> str:
         """What follows `://` in a URL. Only what is plainly no secret is kept in a file."""
-        if self.least is Secrecy.SURELY:
+        if self.least is not Secrecy.MAYBE:
             return _URL_PASSWORD.sub(lambda login: login[1] + self._hide(login[2]), address)
         login, at, rest = address.rpartition("@")
         is_before_host = scheme not in _VERSIONED and "@" in address.partition("/")[0]
@@ -150,9 +182,13 @@ def _secrecy_in_text(name: str, value: str, is_prose: bool) -> Secrecy:
     """`is_prose` says that a bare colon stands between the two, as in "The secret: gold"."""
     if value.lower() in ("", "true", "false", "none", "null"):
         return Secrecy.NO
-    if is_prose and value.rstrip(".").isalpha() and secrecy(name, value) < Secrecy.SURELY:
+    if is_prose and value.rstrip(".").isalpha() and secrecy(name, value) < Secrecy.LIKELY:
         return Secrecy.NO
     return max(secrecy_beside(name, value), Secrecy.MAYBE if len(value) > _LONG else Secrecy.NO)
+
+
+def _end_of_line(text: str, start: int) -> int:
+    return end if (end := text.find("\n", start)) >= 0 else len(text)
 
 
 def _as_json(text: str) -> Any:
@@ -170,8 +206,8 @@ def _is_odd(part: str) -> bool:
 
 def _is_opaque(token: re.Match[str], key: str) -> bool:
     """Whether it is long and random, and is neither a file's path nor a hash that is called one."""
-    if not looks_random(token[0], 20):
-        return False
+    if not looks_random(token[0], 20):  # in base64, slashes may break it up
+        return re.fullmatch(r"[^\W_][A-Za-z0-9+/]{39}", token[0]) is not None and not is_words(token[0])
     if looks_random(re.sub(r"(?<![A-Za-z0-9])[0-9a-f-]{20,}(?![A-Za-z0-9])", "", token[0]), 20):
         return True
     before = token.string[max(token.start() - 12, 0) : token.start()]

@@ -13,7 +13,9 @@ from .credentials import Secrecy, looks_random
 from .hiding import HIDDEN, Hider
 
 _PREFIX = 48
-_SHORT = 80  # a longer text gives nothing to a name
+_SHORT = 80  # a longer text, or last part of a path, gives nothing to a name
+# Addresses, assignments and command lines have these. They give nothing to a name, whether or not they hold a secret.
+_NOT_PLAIN = re.compile(r"[:@?=&]|%[0-9A-Fa-f]{2}|.</|(?<!\S)--?[A-Za-z]")
 _FIRST = ("name", "experiment", "model", "model_name", "model_type")  # these lead a name
 
 
@@ -48,7 +50,8 @@ def _label(key: str, value: Any) -> str:
 
 def _is_plain(key: str, value: Any) -> bool:
     label = _label(key, value)
-    if len(label) > _SHORT or HIDDEN in label:
+    text = value if isinstance(value, str) else label
+    if len(text if re.search(r"\s", text) else label) > _SHORT or HIDDEN in label or _NOT_PLAIN.search(text):
         return False
     return not looks_random(label, 16) and not re.search("[a-z]{25}|[A-Z]{20}", label)
 

@@ -135,8 +135,8 @@ def sweep(
 
 
 def _credentials(config: dict[str, Any]) -> list[str]:
-    """The texts in a config that are surely credentials."""
-    hider = Hider(Secrecy.SURELY)
+    """The texts in a config that are likely to be credentials."""
+    hider = Hider(Secrecy.LIKELY)
     hider.value(plain(config))
     return hider.secrets
 
@@ -222,7 +222,7 @@ def _attempt(fn: Callable[[Run], Any], case: _Case) -> _Outcome:
 
 
 def _without_credentials(result: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    """Settings that a result repeats become what is stored of them. Other texts lose only what is surely secret."""
+    """Settings that a result repeats become what is stored of them. Other texts lose only what is likely secret."""
     given, stored = flattened(config), flattened(Identity.of(config).stored)
     credentials, found = _credentials(config), dict(result)
     for name, value in result.items():
@@ -231,7 +231,7 @@ def _without_credentials(result: dict[str, Any], config: dict[str, Any]) -> dict
         if is_repeated and HIDDEN in str(kept := stored.get(key, HIDDEN)):
             found[name] = kept if isinstance(kept, str) else json.dumps(kept)
         elif isinstance(value, str):
-            found[name] = Hider(Secrecy.SURELY).text(without(value, credentials))
+            found[name] = Hider(Secrecy.LIKELY).text(without(value, credentials))
     return found
 
 
