@@ -29,6 +29,16 @@ def test_one_chat_or_one_list_of_ids_is_one_prompt(read, prompt, indent):
         assert read(json.dumps(layout, indent=indent), "p.json") == {"text": [prompt]}
 
 
+def test_what_stands_beside_the_prompts_labels_them_all(read):
+    expected = {"text": ["a", "b"], "name": ["ioi", "ioi"]}
+    assert read('{"name": "ioi", "prompts": ["a", "b"]}', "p.json") == expected
+    assert read('{"name": "ioi", "data": [{"text": "a"}, {"text": "b"}]}', "p.json") == expected
+    assert read('{"n": 1, "data": [{"text": "a", "n": 2}]}', "p.json") == {"text": ["a"], "n": [2], "file_n": [1]}
+    assert read('{"text": "a", "tags": [{"x": 1}]}', "p.json") == {"text": ["a"], "tags": ['[{"x": 1}]']}
+    with pytest.raises(ValueError, match="No column is named 'text'"):
+        read('{"question": "a", "choices": ["x", "y"]}', "p.json")
+
+
 def test_column_takes_what_looks_like_a_chat_as_records(read):
     assert read('[{"role": "cook", "content": "Hi"}]', "p.json", column="content") == {"text": ["Hi"], "role": ["cook"]}
 

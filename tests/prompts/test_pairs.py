@@ -19,6 +19,8 @@ SPACED = "clean, corrupt, correct, wrong\n"
         "CLEAN,CORRUPT,CORRECT,WRONG",
         "Clean prompt,corrupted_prompt,correct,Wrong",
         "text,corrupt,correct,Wrong",
+        "Text,Corrupted,Correct,Wrong",
+        "prompt,Corrupt,Correct,Wrong",
     ],
 )
 def test_the_header_may_be_spelled_in_many_ways(read, header):
@@ -50,9 +52,20 @@ def test_a_space_that_could_be_the_answers_is_refused(read):
     assert read("text, target, topic\na, 1, sea") == {"text": ["a"], "target": [1], "topic": ["sea"]}
 
 
+@pytest.mark.parametrize(
+    ("rows", "line"),
+    [('a, b, " is", are', 2), ('a, b, " is", " are"\nc, d, runs, run', 3), ('a, b, "is", "are"\nc, d,  is, are', 3)],
+)
+def test_one_clear_answer_does_not_settle_the_others(read, rows, line):
+    with pytest.raises(ValueError, match=f"different tokens. From line {line} on"):
+        read(SPACED + rows)
+
+
 def test_a_space_before_only_one_side_of_each_pair_is_refused(read):
     with pytest.raises(ValueError, match=r"line 2 on.*' The keys'.*in quotes"):
         read("clean,corrupt,correct\nThe key, The keys, is")
+    with pytest.raises(ValueError, match=r"line 3 on.*' d'"):
+        read('text,corrupt\na," b"\nc, d')
     assert read('clean,corrupt\nThe key," The keys"')["corrupt"] == [" The keys"]
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from .labels import from_cells
 from .names import ColumnError, matches, prompt_column, refuse_half_a_pair
-from .spaces import is_spaced, require_clear_spaces, spaced_before_quotes
+from .spaces import QUOTE_MARK, is_spaced, marked_quotes, require_clear_spaces, spaced_before_quotes
 from .table import Table
 
 SEPARATORS = ",;\t|"
@@ -50,15 +50,21 @@ def read_table(
     name = prompt_column(header.names, column, f"line {header.line}")
     first = next((line for line in lines[header.line :] if line.strip(f"{header.separator} \r\n")), "")
     spaced = is_said_spaced or is_spaced(lines[header.line - 1], first, header.separator, len(header.names), quotes)
-    limit = csv.field_size_limit(2**31 - 1)
-    try:
-        numbered = list(_rows(lines, header, quotes, spaced))
-    finally:
-        csv.field_size_limit(limit)
+    numbered = _all_rows(lines, header, quotes, spaced)
     places, rows = [place for place, _ in numbered], [row for _, row in numbered]
     columns = _columns(header, places, rows)
+
+    def unquoted(column: str) -> list[tuple[int, str]]:
+        marked = lines[: header.line] + marked_quotes(lines[header.line :], header.separator)
+        again, index = (
+            dict(_all_rows(marked, header, quotes, spaced) if quotes else numbered),
+            header.cells.index(column),
+        )
+        cells = ((place, again[place][index]) for place in places)
+        return [(place, cell) for place, cell in cells if cell and not cell.startswith(QUOTE_MARK)]
+
     if rows and not is_said_spaced:
-        require_clear_spaces(columns, name, places[0], header.separator, spaced, lines)
+        require_clear_spaces(columns, name, header.separator, spaced, unquoted)
     return Table.of(columns, name, lambda cells: from_cells(cells, header.separator), places)
 
 
@@ -129,6 +135,14 @@ def _refuse(lines: list[str], column: str | None, separators: str, header_line: 
         "add one, or pass format='txt' to take each whole line as a prompt.",
         names,
     )
+
+
+def _all_rows(lines: list[str], header: Header, quotes: bool, spaced: bool) -> list[tuple[int, tuple[str, ...]]]:
+    limit = csv.field_size_limit(2**31 - 1)
+    try:
+        return list(_rows(lines, header, quotes, spaced))
+    finally:
+        csv.field_size_limit(limit)
 
 
 def _rows(lines: list[str], header: Header, quotes: bool, spaced: bool) -> Iterator[tuple[int, tuple[str, ...]]]:

@@ -52,7 +52,7 @@ def from_values(values: Sequence[Any]) -> Sequence[Any]:
     present = [value for value in values if value is not None]
     if present and (set(map(type, present)) == {bool} or all(map(_fits_float, present))):
         return [math.nan if value is None else float(value) for value in values]
-    return list(map(_as_text, values))
+    return list(map(as_text, values))
 
 
 def exact_array(numbers: Sequence[bool | int | float]) -> np.ndarray:
@@ -62,7 +62,7 @@ def exact_array(numbers: Sequence[bool | int | float]) -> np.ndarray:
         return array
     if all(isinstance(x, int) and 0 <= x < 2**64 for x in numbers):
         return np.array(numbers, np.uint64)
-    return np.array([_as_text(None if _is_missing(x) else x) for x in numbers], object)
+    return np.array([as_text(None if _is_missing(x) else x) for x in numbers], object)
 
 
 def are_missing(labels: np.ndarray) -> np.ndarray:
@@ -86,7 +86,7 @@ def _is_missing(value: Any) -> bool:
     return pd.api.types.is_scalar(value) and pd.isna(value)
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None else str(value)

@@ -38,12 +38,12 @@ def is_answer(name: str) -> bool:
     return not set(ANSWER_NAMES).isdisjoint(_plain(name).split("_"))
 
 
-def pair_names(others: Sequence[str], prompts: str) -> dict[str, str]:
-    """The usual name for each of the `others` that is part of a pair with the column `prompts`."""
+def pair_names(others: Sequence[str]) -> dict[str, str]:
+    """The usual name for each column that is part of a pair. `others` are all but the column of the prompts."""
     if not in_role(others, "corrupt"):
         return {}
     renamed: dict[str, str] = {}
-    for role in ("corrupt", "correct", "wrong") if in_role([prompts], "clean") else ("correct", "wrong"):
+    for role in ("corrupt", "correct", "wrong"):
         if len(found := in_role(others, role)) > 1:
             raise ValueError(f"The column {role!r} could be any of {found}. Rename or delete all but one.")
         renamed |= dict.fromkeys(found, role)

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .labels import from_values
+from .labels import as_text, from_values
 from .names import matches, prompt_column
 from .table import Table
 
@@ -66,18 +66,28 @@ def _items(value: Any, column: str | None) -> list[Any] | None:
         is_ids = all(type(item) is int for item in value)
         is_chat = all(isinstance(item, dict) and item.get("role") and not matches(list(item), column) for item in value)
         return None if value and (is_ids or (is_chat and "content" in value[0])) else value
-    if not isinstance(value, dict) or not (names := matches(list(value), column) or list(value)):
+    if not isinstance(value, dict) or not value:
         return None
-    first = value[names[0]]
+    lists = {name: x for name, x in value.items() if isinstance(x, list)}
+    of_records = [name for name, x in lists.items() if len(lists) == 1 and x and isinstance(x[0], dict)]
+    named = matches(list(value), column) or of_records
+    name = (named or list(value))[0]
+    first = value[name]
     if isinstance(first, dict) and all(isinstance(x, dict) and x.keys() == first.keys() for x in value.values()):
         return [{name: x[key] for name, x in value.items()} for key in first]  # as pandas' `to_json` writes a table
-    if not isinstance(first, list) or _items(first, column) is None:
+    if name not in lists or _items(first, column) is None or any(len(x) != len(first) for x in lists.values()):
         return None
-    if len(value) == 1:  # such as {"prompts": [...]} and {"data": [...]}
-        return None if names == ["messages"] and any(isinstance(turn, dict) for turn in first) else first
-    if all(isinstance(x, list) and len(x) == len(first) for x in value.values()):
-        return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
-    return None
+    if name == "messages" and len(lists) == 1 and any(isinstance(turn, dict) for turn in first):
+        return None
+    # What stands beside the lists, as in {"name": "ioi", "prompts": [...]}, becomes a label of every prompt.
+    shared = {key: as_text(x) if isinstance(x, dict) else x for key, x in value.items() if key not in lists}
+    if of_records or len(value) == 1:  # such as {"data": [...]}
+        return [_with_shared(item, shared) if isinstance(item, dict) else item for item in first]
+    return [dict(zip(lists, row, strict=True)) | shared for row in zip(*lists.values(), strict=True)]
+
+
+def _with_shared(record: dict[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
+    return record | {f"file_{key}" if key in record else key: x for key, x in shared.items()}
 
 
 def unpacked_size(path: Path) -> int:

@@ -34,7 +34,7 @@ class Table:
         unit: str = "line",
     ) -> "Table":
         """With the prompts in the column `name`. Beside `clean`, the column `corrupt` holds prompts too."""
-        renamed = pair_names([own for own in columns if own != name], name)
+        renamed = pair_names([own for own in columns if own != name])
         others = {renamed.get(own, own): values for own, values in columns.items() if own != name}
         corrupt = others.pop("corrupt", None) if in_role([name], "clean") else None
         return cls(columns[name], {own: as_label(values) for own, values in others.items()}, places, unit, corrupt)
