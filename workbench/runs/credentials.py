@@ -92,7 +92,7 @@ def secrecy(key: str, value: Any) -> Secrecy:
     if _SUGGESTIVE.search(name):
         return Secrecy.SURELY if value is None or (is_text and _AUTHORIZATION.match(value)) else Secrecy.MAYBE
     if _MENTIONED.search(name) and not _ABOUT_ONE.search(name) and isinstance(value, str | list):
-        return Secrecy.NO if name == "pass" and is_text and is_words(value) else Secrecy.MAYBE
+        return Secrecy.NO if name == "pass" and is_words(str(value)) else Secrecy.MAYBE
     if not is_text:
         return Secrecy.NO
     if not (ending := _AMBIGUOUS.search(name)) or not re.fullmatch(r"[\w.+/=:%-]{8,}", value, re.ASCII):

@@ -166,6 +166,9 @@ class LogReader:
         # A listing can miss a segment that is sealed just then, but two listings cannot.
         return sorted({*segments_in(self.folder), *segments_in(self.folder)})
 
+    def sealed(self) -> list[tuple[int, int]]:
+        return [segment for segment in self.segments() if segment_file(self.folder, segment, SHARD).exists()]
+
     def missing(self) -> list[str]:
         """A message for each segment that is gone, although the run's record lists it or a later one follows it."""
         record = Record({})

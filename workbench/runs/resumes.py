@@ -26,8 +26,8 @@ def abandoned_from(chunks: Sequence[Chunk]) -> dict[tuple[int, str], int]:
     for session, new in logged.items():
         cuts[session] = _cuts(shown, new)
         shown |= {name: shown[name][shown[name] < step] for name, step in cuts[session].items()}
-        shown |= {name: _distinct([shown.get(name, steps[:0]), steps]) for name, steps in new.items()}
-    ends, later = {}, dict[str, int]()
+        shown |= {name: _joined(shown.get(name, steps[:0]), steps) for name, steps in new.items()}
+    ends, later = dict[tuple[int, str], int](), dict[str, int]()
     for session in reversed(logged):
         ends |= {(session, name): step for name, step in later.items()}
         later |= {name: min(step, later.get(name, NEVER)) for name, step in cuts[session].items()}
@@ -48,7 +48,8 @@ def _cuts(shown: Steps, new: Steps) -> dict[str, int]:
 
 def _repeated_from(name: str, series: Steps, new: Steps) -> int | None:
     """The first of several steps in a row at which a series is logged again, along with all that was more frequent."""
-    again = np.flatnonzero(np.isin(series[name], new[name], assume_unique=True))
+    skipped = series[name].searchsorted(new[name][0])
+    again = skipped + np.flatnonzero(np.isin(series[name][skipped:], new[name], assume_unique=True))
     starts = again[: 1 - _IN_A_ROW][again[_IN_A_ROW - 1 :] - again[: 1 - _IN_A_ROW] == _IN_A_ROW - 1]
     first, last = series[name][starts], series[name][starts + _IN_A_ROW - 1]
     for other, steps in series.items():
@@ -64,6 +65,11 @@ def _steps(chunks: Sequence[Chunk]) -> dict[int, Steps]:
     for chunk in sorted(chunks, key=lambda chunk: chunk.segment):
         found[chunk.segment[0]][chunk.name].append(chunk.steps)
     return {session: {name: _distinct(steps) for name, steps in own.items()} for session, own in found.items()}
+
+
+def _joined(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
+    before = earlier.searchsorted(later[0])  # only the overlap is sorted, as a run may be resumed very often
+    return np.concatenate([earlier[:before], _distinct([earlier[before:], later])])
 
 
 def _distinct(pieces: list[np.ndarray]) -> np.ndarray:

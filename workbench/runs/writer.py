@@ -47,7 +47,7 @@ class Writer:
                 seal(file)
             self._kinds = {chunk.name: (chunk.values.dtype == object, chunk.dims) for chunk in log.chunks()}
             self._segment = len(self.record.sessions), 0
-            self.record.segments = log.segments()
+            self.record.segments = log.sealed()
             self.record.begin()
             self.record.write(self.folder)
             self._journal = Journal(segment_file(log.folder, self._segment, JOURNAL))
@@ -123,7 +123,7 @@ class Writer:
             record.status, record.error = ("failed", repr(self._failure)) if self._failure else (status, error)
             record.sessions[-1]["ended"] = now()
             record.step, record.last = last_values(self._log.chunks())
-            record.segments = self._log.segments()
+            record.segments = self._log.sealed()
             record.stores = [x.file for x in Artifacts(self.folder / ARTIFACTS).intact() if x.kind == "store"]
             self._attempt(record.write, self.folder)
         finally:
