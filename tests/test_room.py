@@ -98,10 +98,9 @@ def test_pieces_that_grow_when_they_are_joined(llama, free):
         wb.store.concat(pieces)
 
 
-def test_padding_pooling_and_reading(llama, free, tmp_path, monkeypatch):
+def test_padding_pooling_and_reading(llama, free, tmp_path):
     rows = [LONG, *[[3]] * 99]
     acts, stored = (wb.capture(llama, rows, "post_mlp", to=to) for to in (None, tmp_path / "acts"))
-    monkeypatch.setattr("workbench.store.lazy._UNCHECKED_BYTES", 0)
     free(20_000_000)
     with pytest.raises(MemoryError, match=r"Padding 100 samples to 250 positions needs 26\.\d MB"):
         acts.wb.by_sample()
@@ -179,11 +178,9 @@ def test_weights_with_no_room_for_a_temporary_copy_stay_in_memory(llama, free_di
 @pytest.mark.parametrize("is_limited", [True, False])
 def test_a_containers_limit_counts(is_limited, tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text("3000\n" if is_limited else "max\n")
-    monkeypatch.setattr(room, "_CONTAINER_LIMITS", (tmp_path / "absent", tmp_path / "memory.max"))
-    monkeypatch.setattr(room, "_container_limit", room._container_limit.__wrapped__)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=10_000))
     monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=1500, shared=500))
-    assert room.free_memory() == (2000 if is_limited else 10_000)
+    assert room.free_memory((tmp_path / "absent", tmp_path / "memory.max")) == (2000 if is_limited else 10_000)
 
 
 def test_a_stated_amount_must_be_a_size(free):

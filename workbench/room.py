@@ -15,7 +15,7 @@ _OVERRIDE = "WORKBENCH_FREE_MEMORY"
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # cgroups 2 and 1
 
 
-def free_memory() -> int:
+def free_memory(limit_files: tuple[str | Path, ...] = _CONTAINER_LIMITS) -> int:
     """The bytes that this process can take without swapping, or passing its container's limit."""
     if stated := os.environ.get(_OVERRIDE):
         from dask.utils import parse_bytes  # here, so that browsing a store does not load Dask
@@ -25,7 +25,7 @@ def free_memory() -> int:
         except ValueError:
             raise ValueError(f"{_OVERRIDE} is a size such as '40GB', not {stated!r}.") from None
     available = psutil.virtual_memory().available
-    if (limit := _container_limit()) is None:
+    if (limit := _container_limit(limit_files)) is None:
         return available
     own = psutil.Process().memory_info()
     return max(0, min(available, limit - (own.rss - own.shared)))  # mapped files give way
@@ -44,8 +44,8 @@ def require_disk(needed: int, folder: str | os.PathLike[str], what: str, remedy:
 
 
 @functools.cache
-def _container_limit() -> int | None:
-    texts = (file.read_text().strip() for file in map(Path, _CONTAINER_LIMITS) if os.access(file, os.R_OK))
+def _container_limit(files: tuple[str | Path, ...]) -> int | None:
+    texts = (file.read_text().strip() for file in map(Path, files) if os.access(file, os.R_OK))
     return next((int(text) for text in texts if text != "max"), None)
 
 

@@ -9,6 +9,8 @@ import subprocess
 import sys
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -192,14 +194,17 @@ def test_a_column_called_text_is_kept_when_another_holds_the_prompts(read):
     assert read("text,corrupt\na,b\n", column="corrupt") == {"text": ["b"], "file_text": ["a"]}
 
 
-def test_a_file_past_the_limit_is_refused_unread(tmp_path, read, monkeypatch):
+def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "big.csv").open("wb") as file:
         file.truncate(10**11)
     with pytest.raises(ValueError, match="has 100,000 MB, and the limit is 1,000 MB"):
         wb.read_prompts(tmp_path / "big.csv")
-    monkeypatch.setattr("workbench.prompts.reading.MOST_BYTES", 10**6)
-    with pytest.raises(ValueError, match="unpacks to 2 MB"):
-        read(pd.DataFrame({"text": ["a" * 2_000_000]}).to_parquet(), "p.parquet")
+    table = pa.table({"text": ["a" * 1_000_000]})
+    with pq.ParquetWriter(tmp_path / "p.parquet", table.schema, use_dictionary=False, compression="zstd") as file:
+        for _ in range(1002):
+            file.write_table(table)
+    with pytest.raises(ValueError, match="unpacks to 1,002 MB"):
+        wb.read_prompts(tmp_path / "p.parquet")
 
 
 def test_reading_imports_no_model_library(tmp_path):

@@ -85,17 +85,16 @@ def test_a_failure_in_the_background_surfaces_and_loses_nothing(monkeypatch):
     def full(_):
         raise OSError(28, "No space left on device")
 
-    run = wb.Run({})
-    monkeypatch.setattr(writer, "_JOURNAL_BYTES", 1)
+    run, large = wb.Run({}), np.zeros(7_000_000, np.uint8)  # each fills a journal
     with monkeypatch.context() as patch:
         patch.setattr(writer, "seal", full)
         with pytest.raises(OSError, match="No space left"):
-            [run.log(step, x=step) for step in range(100)]
+            [run.log(step, x=step, large=large) for step in range(20)]
         with pytest.raises(OSError, match="No space left"):
             run.close()
     assert run.status == "failed"
     with wb.Run({}, resume=True) as resumed:
-        assert resumed.history()["x"].values.tolist() == list(range(run.info["step"] + 1))
+        assert resumed.history("x")["x"].values.tolist() == list(range(run.info["step"] + 1))
 
 
 def test_resuming_in_the_same_process_takes_over():

@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.runs import writer
 
 
 def session(*entries, root="runs"):
@@ -90,14 +89,15 @@ def test_a_second_phase_with_a_loss_of_its_own_is_resumed():
 @given(st.lists(st.lists(st.tuples(st.integers(0, 12), st.floats(allow_nan=False) | st.integers(0, 9)), max_size=8)))
 def test_one_series_equals_a_dict(sessions):
     expected = {}
-    with tempfile.TemporaryDirectory() as root, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writer, "_JOURNAL_BYTES", 100)
+    with tempfile.TemporaryDirectory() as root:
         for entries in sessions[:4]:
             start = min((step for step, _ in entries if len(expected) > 1), default=99)
             expected = {step: value for step, value in expected.items() if step < start} | dict(entries)
             with wb.Run({}, root, resume=True) as run:
-                for step, value in entries:
+                for count, (step, value) in enumerate(entries, 1):
                     run.log(step, x=value)
+                    if count % 2 == 0:  # so that a session has sealed segments too
+                        run.writer.next_journal()
                 assert (run.history()["x"].to_series().to_dict() if expected else {}) == expected
 
 

@@ -1,5 +1,7 @@
 """`acts.wb`, against loops over plain NumPy arrays."""
 
+import itertools
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.store.pieces import assert_same, make_piece, quick
 from workbench.store import open_store, regroup
+from workbench.store.selection import selected_rows
 
 lengths = st.lists(st.integers(1, 6), min_size=1, max_size=5)
 
@@ -89,14 +92,12 @@ def test_by_sample_keeps_true_positions(in_memory):
 
 
 @quick(30)
-@given(lengths, st.sampled_from([1, 250, 1 << 20]), st.booleans())
+@given(lengths, st.sampled_from([1, 250, None]), st.booleans())
 def test_pool_is_each_samples_mean(lengths, step, shuffle):
     acts = make_piece(lengths)
     if shuffle:
         acts = acts.isel(token=np.random.default_rng(0).permutation(sum(lengths)))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(regroup, "_STEP_BYTES", step)
-        pooled = acts.wb.pool("mean")
+    pooled = acts.wb.pool("mean") if step is None else regroup.mean(acts, step)
     for name, array in acts.data_vars.items():
         for sample in range(len(lengths)):
             expected = array.values.compress(acts["sample"] == sample, array.get_axis_num("token"))
@@ -118,9 +119,9 @@ def test_pool_skips_nan_and_sums_in_float64():
     np.testing.assert_array_equal(array.wb.pool("mean")[:, 0], np.array([0.1, np.nan], np.float32), strict=True)
 
 
-def test_pool_streams(store, reads, monkeypatch):
-    monkeypatch.setattr(regroup, "_STEP_BYTES", 64)
-    open_store(store).post_mlp.wb.pool("mean")
+def test_pool_streams(store, reads):
+    wide = open_store(store).post_mlp.isel(hidden=np.zeros(1 << 20, int))  # 8 MB a row
+    wide.wb.select(sample=[0, 1]).wb.pool("mean")
     assert max(rows for name, rows in reads if name == "post_mlp") == 2
 
 
@@ -136,15 +137,13 @@ def test_pool_points_to_select_for_the_last_token(in_memory):
 
 
 @pytest.mark.parametrize("sample", [4, [5, 0, 5], [-1, 2], []])
-def test_samples_of_a_long_store_are_found_block_by_block(acts, sample, monkeypatch):
+def test_samples_of_a_long_store_are_found_block_by_block(acts, sample):
     shuffled = acts.isel(token=np.random.default_rng(0).permutation(acts.sizes["token"]))
-    cases = [(source, position) for source in (acts, shuffled) for position in (None, -1)]
-    expected = [source.copy().wb.select(sample, position) for source, position in cases]
-    monkeypatch.setattr("workbench.store.selection._ROWS_AT_ONCE", 5)
-    for (source, position), whole in zip(cases, expected, strict=True):
-        assert_same(source.wb.select(sample, position), whole)
+    for source, position in itertools.product((acts, shuffled), (None, -1)):
+        rows, _ = selected_rows(source, sample, position, rows_at_once=5)
+        assert_same(source.isel(token=rows), source.wb.select(sample, position))
     with pytest.raises(KeyError, match="no sample 9"):
-        acts.wb.select([1, 9])
+        selected_rows(acts, [1, 9], None, rows_at_once=5)
 
 
 def test_without_lengths_a_negative_position_needs_each_samples_end(acts):

@@ -3,21 +3,24 @@
 import numpy as np
 import pytest
 import torch
+import xarray as xr
 
 from tests.store.pieces import make_pieces, write
-from workbench.store import batches, shuffled_batches
+from workbench.store import open_store, shuffled_batches
 
 
-@pytest.mark.parametrize("fetch", [1, 1 << 20])
-def test_each_row_comes_once_with_its_labels(acts, in_memory, monkeypatch, fetch):
-    monkeypatch.setattr(batches, "_FETCH_BYTES", fetch)
+@pytest.mark.parametrize("width", [4, 800_000])  # of the wide rows, only one batch is read at a time
+@pytest.mark.parametrize("form", [xr.Dataset.copy, xr.Dataset.load, lambda acts: acts.chunk(token=6)])
+def test_each_row_comes_once_with_its_labels(store, in_memory, form, width):
+    columns = np.arange(width) * 4 // width
+    acts = form(open_store(store).sel(layer=[5]).isel(hidden=columns))
     epoch = list(shuffled_batches(acts, "post_mlp", batch_size=5, layer=5, labels=["sample", "position", "topic"]))
-    assert [tuple(batch[0].shape) for batch in epoch] == [(5, 4), (5, 4), (5, 4), (2, 4)]
+    assert [tuple(batch[0].shape) for batch in epoch] == [(5, width), (5, width), (5, width), (2, width)]
     seen = set()
     for batch in epoch:
         for values, sample, position, topic in zip(*batch, strict=True):
             row = in_memory.wb.select(sample=int(sample), position=int(position))
-            assert torch.equal(values, torch.from_numpy(row.post_mlp.values[1, 0]))
+            assert torch.equal(values, torch.from_numpy(row.post_mlp.values[1, 0, columns]))
             assert topic == row.topic.item()
             seen.add((int(sample), int(position)))
     assert len(seen) == 17
@@ -35,10 +38,10 @@ def test_the_seed_alone_decides_the_order(store, in_memory):
     assert torch.equal(first[:16], rows(store, batch_size=4, drop_last=True))
 
 
-def test_a_batch_draws_on_the_whole_store(tmp_path, monkeypatch):
-    monkeypatch.setattr(batches, "_FETCH_BYTES", 1)
+def test_a_batch_draws_on_the_whole_store(tmp_path):
     path = write(tmp_path / "acts", [piece[["post_mlp"]] for piece in make_pieces([[100]] * 8)])
-    _, samples = next(shuffled_batches(path, "post_mlp", batch_size=100, labels="sample"))
+    wide = open_store(path).isel(hidden=np.zeros(20_000, int))  # so that only one batch is read at a time
+    _, samples = next(shuffled_batches(wide, "post_mlp", batch_size=100, labels="sample"))
     assert len(samples.unique()) == 8
 
 

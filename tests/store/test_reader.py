@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.store.pieces import assert_same, make_pieces, quick, write
-from workbench.store import StoreError, concat, narrow, open_store, reader
+from workbench.store import StoreError, concat, narrow, open_store
 
 
 def shards(store):
@@ -50,13 +50,22 @@ def indexers(size):
 
 
 @quick(60)
-@given(data=st.data(), step=st.sampled_from([300, 1 << 20]))
-def test_any_indexing_equals_that_in_memory(larger, data, step):
+@given(data=st.data())
+def test_any_indexing_equals_that_in_memory(larger, data):
     path, expected = larger
     picks = data.draw(st.fixed_dictionaries({}, optional={dim: indexers(n) for dim, n in expected.sizes.items()}))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reader, "_STEP_BYTES", step)
-        assert_same(open_store(path).isel(picks), expected.isel(picks))
+    assert_same(open_store(path).isel(picks), expected.isel(picks))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_parts_of_large_shards_are_read_in_steps(dtype, tmp_path, reads):
+    pieces = [piece[["attn_probs"]] for piece in make_pieces([[600], [700]])]  # of 9 and 12 MB
+    stored, expected = open_store(write(tmp_path / "acts", pieces, dtype=dtype)), narrow(concat(pieces), dtype)
+    shuffled = np.random.default_rng(0).integers(-1300, 1300, 1300)
+    for picks in ({"head": [2, 0]}, {"token": shuffled}, {"token": slice(None, None, -1), "key": slice(5, 650, 7)}):
+        reads.clear()
+        assert_same(stored.isel(picks), expected.isel(picks))
+        assert sum(name == "attn_probs" for name, _ in reads) == 4
 
 
 def test_repeated_pointwise_and_transposed_indexing(store, in_memory):

@@ -9,10 +9,7 @@ from matplotlib.figure import Figure
 
 import workbench as wb
 
-
-@pytest.fixture(autouse=True)
-def own_registry(monkeypatch):
-    monkeypatch.setattr(wb.views.registry, "_registered", dict(wb.views.registry._registered))
+pytestmark = pytest.mark.usefixtures("own_visualizers")
 
 
 def zeros(**sizes):

@@ -54,20 +54,17 @@ def test_weights_in_host_memory_arrive_right_in_any_order(order, count, loops):
                 assert torch.equal(held, values[i])
 
 
-def test_reading_ahead_follows_the_order_of_use(monkeypatch):
-    values, started = [torch.full((2, 2), float(i)) for i in range(6)], []
+def test_reading_ahead_follows_the_order_of_use():
+    values, order = [torch.zeros(1, 2**i) for i in range(6)], [4, 0, 5, 2, 1]  # a sum of sizes tells which were read
     weights = [Weight(str(i), Recipe(x.to("meta"), x), 0, False) for i, x in enumerate(values)]
-    streamer, order, start = Streamer(weights, Plan(frozenset(), 3, 4096), CPU), [4, 0, 5, 2, 1], Streamer._start
-    monkeypatch.setattr(
-        Streamer, "_start", lambda self, weight: started.append(int(weight.name)) or start(self, weight)
-    )
+    streamer = Streamer(weights, Plan(frozenset(), 3, 4096), CPU)
     for _ in range(2):
-        started.clear()
+        before, moved = streamer.bytes_moved, []
         with streamer.one_pass():
-            for step, i in enumerate(order):
+            for i in order:
                 with streamer.holding(weights[i]):
-                    ahead = started[step:] if step == 0 else ahead  # noqa: F821
-    assert (ahead, started) == (order[:3], order)
+                    moved.append(streamer.bytes_moved - before)
+    assert moved == [sum(values[i].nbytes for i in order[: step + 3]) for step in range(5)]
 
 
 def test_an_interrupt_while_the_last_reads_end_leaves_no_thread(monkeypatch):

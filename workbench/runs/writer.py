@@ -84,10 +84,14 @@ class Writer:
                 raise self._explained(error) from error
             self._kinds |= kinds
             if self._journal.size > _JOURNAL_BYTES:
-                self._room.acquire()
-                full, self._segment = self._journal, (self._segment[0], self._segment[1] + 1)
-                self._journal = Journal(segment_file(self._log.folder, self._segment, JOURNAL))
-                self._full.put(full)
+                self.next_journal()
+
+    def next_journal(self) -> None:
+        """Start a new journal, and hand the last one to the thread to be sealed."""
+        self._room.acquire()
+        full, self._segment = self._journal, (self._segment[0], self._segment[1] + 1)
+        self._journal = Journal(segment_file(self._log.folder, self._segment, JOURNAL))
+        self._full.put(full)
 
     def _check_new(self, name: Any, kind: tuple[bool, tuple[str, ...]]) -> None:
         if not isinstance(name, str) or name == "step":

@@ -14,7 +14,6 @@ from .samples import Samples, coordinate
 # These describe a token even where they happen not to change inside a sample, as in samples of one token.
 _OF_A_TOKEN = ("position", "token_id", "token_text", "generated")
 _PADDING = {"f": np.nan, "c": np.nan, "i": -1, "u": 0, "b": False, "m": "NaT", "M": "NaT"}
-_STEP_BYTES = 16 << 20
 
 
 def pad(acts: xr.Dataset) -> xr.Dataset:
@@ -36,11 +35,12 @@ def pad(acts: xr.Dataset) -> xr.Dataset:
     return xr.Dataset(variables, coords, acts.attrs)
 
 
-def mean(acts: xr.Dataset) -> xr.Dataset:
+def mean(acts: xr.Dataset, step_bytes: int = 16 << 20) -> xr.Dataset:
+    """Each variable is read about `step_bytes` at a time."""
     samples = Samples.of(coordinate(acts, "sample").values)
     values = sum(x.size // max(1, x.sizes["token"]) for x in acts.data_vars.values() if "token" in x.dims)
     require_memory(4 * values * len(samples.ids), f"Pooling {len(samples.ids):,} samples", "Select fewer layers first.")
-    variables = {name: _mean(acts.variables[name], samples) for name in acts.data_vars}
+    variables = {name: _mean(acts.variables[name], samples, step_bytes) for name in acts.data_vars}
     return xr.Dataset(variables, _sample_coords(acts, samples), acts.attrs)
 
 
@@ -107,7 +107,7 @@ class _PaddedArray(OuterArray):
         return out
 
 
-def _mean(variable: xr.Variable, samples: Samples) -> xr.Variable:
+def _mean(variable: xr.Variable, samples: Samples, step_bytes: int) -> xr.Variable:
     """Each sample's mean, summed in float64, and skipping NaN as xarray's `mean` does."""
     if "token" not in variable.dims:
         return variable
@@ -116,7 +116,7 @@ def _mean(variable: xr.Variable, samples: Samples) -> xr.Variable:
     shape = (*variable.shape[:axis], len(samples.ids), *variable.shape[axis + 1 :])
     means = np.empty(shape, np.promote_types(variable.dtype, np.float32))
     by_sample = np.moveaxis(means, axis, 0)
-    step = max(1, _STEP_BYTES // max(1, math.prod(row_shape) * variable.dtype.itemsize))
+    step = max(1, step_bytes // max(1, math.prod(row_shape) * variable.dtype.itemsize))
     if variable.chunks is not None:  # a smaller step would compute each chunk many times
         step = max(step, *variable.chunks[axis])
     ends = (samples.starts + samples.counts).tolist()

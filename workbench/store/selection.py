@@ -14,12 +14,13 @@ LENGTH = "sample_length"  # the coordinate that tells where a sample ends, which
 # Stores of format 1 lack it. This key of their `position`'s encoding, which follows it into every array, holds
 # capture's `tokens=`.
 TOKENS_HELD = "tokens_held"
-_ROWS_AT_ONCE = 1 << 22
 
 
-def selected_rows(acts: xr.Dataset | xr.DataArray, sample: Any, position: Any) -> tuple[np.ndarray, str | None]:
+def selected_rows(
+    acts: xr.Dataset | xr.DataArray, sample: Any, position: Any, rows_at_once: int = 1 << 22
+) -> tuple[np.ndarray, str | None]:
     """The rows. Where positions are chosen of activations without `LENGTH`, also what to note under `TOKENS_HELD`."""
-    samples = _chosen_samples(coordinate(acts, "sample", row_dim(acts)), sample)
+    samples = _chosen_samples(coordinate(acts, "sample", row_dim(acts)), sample, rows_at_once)
     rows = samples.rows()
     if position is None or not rows.size:
         return rows, None
@@ -52,11 +53,11 @@ def _holds_each_end(acts: xr.Dataset | xr.DataArray, samples: Samples, held_ends
     return kept == "last" or (kept.startswith("[") and -1 in json.loads(kept))
 
 
-def _chosen_samples(numbers: xr.Variable, sample: Any) -> Samples:
-    if sample is not None and not isinstance(sample, slice) and numbers.size > _ROWS_AT_ONCE:
+def _chosen_samples(numbers: xr.Variable, sample: Any, rows_at_once: int) -> Samples:
+    if sample is not None and not isinstance(sample, slice) and numbers.size > rows_at_once:
         # A few samples of a large store are found without holding a number for each of its tokens.
-        wanted, starts = integers("sample", sample), range(0, numbers.size, _ROWS_AT_ONCE)
-        blocks = (numbers[start : start + _ROWS_AT_ONCE].values for start in starts)
+        wanted, starts = integers("sample", sample), range(0, numbers.size, rows_at_once)
+        blocks = (numbers[start : start + rows_at_once].values for start in starts)
         rows = np.concatenate([at + np.flatnonzero(np.isin(x, wanted)) for at, x in zip(starts, blocks, strict=True)])
         found = Samples.of(numbers[rows].values)
         if (groups := find(found.ids, wanted)).min(initial=0) >= 0:
