@@ -11,8 +11,9 @@ import re
 import pytest
 
 import workbench as wb
+import workbench_widgets
+from workbench import store
 from workbench.runs.saved import SavedRun
-from workbench.store import WorkbenchAccessor
 
 PENDING = {
     *("Hook", "PrecomputeContext", "PrecomputeContext.add_hooks", "PrecomputeContext.attach", "HookVariableNames"),
@@ -22,15 +23,24 @@ PENDING = {
 }
 
 
-def public_names():
-    found = {name: getattr(wb, name) for name in wb.__all__}
-    for kind in (WorkbenchAccessor, wb.Run, SavedRun, wb.PrecomputeContext):
-        found |= {f"{kind.__name__}.{name}": value for name, value in vars(kind).items() if not name.startswith("_")}
-    found.pop("visualizer")
-    return {name: value for name, value in found.items() if callable(value) and name not in PENDING}
+def names_in(module, prefix=""):
+    return {prefix + name: getattr(module, name) for name in module.__all__ if callable(getattr(module, name))}
 
 
-PUBLIC = public_names()
+def methods_of(*kinds):
+    members = ((kind, name, value) for kind in kinds for name, value in vars(kind).items() if inspect.isfunction(value))
+    return {f"{kind.__name__}.{name}": value for kind, name, value in members if not name.startswith("_")}
+
+
+PANELS = names_in(workbench_widgets)
+NAMES = names_in(store, "store.") | names_in(wb.views, "views.") | names_in(wb) | PANELS
+NAMES |= methods_of(store.WorkbenchAccessor, wb.Run, SavedRun, wb.PrecomputeContext)
+del NAMES["store.StoreError"]  # users catch it, and never call it
+# A value with two names is tested under the shorter.
+WITH_EXAMPLES = {name: value for value, name in {value: name for name, value in NAMES.items()}.items()}
+WITH_EXAMPLES = {name: value for name, value in WITH_EXAMPLES.items() if name not in PENDING}
+# These classes show their use in one example of their own.
+PUBLIC = WITH_EXAMPLES | methods_of(store.StoreWriter, wb.views.Visualizer, *PANELS.values())
 
 
 def sections_of(value):
@@ -62,7 +72,7 @@ def test_parameters_and_result_are_documented(name):
     assert bool(entries_of(sections.get("Returns", "") + sections.get("Yields", ""))) == has_result
 
 
-@pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
 @pytest.mark.usefixtures("as_a_reader")
 def test_example_runs(name):
     example = doctest.DocTestParser().get_doctest(sections_of(PUBLIC[name])["Examples"], {"wb": wb}, name, None, 0)

@@ -85,21 +85,21 @@ def test_damage_is_marked_and_the_rest_still_shows(browser, runs, shown_errors):
 
 
 def test_a_store_is_read_no_further_than_the_slice_on_show(tmp_path, llama, monkeypatch):
-    acts = wb.capture(llama, random_ids(400, 5), "post_mlp", labels={"half": np.arange(400) / 2}, to=tmp_path / "acts")
+    ids, labels = random_ids(1, 50).repeat(2000, 1), {"half": np.arange(2000) / 2}
+    ids[:, -1] = random_ids(2000, 1)[:, 0]  # they share the rest, which is computed once
+    acts = wb.capture(llama, ids, "post_mlp", layers=[1, 2], labels=labels, to=tmp_path / "acts")
     counts, read = [], ShardReader.read
-    monkeypatch.setattr(slicing, "_SEARCHED_FROM", 100)
     monkeypatch.setattr(ShardReader, "read", lambda self, *args: counts.append(args[-1].size) or read(self, *args))
     browser = ArtifactBrowser(tmp_path)
     browser.wait()
     browser.viewer.choose(sample=123, layer=2)
     shown = browser.array
     assert sum(counts) < 2000
-    np.testing.assert_array_equal(shown, acts.wb.select(sample=123)["post_mlp"][2])
+    np.testing.assert_array_equal(shown, acts.wb.select(sample=123)["post_mlp"].sel(layer=2))
     assert run_code(browser.code)[1].axes[0].get_title("left") == "post_mlp · layer 2"
-    assert browser.viewer.note.text == "Sample 123: 5 of 2,000 tokens · half: 61.5"
-    monkeypatch.setattr(slicing, "_RANKED_TOKENS", 300)
+    assert browser.viewer.note.text == "Sample 123: 50 of 100,000 tokens · half: 61.5"
     browser.viewer.choose(visualizer="top_tokens")
-    assert browser.viewer.note.text == "Among 300 of 2,000 tokens, from sample 123 on."
+    assert browser.viewer.note.text == "Among 50,000 of 100,000 tokens, from sample 123 on."
     browser.close()
 
 

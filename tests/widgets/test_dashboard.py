@@ -1,3 +1,4 @@
+import functools
 import shutil
 import threading
 from contextlib import ExitStack, closing
@@ -7,14 +8,11 @@ import pytest
 import xarray as xr
 
 import workbench as wb
+import workbench_widgets
 from tests.widgets.trees import click, eventually, lines_of, nodes, plots, text_of
-from workbench_widgets import Dashboard
 from workbench_widgets.charts import smoothed
 
-
-@pytest.fixture(autouse=True)
-def _quick_looks(monkeypatch):
-    monkeypatch.setattr("workbench_widgets.dashboard._SECONDS", 0.02)
+Dashboard = functools.partial(workbench_widgets.Dashboard, interval=0.02)
 
 
 @pytest.fixture
@@ -71,12 +69,19 @@ def test_smoothing_is_a_weighted_mean_of_the_past():
     np.testing.assert_allclose(smoothed(values, 0.8), expected)
 
 
-def test_a_run_seen_running_stays_when_it_ends(dashboard, tmp_path, monkeypatch):
-    monkeypatch.setattr("workbench_widgets.dashboard._MOST_RUNS", 1)
-    with wb.Run({"lr": 1}, tmp_path / "runs"):
+def test_a_run_seen_running_stays_when_it_ends(dashboard, tmp_path):
+    with wb.Run({"lr": 1}, tmp_path / "runs") as run:
+        run.log(0, loss=1)
         eventually(lambda: "running" in text_of(dashboard.legend))
-        wb.Run({"lr": 2}, tmp_path / "runs").close()
-    eventually(lambda: text_of(dashboard.legend).count("finished") == 2)
+        for lr in range(2, 8):  # as many as are shown by default
+            wb.Run({"lr": lr}, tmp_path / "runs").close()
+    eventually(lambda: text_of(dashboard.legend).count("finished") == 7)
+    eventually(lambda: drawn(dashboard) == {"loss": {"lr=1": [1]}})
+
+
+def test_the_interval_must_be_positive(tmp_path):
+    with pytest.raises(ValueError, match="positive number of seconds"):
+        Dashboard(tmp_path, interval=0)
 
 
 def test_a_run_that_cannot_be_read_is_marked_and_the_others_are_drawn(tmp_path, monkeypatch):
@@ -100,7 +105,7 @@ def test_a_run_that_cannot_be_read_is_marked_and_the_others_are_drawn(tmp_path, 
 
 def test_an_error_goes_once_it_has_passed(dashboard, tmp_path, monkeypatch, shown_errors):
     with monkeypatch.context() as patch:
-        patch.setattr(dashboard, "_look", lambda: 1 / 0)
+        patch.setattr(wb, "find_runs", lambda _: 1 / 0)
         eventually(lambda: dashboard.errors.text)
     wb.Run({}, tmp_path / "runs").close()
     eventually(lambda: not dashboard.errors.text)
@@ -159,22 +164,21 @@ def test_a_run_that_is_deleted_and_started_again_between_two_looks(dashboard, tm
     eventually(lambda: drawn(dashboard) == {"loss": {run.label: [9]}, "gain": {run.label: [0.7]}})
 
 
-def test_any_run_can_be_ticked_and_a_live_one_is_drawn_however_old(tmp_path, monkeypatch):
-    monkeypatch.setattr("workbench_widgets.dashboard._MOST_RUNS", 1)
-    monkeypatch.setattr("workbench_widgets.dashboard._MOST_LISTED", 2)
+def test_any_run_can_be_ticked_and_a_live_one_is_drawn_however_old(tmp_path):
+    newest = range(27, 33)  # of 33 runs, six are drawn and thirty are listed
     with ExitStack() as stack:
         stack.enter_context(wb.Run({"seed": 1234560}, tmp_path)).log(0, loss=0)
-        runs = [logged(tmp_path, {"seed": 1234560 + n}, loss=n) for n in range(1, 6)]
+        runs = [logged(tmp_path, {"seed": 1234560 + n}, loss=n) for n in range(1, 33)]
         dashboard = stack.enter_context(closing(Dashboard(tmp_path)))
-        eventually(lambda: drawn(dashboard) == {"loss": {"seed=1234560": [0], "seed=1234565": [5]}})
+        eventually(lambda: drawn(dashboard) == {"loss": {f"seed={1234560 + n}": [n] for n in (0, *newest)}})
         eventually(lambda: all(run.is_at_rest() for run in dashboard._following.runs[1:]))
         stack.enter_context(wb.Run(runs[0].config, tmp_path, resume=True))
         eventually(lambda: text_of(dashboard.legend).count("running") == 2)
         assert "seed=1234562" not in text_of(dashboard.legend)
-        click(dashboard.legend, "List all 6 runs")
+        click(dashboard.legend, "List all 33 runs")
         eventually(lambda: "seed=1234562" in text_of(dashboard.legend))
         click(dashboard.legend, runs[1].label)
-        eventually(lambda: list(drawn(dashboard)["loss"].values()) == [[0], [1], [2], [5]])
+        eventually(lambda: list(drawn(dashboard)["loss"].values()) == [[n] for n in (0, 1, 2, *newest)])
 
 
 def test_a_run_keeps_its_colour_through_ticks_and_a_restart(dashboard, tmp_path):

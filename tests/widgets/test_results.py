@@ -155,11 +155,15 @@ def test_two_objects_of_one_name_stay_apart_in_the_code(model, cell):
     panel.close()
 
 
-def test_a_large_model_is_copied_only_into_a_run(panel, monkeypatch):
-    monkeypatch.setattr("workbench_widgets.definitions.SMALL", 1000)
+def test_a_large_model_is_copied_only_into_a_run(model, cell):
+    config = copy.deepcopy(model.config)
+    config.update({"hidden_size": 192, "tie_word_embeddings": False})  # 77 MB in the two embeddings
+    panel = Workbench(wb.load(type(model)(config).eval(), tokenizer=model.tokenizer), prompt="The cat", capture=[])
+    panel.generating.new_tokens.value = 4
     texts = generated(panel)
     assert "define model first: it is large" in panel.code
     assert run_code(panel.save().load("code").item())[0]["out"].texts == texts
+    panel.close()
 
 
 def test_what_cannot_be_kept_is_named_in_the_code(panel):

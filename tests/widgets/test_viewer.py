@@ -34,8 +34,7 @@ def acts():
 
 
 @pytest.fixture
-def viewer(acts, monkeypatch):
-    monkeypatch.setattr(wb.views.registry, "_registered", dict(wb.views.registry._registered))
+def viewer(acts, own_visualizers):
     viewer = Viewer("Nothing yet")
     viewer.show(sources(acts))
     viewer.wait()

@@ -20,9 +20,25 @@ from .viewer import Viewer
 
 
 class ArtifactBrowser(Part):
-    """Browse the runs and stores under `root`. It needs no model, and reads only the slice on show.
+    """A panel in which to browse runs and stores. It needs no model, and reads only the slice on show.
 
-    `browser.array` is that slice, `browser.code` reproduces its figure, and `browser.chosen` lists the chosen paths.
+    `array` is that slice, `code` reproduces its figure, and `chosen` lists the chosen paths. See docs/dashboards.md.
+
+    Parameters
+    ----------
+    root
+        The folder under which the runs and stores lie.
+
+    Examples
+    --------
+    >>> from workbench_widgets import ArtifactBrowser
+    >>> with wb.Run({"lr": 0.1}) as run:
+    ...     run.log(0, loss=0.5)
+    >>> browser = ArtifactBrowser("runs")  # as a cell's last value, it is shown
+    >>> browser.choose(run)
+    >>> browser.array.item()
+    0.5
+    >>> browser.close()
     """
 
     def __init__(self, root: str | os.PathLike[str] = "runs") -> None:
@@ -63,11 +79,13 @@ class ArtifactBrowser(Part):
 
     @property
     def array(self) -> Any:
+        """The slice on show."""
         self.wait()
         return self.viewer.array
 
     @property
     def code(self) -> str:
+        """Python that reproduces the figure on show."""
         self.wait()
         return self._code()
 
@@ -77,7 +95,13 @@ class ArtifactBrowser(Part):
         self._worker.submit(self._update)
 
     def choose(self, *wanted: Any) -> None:
-        """Show these runs or stores: each a `Run`, a path, or a name in the list. One that is not there is refused."""
+        """Show these runs or stores. One that is not under the root is refused.
+
+        Parameters
+        ----------
+        *wanted
+            Each is a `Run`, a path, or a name in the list.
+        """
         self._worker.wait()
         if not all(_find(each, self._listed) for each in wanted):  # it may be newer than the list
             self.refresh()
@@ -103,6 +127,7 @@ class ArtifactBrowser(Part):
                 raise box.error
 
     def close(self) -> None:
+        """Stop any work, and free the widgets."""
         if hasattr(self, "_worker"):
             self._worker.close()
         super().close()

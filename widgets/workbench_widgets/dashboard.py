@@ -19,12 +19,11 @@ from .markup import Markup, Node, button, node
 from .parts import ErrorBox, Part, PlainText, Title, field, offer, row, section, set_visible
 
 _MOST_RUNS, _MOST_CHARTS, _MOST_LISTED = 6, 8, 30  # shown without being asked for
-_SECONDS = 1.4  # between looks
 _FILE = "dashboard.json"
 
 
 class Dashboard(Part):
-    """Live charts of what runs log.
+    """A panel with live charts of what runs log, in this process or any other. See docs/dashboards.md.
 
     Parameters
     ----------
@@ -35,16 +34,29 @@ class Dashboard(Part):
         with the same `charts` takes their place.
     file
         Where Save keeps the choice, and where a new dashboard finds it. By default it is dashboard.json in the root.
+    interval
+        The seconds between two looks at the runs' files.
 
     Examples
     --------
-    >>> display(Dashboard("runs", charts=["loss", "gradients/norm"]))
+    >>> from workbench_widgets import Dashboard
+    >>> dashboard = Dashboard("runs", charts=["loss"])  # in the cell that trains, show it with display(dashboard)
+    >>> with wb.Run({"lr": 0.1}) as run:
+    ...     run.log(0, loss=0.5)
+    >>> dashboard.close()
     """
 
     def __init__(
-        self, runs: Any = "runs", charts: str | Iterable[str] | None = None, file: str | os.PathLike[str] | None = None
+        self,
+        runs: Any = "runs",
+        charts: str | Iterable[str] | None = None,
+        file: str | os.PathLike[str] | None = None,
+        interval: float = 1.4,
     ) -> None:
         super().__init__()
+        if not interval > 0:
+            raise ValueError(f"interval is a positive number of seconds, not {interval!r}.")
+        self._interval = interval
         is_root = isinstance(runs, str | os.PathLike)
         paths = [] if is_root else wb.find_runs(runs)
         root = Path(runs).expanduser().absolute() if is_root else paths[0].parents[1] if paths else Path()
@@ -87,7 +99,13 @@ class Dashboard(Part):
         self._worker.submit(self._follow)
 
     def switch_chart(self, name: str) -> None:
-        """Add a chart, or remove it."""
+        """Add a chart, or remove it if it is shown.
+
+        Parameters
+        ----------
+        name
+            The name of a logged series.
+        """
         if name in self._shown_charts:
             self._remove_chart(name)
         else:
@@ -105,6 +123,7 @@ class Dashboard(Part):
         self._changed()
 
     def close(self) -> None:
+        """Stop following the runs, and free the widgets."""
         if hasattr(self, "_worker"):
             self._is_watched = False
             self._wake.set()
@@ -193,7 +212,7 @@ class Dashboard(Part):
                     if failure is not None and self.errors.error is failure:  # it has passed
                         self.errors.clear()
             failure = failure if self.errors.error is before else self.errors.error
-            is_stale = self._wake.wait(_SECONDS)
+            is_stale = self._wake.wait(self._interval)
 
     def _look(self) -> bool:
         return self._following.look({*self._shown_runs(), *self._following.runs[-_MOST_LISTED:]})

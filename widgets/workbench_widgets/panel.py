@@ -23,14 +23,34 @@ _CAPTURED_AT_FIRST = ("attn_probs", "post_mlp")
 
 
 class Workbench(Part):
-    """Attach hooks, generate, patch, and look inside the model.
+    """A panel in which to attach hooks, generate, patch, and look inside a model. See docs/panels.md.
 
-        panel = Workbench(model)    # or Workbench(), which offers to load one
-        panel.result                # the latest wb.Generation; panel.effect is the latest sweep
+    It runs with its own hooks only, and they never reach a cell that uses the model meanwhile. `result` is its latest
+    `Generation`, `effect` its latest result of patching, and `code` the Python that reproduces what is on show.
 
-    `hooks` and `capture` are attached from the start; by default attn_probs and post_mlp are captured. `vectors` names
-    directions to steer with, besides those in the notebook. `run` is the Run to save results in, or the root of a new
-    one for each. The panel runs with its own hooks only, and they never reach a cell that uses the model meanwhile.
+    Parameters
+    ----------
+    model
+        A model from `wb.load`. Without one, the panel offers to load one.
+    prompt
+        The text to start with, by default an example.
+    hooks
+        Hooks that are attached from the start.
+    capture
+        The variables that are captured from the start, by default attn_probs and post_mlp.
+    vectors
+        Directions to steer with, by name, besides those in the notebook.
+    run
+        The `Run` to save results in, or a folder in which each gets a new run.
+
+    Examples
+    --------
+    >>> from workbench_widgets import Workbench
+    >>> panel = Workbench(wb.load("openai-community/gpt2"), capture="post_mlp")  # as a cell's last value, it is shown
+    >>> panel.generate("One, two, three,", new_tokens=1)
+    >>> panel.wait().texts
+    [' four']
+    >>> panel.close()
     """
 
     generating: Generating
@@ -68,10 +88,12 @@ class Workbench(Part):
 
     @property
     def result(self) -> "wb.Generation | None":
+        """The latest result of the Generate tab, or None."""
         return self.generating.result if self._tab else None
 
     @property
     def effect(self) -> Any:
+        """The latest result of the Patching tab, or None."""
         return self.patching.result if self._tab else None
 
     @property
@@ -83,6 +105,7 @@ class Workbench(Part):
 
     @property
     def viewer(self) -> Any:
+        """The viewer of the tab on show."""
         return self.tab.viewer
 
     @property
@@ -98,24 +121,50 @@ class Workbench(Part):
             return evaluated(self.tab.bench.hooks.edits)
 
     def attach(self, hook: "wb.Hook") -> None:
-        """Add a hook from the notebook to the list."""
+        """Add a hook from the notebook to the list.
+
+        Parameters
+        ----------
+        hook
+            A `wb.Hook`, or an edit such as `wb.steer(...)`.
+        """
         self.tab.bench.hooks.add(_entry_of(hook))
 
     def generate(self, prompt: str | None = None, new_tokens: int | None = None) -> None:
-        """Press Generate. It works in the background."""
+        """Press Generate. It works in the background, and `wait` gives the result.
+
+        Parameters
+        ----------
+        prompt, new_tokens
+            What to put in these fields first. By default they stay as they are.
+        """
         self.show_tab("Generate")
         for control, value in ((self.generating.prompt, prompt), (self.generating.new_tokens, new_tokens)):
             control.value = control.value if value is None else value
         self.generating.start()
 
     def run_file(self, path: str | os.PathLike[str] | None = None, capture: bool = False) -> None:
-        """Press Generate, or Capture, over a file of prompts. It works in the background."""
+        """Press Generate, or Capture, over a file of prompts. It works in the background.
+
+        Parameters
+        ----------
+        path
+            A file that `wb.read_prompts` reads. By default it is the one that is chosen in the tab.
+        capture
+            Whether to press Capture, and not Generate.
+        """
         self.show_tab("Prompts file")
         self.from_file.path.value = self.from_file.path.value if path is None else os.fspath(path)
         self.from_file.press(capture)
 
     def reply(self, text: str) -> None:
-        """Answer the chat on show with `text`, as in `panel.reply("Why?")`. It works in the background."""
+        """Answer the chat on show, and generate the model's next turn in the background.
+
+        Parameters
+        ----------
+        text
+            The user's next message.
+        """
         self.show_tab("Generate")
         self.wait()
         self.generating.reply_box.value = text
@@ -127,10 +176,17 @@ class Workbench(Part):
         self.patching.start()
 
     def stop(self) -> None:
+        """Stop the work of the tab on show."""
         self.tab.stop()
 
     def wait(self) -> Any:
-        """Block until the tab on show is done, and return its result. An error on show is raised here."""
+        """Block until the tab on show is done. An error on show is raised here.
+
+        Returns
+        -------
+        Generation, xarray object or None
+            The tab's result, if it has one.
+        """
         self._worker.wait()
         for box in (self.errors, self.hook_form.errors if self._tab else self.errors):
             if box.error is not None:
@@ -138,11 +194,29 @@ class Workbench(Part):
         return self.tab.wait() if self._tab else None
 
     def save(self, run: "wb.Run | str | os.PathLike[str] | None" = None) -> "wb.Run":
-        """Keep the result on show, its code and its figure in a run, and return that."""
+        """Keep the result on show, its code and its figure in a run.
+
+        Parameters
+        ----------
+        run
+            A `Run`, or a folder in which to make a new one. By default it is the panel's own `run`.
+
+        Returns
+        -------
+        Run
+            The run that holds them.
+        """
         self.wait()
         return self.tab.save(run)
 
     def show_tab(self, name: str) -> None:
+        """Switch to a tab.
+
+        Parameters
+        ----------
+        name
+            "Generate", "Prompts file" or "Patching".
+        """
         if self._tab and name not in self._named_tabs:
             raise ValueError(f"The tabs are {list(self._named_tabs)}, and none is {name!r}.")
         self._tab = self._tab and name

@@ -17,7 +17,20 @@ Wanted = int | Sequence[int] | np.ndarray | slice | None
 @xr.register_dataset_accessor("wb")
 @xr.register_dataarray_accessor("wb")
 class WorkbenchAccessor(Generic[Activations]):
-    """Select, pad and pool activations that have one row for each token."""
+    """`acts.wb` selects, pads and pools activations that have one row for each token.
+
+    Parameters
+    ----------
+    acts
+        The Dataset or DataArray, which xarray passes in.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> acts = wb.capture(model, "The cat", "post_mlp", layers=[0])
+    >>> acts.wb.select(position=-1)["token_text"].item()
+    ' cat'
+    """
 
     def __init__(self, acts: Activations) -> None:
         self._acts: Activations = acts

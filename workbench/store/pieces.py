@@ -16,7 +16,26 @@ from .schema import RAGGED_DIM, Schema
 
 
 def concat(pieces: Sequence[xr.Dataset]) -> xr.Dataset:
-    """The pieces' rows in one Dataset. A single piece shares its memory with the result."""
+    """Join pieces in memory, with the result that writing and reopening them would give.
+
+    Parameters
+    ----------
+    pieces
+        Datasets of consecutive whole samples, each laid out like a capture.
+
+    Returns
+    -------
+    xarray.Dataset
+        All their rows. A single piece shares its memory with the result.
+
+    Examples
+    --------
+    >>> from workbench.store import concat
+    >>> model = wb.load("openai-community/gpt2")
+    >>> acts = wb.capture(model, ["The cat sat", "A dog"], "post_mlp", layers=[0])
+    >>> concat([acts.wb.select(sample=0), acts.wb.select(sample=1)]).sizes["token"]
+    5
+    """
     if not pieces:
         raise ValueError("There is nothing to join: no pieces were given.")
     schema = reduce(Schema.merged, map(Schema.of, pieces))
@@ -30,7 +49,27 @@ def concat(pieces: Sequence[xr.Dataset]) -> xr.Dataset:
 
 
 def narrow(piece: xr.Dataset, dtype: str) -> xr.Dataset:
-    """The piece as a store of this dtype would give it back: rounded, with 16-bit types presented as float32."""
+    """Round a piece in memory, as a store of some dtype would.
+
+    Parameters
+    ----------
+    piece
+        A Dataset. Only its floating-point variables are rounded.
+    dtype
+        The storage dtype: "float32", "bfloat16", "float16" or "float64".
+
+    Returns
+    -------
+    xarray.Dataset
+        The rounded piece, with 16-bit types presented as float32.
+
+    Examples
+    --------
+    >>> import xarray as xr
+    >>> from workbench.store import narrow
+    >>> narrow(xr.Dataset({"x": ("token", [1.001])}), "bfloat16")["x"].item()
+    1.0
+    """
     check_dtype(dtype)
     return piece.copy(
         deep=False,

@@ -24,7 +24,27 @@ def needs_escapes(texts: Iterable[str]) -> bool:
 
 
 def label_variable(dim: str, values: np.ndarray) -> xr.Variable:
-    """A coordinate for a piece. Unlike `(dim, values)`, it takes every string, and does not copy them one by one."""
+    """Make a coordinate for a piece. Unlike `(dim, values)`, it takes every string, and does not copy them.
+
+    Parameters
+    ----------
+    dim
+        The dim along which the labels lie.
+    values
+        A 1-D NumPy array, of dtype object for texts.
+
+    Returns
+    -------
+    xarray.Variable
+        To pass among the `coords` of a Dataset.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from workbench.store import label_variable
+    >>> label_variable("token", np.array(["sea", "money"], object)).dims
+    ('token',)
+    """
     return xr.Variable((dim,), values, fastpath=True)
 
 

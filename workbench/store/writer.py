@@ -49,16 +49,34 @@ _PIECES_HELD = 2
 
 
 class StoreWriter:
-    """Appends pieces to a store in the background.
+    """Append pieces to a store in the background, inside a `with` block. See docs/store.md.
 
-        with StoreWriter("acts", origin={"model": "gpt2"}, resume=True) as writer:
-            for piece, digest in pieces(skip=writer.samples):
-                writer.append(piece, digest)
+    Every piece that was appended is committed, however the block ends, unless it overwrites. Ctrl-C waits while the
+    writer opens, takes a piece or closes, so that the store is whole and free again after the block.
+    `samples` and `digest` say what is committed, so that inputs can be skipped and checked on resuming.
 
-    An existing store is refused unless `resume=True`, which needs the same `origin` (but for versions and state) and
-    `dtype`, or `overwrite=True`, which replaces it only when the block ends without an exception. Otherwise every piece
-    that was appended is committed, however the block ends. Ctrl-C waits while the writer opens, takes a piece or
-    closes, so that the store is whole and free again by the time that `KeyboardInterrupt` leaves the block.
+    Parameters
+    ----------
+    path
+        The store's folder. An existing store is refused without `resume` or `overwrite`.
+    origin
+        Where the values come from, as a dict that JSON can hold.
+    dtype
+        The storage dtype: "float32", "bfloat16", "float16" or "float64".
+    resume
+        Continue an existing store. It must have the same `dtype`, and the same `origin` but for versions and state.
+    overwrite
+        Replace an existing store, once the block has ended without an exception.
+
+    Examples
+    --------
+    >>> from workbench.store import StoreWriter
+    >>> model = wb.load("openai-community/gpt2")
+    >>> acts = wb.capture(model, "The cat", "post_mlp", layers=[0])
+    >>> with StoreWriter("acts", {"model": "gpt2"}, dtype="float16") as writer:
+    ...     writer.append(acts, digest="the first text")
+    >>> wb.open_store("acts").sizes["token"]
+    2
     """
 
     def __init__(
@@ -120,14 +138,28 @@ class StoreWriter:
             raise self._explained(error)  # noqa: B904  (it is `error` itself, or has `error` as its cause)
 
     def append(self, piece: xr.Dataset, digest: str) -> None:
-        """Hand over the next samples, which the caller must not change afterwards. Waits while the disk is behind."""
+        """Write the next samples as one shard. This waits only while the disk is behind.
+
+        Parameters
+        ----------
+        piece
+            A Dataset of consecutive whole samples, laid out like a capture. It must not be changed afterwards.
+        digest
+            A hash of all inputs up to these samples, which `writer.digest` gives back on resuming.
+        """
         self._check_open()
         if piece.sizes[row_dim(piece)]:
             self._add(lambda file: write_shard(file, piece, self._manifest, digest))
 
     @contextmanager
     def drop_box(self) -> Iterator[DropBox]:
-        """For other processes to write shards into. Those that were not adopted are deleted when the writer ends."""
+        """Open a folder for other processes to write shards into. Those not adopted are deleted when the writer ends.
+
+        Returns
+        -------
+        context manager
+            Its value is a box that can be pickled. Other processes call `box.write(piece)`.
+        """
         self._check_open()
         (folder := new_drop_box(self.path)).mkdir()
         try:
@@ -136,7 +168,17 @@ class StoreWriter:
             raise self._explained(error)  # noqa: B904
 
     def adopt(self, box: DropBox, written: Written, digest: str) -> None:
-        """Take a shard from the box as the next samples."""
+        """Commit a shard from a drop box as the next samples.
+
+        Parameters
+        ----------
+        box
+            The box from `drop_box`.
+        written
+            What `box.write` returned.
+        digest
+            A hash of all inputs up to these samples, which `writer.digest` gives back on resuming.
+        """
 
         def move(file: Path) -> Written:
             entry, schema = written

@@ -20,8 +20,24 @@ def _activations(array: xr.DataArray) -> Sketch:
 def activation_heatmap(array: xr.DataArray, *, limit: float | None = None) -> Figure:
     """Draw one layer's activations, a row for each token, with a line between samples.
 
-    The colour scale ends at `limit`: by default the 99th percentile of the magnitudes after each sample's first
-    token. That token and a few features are often a hundred times larger than the rest, and would leave all else white.
+    Parameters
+    ----------
+    array
+        One layer of a captured variable, with `token` and one more dim.
+    limit
+        Where the colour scale ends. By default it is the 99th percentile of the magnitudes after each sample's first
+        token, since that token and a few features are often a hundred times larger than the rest.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook shows it as a cell's last value, and `savefig` saves it.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> acts = wb.capture(model, "The cat sat on the mat.", "post_mlp", layers=[6])
+    >>> figure = wb.views.activation_heatmap(acts["post_mlp"].sel(layer=6))
     """
     sketch = _activations(array)
     values = sketch.array.values

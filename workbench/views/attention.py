@@ -45,10 +45,26 @@ def _pattern(array: xr.DataArray) -> Sketch:
 
 @visualizer(dims=["token", "key"], sketch=_pattern)
 def attention_pattern(array: xr.DataArray, *, limit: float | None = None) -> Figure:
-    """Draw what each token (a row) attends to (the columns), for one head and one sample. Masked pairs are grey.
+    """Draw what each token (a row) attends to (the columns). Masked pairs are grey.
 
-    The colour scale ends at `limit`: by default the largest value outside the first column, where most heads rest
-    nearly all of their attention.
+    Parameters
+    ----------
+    array
+        The probabilities or scores of one head and one sample, with the dims (token, key).
+    limit
+        Where the colour scale ends. By default it is the largest value outside the first column, to which most heads
+        give nearly all of their attention.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook shows it as a cell's last value, and `savefig` saves it.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> acts = wb.capture(model, "The cat sat on the mat.", "attn_probs", layers=[5])
+    >>> figure = wb.views.attention_pattern(acts["attn_probs"].sel(layer=5, head=5))
     """
     sketch = _pattern(array)
     array, positions, keys = sketch.array, positions_of(sketch.array), sketch.array["key"].values

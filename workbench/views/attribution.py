@@ -19,8 +19,24 @@ _MOST_NUMBERED_HEADS = 16  # beyond that a cell is narrower than a number
 def logit_attribution(parts: xr.Dataset, *, limit: float | None = None) -> Figure:
     """Draw the mean over samples of what each part adds to the metric, with the larger values written in.
 
-    The scale ends at `limit`: by default the largest magnitude among the layers' parts. The biases do not set it, as
-    they can be most of a single logit.
+    Parameters
+    ----------
+    parts
+        The result of `wb.attribute_logits`, or a selection from it.
+    limit
+        Where the colour scale ends. By default it is the largest magnitude among the layers' parts. The biases do not
+        set it, as they can be most of a single logit.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook shows it as a cell's last value, and `savefig` saves it.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> parts = wb.attribute_logits(model, "The Eiffel Tower is in", wb.logit_diff(" Paris", " Rome"))
+    >>> figure = wb.views.logit_attribution(parts)
     """
     mean = parts.reset_coords("total")[[*_PARTS, "total"]].map(lambda part: with_dims(part, "sample").mean("sample"))
     heads = with_dims(mean["heads"], "layer", "head").transpose("layer", "head")

@@ -13,7 +13,7 @@ _ESCAPED = 0xDC00  # Python's "surrogateescape" stands for the byte b with the c
 
 
 def readable_tokens(array: xr.DataArray, *, running: bool = False) -> list[str]:
-    r"""The text of each token, with the characters that span several tokens put together again.
+    r"""Get the text of each token, with the characters that span several tokens put together again.
 
     Only tokens that follow one another in a sample are joined. Bytes whose neighbours the array lacks stay as `\xNN`.
 
@@ -27,12 +27,15 @@ def readable_tokens(array: xr.DataArray, *, running: bool = False) -> list[str]:
 
     Returns
     -------
-    One text for each token.
+    list of str
+        One text for each token.
 
     Examples
     --------
-        readable_tokens(acts.token_id)                  # ["a", "日(1/2)", "日(2/2)"]
-        readable_tokens(acts.token_id, running=True)    # ["a", "", "日"]
+    >>> model = wb.load("openai-community/gpt2")
+    >>> tokens = wb.capture(model, "a日", "post_mlp", layers=[0])["token_id"]
+    >>> wb.views.readable_tokens(tokens), wb.views.readable_tokens(tokens, running=True)
+    (['a', '日(1/2)', '日(2/2)'], ['a', '', '日'])
     """
     named = array["token_text" if "token_text" in array.coords else "token"]
     texts = list(map(str, np.broadcast_to(named.values, array.sizes["token"])))

@@ -12,7 +12,23 @@ _PIXEL_RATIO = 2  # sharp on high-density screens
 
 
 def new_figure(width: float = 7.5, height: float = 4.0) -> Figure:
-    """An empty figure of this size in inches, which shows as an image when it is a cell's last value."""
+    """Make an empty figure that pyplot does not track, so that any thread can draw on it.
+
+    Parameters
+    ----------
+    width, height
+        The size in inches.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook shows it as a cell's last value, and `savefig` saves it.
+
+    Examples
+    --------
+    >>> figure = wb.views.new_figure(5, 3)
+    >>> lines = figure.subplots().plot([1, 4, 9])
+    """
     return displayable(Figure(figsize=(width, height), layout="constrained"))
 
 
@@ -23,7 +39,23 @@ def displayable(figure: Figure) -> Figure:
 
 
 def to_png(figure: Figure) -> bytes:
-    """`figure` as a PNG, at twice its own resolution."""
+    """Render a figure as a PNG, at twice its own resolution.
+
+    Parameters
+    ----------
+    figure
+        A matplotlib figure.
+
+    Returns
+    -------
+    bytes
+        The content of a PNG file.
+
+    Examples
+    --------
+    >>> wb.views.to_png(wb.views.new_figure(2, 1))[1:4]
+    b'PNG'
+    """
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=figure.dpi * _PIXEL_RATIO)
     return buffer.getvalue()

@@ -33,7 +33,25 @@ def _shares(array: xr.DataArray) -> Sketch:
 
 @visualizer(dims=["step", "bin"], sketch=_shares)
 def histogram_over_time(array: xr.DataArray) -> Figure:
-    """Draw the share of values in each bin that is ever much used, at up to 256 evenly spread steps."""
+    """Draw the share of values in each bin, at up to 256 evenly spread steps.
+
+    Parameters
+    ----------
+    array
+        Counts over (step, bin), as `run.watch(histograms=True)` logs them. Nearly empty bins at the ends are left
+        out, and those around zero are joined.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook shows it as a cell's last value, and `savefig` saves it.
+
+    Examples
+    --------
+    >>> import xarray as xr
+    >>> counts = xr.DataArray([[1, 8, 1], [3, 4, 3]], {"step": [0, 10], "bin": [-1.0, 0.0, 1.0]})
+    >>> figure = wb.views.histogram_over_time(counts)
+    """
     sketch = _shares(array)
     figure = heatmap(sketch.array, label=sketch.label)
     figure.set_figheight(4)
@@ -47,5 +65,23 @@ def _as_grid(array: xr.DataArray) -> Sketch:
 
 @visualizer(dims=["*", "*"], sketch=_as_grid, is_general=True)
 def array_heatmap(array: xr.DataArray, *, limit: float | None = None) -> Figure:
-    """Draw any array's last two dims, with steps running to the right."""
+    """Draw any array's last two dims, with steps running to the right.
+
+    Parameters
+    ----------
+    array
+        A DataArray. Pick one index of any other dim first.
+    limit
+        Where the colour scale ends, by default at the largest magnitude.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook shows it as a cell's last value, and `savefig` saves it.
+
+    Examples
+    --------
+    >>> import xarray as xr
+    >>> figure = wb.views.array_heatmap(xr.DataArray([[1, 2], [3, 4]], dims=["step", "layer"]))
+    """
     return heatmap(_as_grid(array).array, limit=limit, label="value")

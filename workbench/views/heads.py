@@ -20,12 +20,30 @@ _SIDE = 32
 
 
 def head_scores(array: xr.DataArray) -> xr.DataArray:
-    """Of `attn_probs`: the mean attention that each head pays to a kind of key, over (kind, layer, head).
+    """Measure the mean attention that each head pays to four kinds of key.
 
     "induction" is the keys that follow an earlier copy of the token, and "duplicate token" those copies. Both are NaN
-    if no token comes twice in a text. Neither counts the previous token, which is a kind of its own. The mean is over
-    all tokens, of all samples, that have such a key. In a partial capture, a token counts only if the array holds all
-    those keys and, for the first two kinds, the earlier tokens among which to look for copies.
+    if no token comes twice in a text. Neither counts the "previous token", which is a kind of its own, like the "first
+    token". In a partial capture, a token counts only if the array holds all those keys and, for the first two kinds,
+    the earlier tokens among which to look for copies.
+
+    Parameters
+    ----------
+    array
+        A capture of `attn_probs`.
+
+    Returns
+    -------
+    xarray.DataArray
+        Over (kind, layer, head): the mean over all tokens, of all samples, that have such a key.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> acts = wb.capture(model, "The cat sat on the mat.", "attn_probs", layers=[4])
+    >>> scores = wb.views.head_scores(acts["attn_probs"])
+    >>> int(scores.sel(kind="previous token", layer=4).idxmax("head"))
+    11
     """
     array = array.transpose(..., "token", "key")
     samples = (one_sample(array.isel(token=_as_run(rows))) for rows in sample_rows(array))
@@ -79,7 +97,24 @@ def _thumbnails(array: xr.DataArray) -> Sketch:
 
 @visualizer(dims=["layer", "head", "token", "key"], sketch=_thumbnails)
 def head_overview(array: xr.DataArray) -> Figure:
-    """Draw every head's pattern small, a row for each layer, without the attention that rests on the first token."""
+    """Draw every head's pattern small, a row for each layer, without the attention to the first token.
+
+    Parameters
+    ----------
+    array
+        One sample of `attn_probs`, with the dims (layer, head, token, key).
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook shows it as a cell's last value, and `savefig` saves it.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> acts = wb.capture(model, "The cat sat on the mat.", "attn_probs", layers=[4, 5])
+    >>> figure = wb.views.head_overview(acts["attn_probs"])
+    """
     tiles = _thumbnails(array).array
     layers, heads, rows, columns = tiles.shape
     spaced = np.pad(tiles.values, ((0, 0), (0, 0), (1, 1), (1, 1)), constant_values=np.nan).transpose(0, 2, 1, 3)

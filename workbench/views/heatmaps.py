@@ -24,12 +24,33 @@ _INCHES_A_LABEL = 0.17
 def heatmap(
     array: xr.DataArray, *, limit: float | None = None, label: str = "", square: bool = False, signed: bool = False
 ) -> Figure:
-    """Draw a 2-D array, its first dim downwards, with `label` on the colour bar.
+    """Draw a 2-D array, with its first dim downwards, labelled by its tokens or coordinates.
 
-    Signed values go from blue through white to red, others from white to blue, and NaN is grey. The scale ends at
-    `limit`, by default the largest magnitude, and an arrow on the colour bar shows that values lie beyond it.
-    `square` makes the cells square, for a pattern of tokens against tokens. `signed` keeps the scale centred on
-    zero even if no value is negative.
+    Signed values go from blue through white to red, others from white to blue, and NaN is grey.
+
+    Parameters
+    ----------
+    array
+        A DataArray with two dims.
+    limit
+        Where the colour scale ends, by default at the largest magnitude. An arrow shows that values lie beyond it.
+    label
+        The text on the colour bar.
+    square
+        Whether to make the cells square, for a pattern of tokens against tokens.
+    signed
+        Whether to centre the scale on zero even if no value is negative.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook shows it as a cell's last value, and `savefig` saves it.
+
+    Examples
+    --------
+    >>> import xarray as xr
+    >>> effects = xr.DataArray([[0.1, 0.9], [-0.4, 0.0]], dims=["layer", "head"])
+    >>> figure = wb.views.heatmap(effects, limit=1, label="effect")
     """
     if array.ndim != 2:
         raise ValueError(f"A heatmap needs two dims, but this array has ({', '.join(map(str, array.dims))}).")
@@ -51,7 +72,26 @@ def heatmap(
 
 
 def scale_limit(values: np.ndarray, limit: float | None) -> float:
-    """Where the colour scale ends: at the user's `limit`, or else at the largest magnitude."""
+    """Find where a colour scale ends.
+
+    Parameters
+    ----------
+    values
+        The values to be drawn.
+    limit
+        The user's choice, which must be a positive number, or None.
+
+    Returns
+    -------
+    float
+        `limit` if it is given, or else the largest finite magnitude, or 1 if that is zero.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> wb.views.scale_limit(np.array([0.5, -2.0, np.nan]), None)
+    2.0
+    """
     if limit is not None and not 0 < limit < math.inf:
         raise ValueError(f"limit is where the colour scale ends, so it must be a positive number, not {limit}.")
     return limit or float(np.abs(values[np.isfinite(values)]).max(initial=0)) or 1.0
@@ -110,12 +150,7 @@ def robust_limit(values: np.ndarray, quantile: float) -> float | None:
 
 
 def keep_peaks(values: np.ndarray) -> np.ndarray:
-    """Merge rows into the largest magnitude of each group. Plain resampling would drop a lone active neuron."""
-    return values if len(values) <= _MOST_CELLS else np.take_along_axis(values, _peak_rows(values), 0)
-
-
-def peak_places(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Which value each cell of a heatmap shows. Beyond 1,024 rows or columns, it is the largest magnitude of a group.
+    """Reduce an array to at most 1,024 rows. Unlike plain resampling, this keeps a lone active neuron.
 
     Parameters
     ----------
@@ -124,12 +159,37 @@ def peak_places(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     Returns
     -------
-    The row and the column in `values` of each cell, as two arrays in the shape of the heatmap.
+    numpy.ndarray
+        For each group of neighbouring rows and each column, the value with the largest magnitude.
 
     Examples
     --------
-        rows, columns = peak_places(values)
-        cells = values[rows, columns]
+    >>> import numpy as np
+    >>> wb.views.keep_peaks(np.eye(5000, 2)).sum(axis=0).tolist()
+    [1.0, 1.0]
+    """
+    return values if len(values) <= _MOST_CELLS else np.take_along_axis(values, _peak_rows(values), 0)
+
+
+def peak_places(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Find the value that each cell of a heatmap shows. Beyond 1,024 rows or columns, it is the largest of a group.
+
+    Parameters
+    ----------
+    values
+        A 2-D array.
+
+    Returns
+    -------
+    tuple of numpy.ndarray
+        The row and the column in `values` of each cell, as two arrays in the shape of the heatmap.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> values = np.eye(5000, 2)
+    >>> values[wb.views.peak_places(values)].shape
+    (1024, 2)
     """
     rows = _peak_rows(values)
     columns = _peak_rows(keep_peaks(values).T).T

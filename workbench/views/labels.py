@@ -24,7 +24,25 @@ _CJK_FONTS = ("Noto Sans CJK JP", "Noto Sans CJK SC", "Hiragino Sans", "Arial Un
 
 
 def token_label(text: str, longest: int = _LONGEST_LABEL) -> str:
-    """`text` with its whitespace made visible, escapes for what no installed font can draw, and a bounded length."""
+    """Make a token readable in a figure, with visible whitespace, and escapes for what no installed font can draw.
+
+    Parameters
+    ----------
+    text
+        The token's text.
+    longest
+        The most characters to keep. A longer label ends in an ellipsis.
+
+    Returns
+    -------
+    str
+        The label, which is never empty.
+
+    Examples
+    --------
+    >>> wb.views.token_label(" cat")
+    '␣cat'
+    """
     label = "".join(_WHITESPACE.get(character) or _drawable(character) for character in text) or "∅"
     return label if len(label) <= longest else label[: longest - 1] + "…"
 
@@ -40,10 +58,28 @@ def plain_text() -> dict[str, Any]:
 
 
 def label_axis(axis: Axis, array: xr.DataArray, dim: str) -> None:
-    """Label an axis on which index i of `dim` lies at i: with tokens if `dim` has `token_text`, else its coordinate.
+    """Label an axis with an array's tokens, or with the coordinate of one of its dims.
 
     Of a long text every few tokens are labelled, with their positions. So are tokens that do not follow one another.
     Generated tokens are blue.
+
+    Parameters
+    ----------
+    axis
+        `axes.xaxis` or `axes.yaxis`, on which index i of `dim` was drawn at i.
+    array
+        The array that was drawn.
+    dim
+        The dim along that axis. Tokens are used if `token_text` lies along it.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> acts = wb.capture(model, "The cat", "post_mlp", layers=[0])
+    >>> axes = wb.views.new_figure().subplots()
+    >>> wb.views.label_axis(axes.xaxis, acts["post_mlp"], "token")
+    >>> [label.get_text() for label in axes.get_xticklabels()]
+    ['The', '␣cat']
     """
     along = array[dim]
     axis.set_label_text(dim, **plain_text())

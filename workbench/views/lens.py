@@ -40,9 +40,26 @@ def _table(lens: xr.Dataset) -> Sketch:
 
 @result_visualizer("wb.logit_lens", xr.Dataset, ["top_text", "top_prob", "token_text", "position", "sample"], _table)
 def logit_lens(lens: xr.Dataset, *, color: Literal["top_prob", "target_prob", "target_rank"] = "top_prob") -> Figure:
-    """Draw the token that each layer (a column) predicts after each token (a row), coloured by the variable `color`.
+    """Draw the token that each layer (a column) predicts after each token (a row).
 
     Beyond 100 tokens the last are drawn, and beyond 12 layers an even spread of them; the title then says so.
+
+    Parameters
+    ----------
+    lens
+        The result of `wb.logit_lens`, or a selection from it.
+    color
+        What colours the cells: "top_prob" or, if the lens was given a target, "target_prob" or "target_rank".
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook shows it as a cell's last value, and `savefig` saves it.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> figure = wb.views.logit_lens(wb.logit_lens(model, "Paris is in", " France"), color="target_rank")
     """
     if color not in _LABELS:
         raise ValueError(f"`color` is one of {', '.join(_LABELS)}, not {color!r}.")

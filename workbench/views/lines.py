@@ -20,7 +20,26 @@ _MOST_POINTS = 2000
 
 
 def thinned(values: np.ndarray, most: int) -> np.ndarray:
-    """The indices of about `most` values that draw the same line: each stretch's least and greatest, and no NaN."""
+    """Choose fewer points that draw the same line: the least and the greatest of each stretch, and no NaN.
+
+    Parameters
+    ----------
+    values
+        A 1-D array.
+    most
+        About how many points to keep.
+
+    Returns
+    -------
+    numpy.ndarray
+        The indices of those points, in ascending order.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> wb.views.thinned(np.array([0.0, 1, 9, 1, 0, -5, 0, 1]), 2).tolist()
+    [0, 2, 5, 7]
+    """
     present = np.flatnonzero(~np.isnan(values))
     if len(present) <= most:
         return present
@@ -45,13 +64,51 @@ def _as_lines(array: xr.DataArray) -> Sketch:
 
 @visualizer(dims=["step"], optional=["run", "layer"], sketch=_as_lines)
 def history_lines(array: xr.DataArray, *, log: bool = False) -> Figure:
-    """Draw a line for each run and layer, through the steps at which it has a value."""
+    """Draw a line for each run and layer, through the steps at which it has a value.
+
+    Parameters
+    ----------
+    array
+        A series of `run.history` or `wb.histories`, with the dim `step`, and perhaps `run` and `layer`.
+    log
+        Whether the y axis is logarithmic.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook shows it as a cell's last value, and `savefig` saves it.
+
+    Examples
+    --------
+    >>> with wb.Run({"lr": 0.1}) as run:
+    ...     for step in range(10):
+    ...         run.log(step, loss=1 / (step + 1))
+    >>> figure = wb.views.history_lines(run.history()["loss"], log=True)
+    """
     return _lines(array, log)
 
 
 @visualizer(dims=["*"], optional=["run"], sketch=_as_lines, is_general=True)
 def line_plot(array: xr.DataArray, *, log: bool = False) -> Figure:
-    """Draw any array along its last dim, with a line for each run."""
+    """Draw any array along its last dim, with a line for each run.
+
+    Parameters
+    ----------
+    array
+        A DataArray. Pick one index of any other dim but `run` first.
+    log
+        Whether the y axis is logarithmic.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook shows it as a cell's last value, and `savefig` saves it.
+
+    Examples
+    --------
+    >>> import xarray as xr
+    >>> figure = wb.views.line_plot(xr.DataArray([0.5, 0.7, 0.9], dims="layer"))
+    """
     return _lines(array, log)
 
 

@@ -43,10 +43,30 @@ def _change(effect: xr.DataArray) -> Sketch | None:
 
 @result_visualizer("wb.patch or wb.path_patch", xr.DataArray, ["clean", "corrupt", "sample"], _change)
 def patching_effect(effect: xr.DataArray, *, fraction: bool = False, limit: float | None = None) -> Figure:
-    """Draw the mean over samples of `effect - effect.corrupt`: a heatmap of two swept dims, or bars for one.
+    """Draw the mean over samples of `effect - effect.corrupt`: a heatmap of two patched dims, or bars for one.
 
-    `fraction` divides it by the mean of `clean - corrupt`, so that 1 is the clean run's metric. Both means are over
-    the pairs that reach a position, and a cell that none reaches is grey. The scale ends at `limit`.
+    Means are over the pairs that reach a position, and a cell that none reaches is grey.
+
+    Parameters
+    ----------
+    effect
+        The result of `wb.patch` or `wb.path_patch`, or a selection from it, with no arithmetic done on it.
+    fraction
+        Whether to divide by the mean of `clean - corrupt`, so that 0 is the corrupt run and 1 the clean one.
+    limit
+        Where the scale ends, by default at the largest magnitude.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook shows it as a cell's last value, and `savefig` saves it.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> metric = wb.logit_diff(" France", " Italy")
+    >>> effect = wb.patch(model, "So Paris is in", "So Rome is in", "pre_block", metric=metric, layers=[10, 11])
+    >>> figure = wb.views.patching_effect(effect, fraction=True)
     """
     if effect.name is None:  # arithmetic drops the name but keeps `corrupt`, which would be subtracted twice
         raise ValueError(

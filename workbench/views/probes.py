@@ -15,7 +15,25 @@ _COLOUR = "#0b63b8"
 
 @result_visualizer("wb.probe", xr.Dataset, holds=["score", "baseline"])
 def probe_scores(probes: xr.Dataset) -> Figure:
-    """Draw the mean held-out score of each layer, the range of its folds, and the baseline."""
+    """Draw the mean held-out score of each layer, the range of its folds, and the baseline.
+
+    Parameters
+    ----------
+    probes
+        The result of `wb.probe`, or a selection from it.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook shows it as a cell's last value, and `savefig` saves it.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> texts, is_glad = ["A lovely day", "We won", "A dreadful day", "We lost"], [True, True, False, False]
+    >>> acts = wb.capture(model, texts, "post_mlp", layers=[0, 4], tokens="last", labels={"glad": is_glad})
+    >>> figure = wb.views.probe_scores(wb.probe(acts, "glad", folds=2))
+    """
     score = with_dims(probes["score"], "layer", "fold").transpose("layer", "fold")
     score = score.isel(layer=np.argsort(score["layer"].values))
     layers, folds = score["layer"].values, score.values

@@ -20,7 +20,23 @@ _SERIES = {"method": "{}", "batch_size": "batch of {}", "new_tokens": "{} new to
 
 @result_visualizer("wb.profile", xr.Dataset, holds=list(_PANELS))
 def generation_profile(profile: xr.Dataset) -> Figure:
-    """Draw each measure's median over the repeats, with a line for each method, batch size and number of new tokens."""
+    """Draw each measure's median over the repeats, with a line for each method, batch size and number of new tokens.
+
+    Parameters
+    ----------
+    profile
+        The result of `wb.profile`, or a selection from it.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook shows it as a cell's last value, and `savefig` saves it.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> figure = wb.views.generation_profile(wb.profile(model, [4, 8], new_tokens=2, repeats=1))
+    """
     figure = new_figure(7.5, 5)
     for axes, (name, (label, scale)) in zip(figure.subplots(2, 2, sharex=True).flat, _PANELS.items(), strict=True):
         values = with_dims(profile[name], "prompt_length", "repeat", *_SERIES).sortby("prompt_length")

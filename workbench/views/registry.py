@@ -23,7 +23,24 @@ _registered: dict[str, "Visualizer"] = {}
 
 
 class Visualizer:
-    """A drawing function and the dims that it draws. Call it as you would the function."""
+    """A drawing function and the dims that it draws. `visualizer` makes one, and it is called as the function is.
+
+    Parameters
+    ----------
+    draw
+        The function from a DataArray to a matplotlib Figure.
+    dims, optional, name, sketch, is_general
+        As in `visualizer`.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> acts = wb.capture(model, "The cat sat on the mat.", "attn_probs", layers=[0, 1])
+    >>> wb.views.attention_pattern.fits(acts["attn_probs"])
+    True
+    >>> wb.views.attention_pattern.dims_to_pick(acts["attn_probs"])
+    ['layer', 'head']
+    """
 
     def __init__(
         self,
@@ -45,13 +62,35 @@ class Visualizer:
         return f"<visualizer {self.name}({', '.join(self.dims)})>"
 
     def fits(self, array: xr.DataArray | xr.Dataset) -> bool:
-        """Whether this can draw `array`, once one index is picked along each of `dims_to_pick(array)`."""
+        """Tell whether this can draw an array.
+
+        Parameters
+        ----------
+        array
+            A DataArray, or the result of an experiment.
+
+        Returns
+        -------
+        bool
+            Whether it can be drawn once one index is picked along each of `dims_to_pick(array)`.
+        """
         if not isinstance(array, xr.DataArray) or array.dtype.kind not in "biuf":
             return False
         return self._drawn_dims(array) is not None and not (self._is_general and "token" in array.dims)
 
     def dims_to_pick(self, array: xr.DataArray) -> list[str]:
-        """The dims of `array` that this does not draw."""
+        """List the dims of an array that this does not draw.
+
+        Parameters
+        ----------
+        array
+            An array that fits.
+
+        Returns
+        -------
+        list of str
+            The dims along which one index must be picked first.
+        """
         drawn = self._drawn_dims(array)
         if drawn is None:
             raise ValueError(
@@ -61,7 +100,18 @@ class Visualizer:
         return [str(dim) for dim in array.dims if dim not in drawn]
 
     def sketch(self, array: Any) -> Sketch | None:
-        """The numbers that it would draw, if it can tell."""
+        """Compute the numbers that this would draw, without drawing them.
+
+        Parameters
+        ----------
+        array
+            An array that is ready to be drawn.
+
+        Returns
+        -------
+        Sketch or None
+            None if the visualizer gives only a figure for it.
+        """
         return None if self._sketch is None else self._sketch(self._arranged(array))
 
     def __call__(self, array: Any, **options: Any) -> Figure:
@@ -152,16 +202,37 @@ def visualizer(
     sketch: Sketcher | None = None,
     is_general: bool = False,
 ) -> Callable[[Callable[..., Figure]], Visualizer]:
-    """Register a function that draws an array, so that panels offer it wherever it fits.
+    """Register a function that draws an array, so that panels offer it wherever it fits. See docs/visualizers.md.
 
-        @wb.visualizer(dims=["layer", "frequency"])
-        def spectrum(array): ...
+    The function gets a DataArray with exactly its dims, in their order, and returns a matplotlib Figure.
 
-    The function gets a DataArray with exactly `dims`, in that order, and returns a matplotlib Figure. Each "*" in
-    `dims` takes one of the array's last dims that are not named. Dims in `optional` come first, if it has them.
-    A visualizer replaces an earlier one of the same `name` (by default the function's), so a cell can be run again.
-    With `sketch`, panels show an interactive view in place of the figure. One that `is_general` is not offered for
-    arrays along tokens, which have better ones.
+    Parameters
+    ----------
+    dims
+        The dims that it draws. Each "*" takes one of the array's last dims that are not named.
+    optional
+        Dims that it also draws, placed first, where the array has them.
+    name
+        By default the function's. It replaces an earlier visualizer of that name, so a cell can be run again.
+    sketch
+        A function from the array to a `Sketch`. Panels then show an interactive view in place of the figure.
+    is_general
+        Whether it is meant for any array, and so not offered for those along tokens, which have better views.
+
+    Returns
+    -------
+    callable
+        A decorator, which turns the function into a `Visualizer`.
+
+    Examples
+    --------
+    >>> @wb.visualizer(dims=["layer"])
+    ... def bars(array):
+    ...     figure = wb.views.new_figure()
+    ...     figure.subplots().bar(array["layer"], array)
+    ...     return figure
+    >>> bars
+    <visualizer bars(layer)>
     """
     for names in (dims, optional):
         if isinstance(names, str) or not isinstance(names, Sequence) or not all(isinstance(n, str) for n in names):
@@ -182,12 +253,46 @@ def visualizer(
 
 
 def visualizers(array: xr.DataArray | xr.Dataset | None = None) -> list[Visualizer]:
-    """Every visualizer, or those that fit `array`, in the order of their first registration."""
+    """List the visualizers, in the order of their first registration.
+
+    Parameters
+    ----------
+    array
+        A DataArray, or the result of an experiment, to list only those that can draw it.
+
+    Returns
+    -------
+    list of Visualizer
+        Each has a `name`, a `title` and `dims`, and is called with the array.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> acts = wb.capture(model, "The cat sat on the mat.", "attn_probs", layers=[0])
+    >>> wb.views.attention_pattern in wb.views.visualizers(acts["attn_probs"])
+    True
+    """
     return [each for each in _registered.values() if array is None or each.fits(array)]
 
 
 def named(name: str) -> Visualizer:
-    """The visualizer that is registered under a name."""
+    """Look a visualizer up by its name.
+
+    Parameters
+    ----------
+    name
+        The name that it was registered under.
+
+    Returns
+    -------
+    Visualizer
+        It is called with the array to draw.
+
+    Examples
+    --------
+    >>> wb.views.named("attention_pattern")
+    <visualizer attention_pattern(token, key)>
+    """
     if name not in _registered:
         raise KeyError(f"There is no visualizer {name!r}. There are: {', '.join(_registered)}.")
     return _registered[name]

@@ -14,7 +14,7 @@ def positions_of(array: xr.DataArray) -> np.ndarray:
 
 
 def samples_of(array: xr.DataArray) -> np.ndarray:
-    """A number for each row, which only the rows of one sample share.
+    """Number the rows so that only those of one sample share a number.
 
     Captures that were joined use the same sample numbers. So where a sample has a position twice, its rows count as
     one sample only for as long as their positions rise.
@@ -26,11 +26,15 @@ def samples_of(array: xr.DataArray) -> np.ndarray:
 
     Returns
     -------
-    One integer for each row.
+    numpy.ndarray
+        One integer for each row.
 
     Examples
     --------
-        starts = np.flatnonzero(np.diff(samples_of(acts.token_id))) + 1     # the rows where another sample begins
+    >>> model = wb.load("openai-community/gpt2")
+    >>> acts = wb.capture(model, ["The cat sat", "A dog"], "post_mlp", layers=[0])
+    >>> wb.views.samples_of(acts["post_mlp"]).tolist()
+    [0, 0, 0, 1, 1]
     """
     positions = positions_of(array)
     named = np.broadcast_to(array.coords.get("sample", 0), positions.shape)
@@ -51,20 +55,24 @@ def sample_rows(array: xr.DataArray) -> list[np.ndarray]:
 
 
 def jumps(array: xr.DataArray) -> np.ndarray:
-    """Where tokens are left out between one row and the next.
+    """Find where tokens are left out between one row and the next.
 
     Parameters
     ----------
     array
-        An array along `token`, whose rows count as consecutive unless it has the coordinate `position`.
+        An array along `token`, with or without the coordinates `sample` and `position`.
 
     Returns
     -------
-    For each row, whether the row above it is of the same sample and yet not the token before it.
+    numpy.ndarray
+        For each row, whether the row above it is of the same sample and yet not the token before it.
 
     Examples
     --------
-        jumps(acts.token_id.wb.select(sample=0, position=[0, 1, 5]))    # [False, False, True]
+    >>> model = wb.load("openai-community/gpt2")
+    >>> acts = wb.capture(model, "The cat sat on the mat.", "post_mlp", layers=[0])
+    >>> wb.views.jumps(acts["post_mlp"].wb.select(position=[0, 1, 5])).tolist()
+    [False, False, True]
     """
     found = np.zeros(array.sizes["token"], bool)
     found[1:] = (np.diff(samples_of(array)) == 0) & (np.diff(positions_of(array)) != 1)

@@ -19,11 +19,28 @@ _FEWEST_TOKENS = 4
 
 
 def power_along_positions(array: xr.DataArray, *, skip_first: bool = True) -> xr.DataArray:
-    """The periodogram along each sample's positions, averaged over samples and features: dims `(layer, frequency)`.
+    """Compute the periodogram along each sample's positions, averaged over samples and features.
 
-    Frequencies are in cycles per token. Each feature's mean is removed, so zero is left out, and white noise of
-    variance v has power v everywhere. Samples of under four tokens do not count. `skip_first` leaves position 0 out:
-    in most models it is one huge spike, whose flat spectrum buries the rest.
+    Each feature's mean is removed, so zero is left out, and white noise of variance v has power v everywhere.
+
+    Parameters
+    ----------
+    array
+        A captured variable at consecutive positions. Samples of under four tokens do not count.
+    skip_first
+        Whether to leave position 0 out. In most models it is one huge spike, whose flat spectrum hides the rest.
+
+    Returns
+    -------
+    xarray.DataArray
+        Over `frequency`, in cycles per token, and `layer` if the array has it.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> acts = wb.capture(model, "The cat sat on the mat.", "post_mlp", layers=[0, 1])
+    >>> wb.views.power_along_positions(acts["post_mlp"]).dims
+    ('layer', 'frequency')
     """
     if "token" not in array.dims:
         raise ValueError(f"A spectrum needs the dim `token`, but this array has ({', '.join(map(str, array.dims))}).")
@@ -55,7 +72,26 @@ def _spectrum(array: xr.DataArray) -> Sketch:
 
 @visualizer(dims=["token", "*"], optional=["layer"], sketch=_spectrum)
 def power_spectrum(array: xr.DataArray, *, skip_first: bool = True) -> Figure:
-    """Draw `power_along_positions(array)`, a line for each layer. A text that repeats every n tokens peaks at 1/n."""
+    """Draw `power_along_positions(array)`, a line for each layer. A text that repeats every n tokens peaks at 1/n.
+
+    Parameters
+    ----------
+    array
+        A captured variable at consecutive positions, with `token`, one dim of features, and perhaps `layer`.
+    skip_first
+        Whether to leave position 0 out. In most models it is one huge spike, whose flat spectrum hides the rest.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook shows it as a cell's last value, and `savefig` saves it.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> acts = wb.capture(model, "The cat sat on the mat.", "post_mlp", layers=[0, 1])
+    >>> figure = wb.views.power_spectrum(acts["post_mlp"])
+    """
     power = power_along_positions(array, skip_first=skip_first)
     if power.sizes.get("layer") == 1:
         power = power.squeeze("layer")

@@ -37,7 +37,23 @@ def steering_texts(sweep: xr.Dataset) -> Figure:
     """Draw each prompt's text at each strength: grey while it equals the text at strength 0, and tinted from there on.
 
     The tint is red for a positive strength and blue for a negative one. Without a strength of 0, all is tinted.
-    Panels are titled by the coordinate `prompt`, which may be set to texts.
+
+    Parameters
+    ----------
+    sweep
+        The result of `wb.steering_sweep`. Its coordinate `prompt`, which may be set to texts, gives the titles.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook shows it as a cell's last value, and `savefig` saves it.
+
+    Examples
+    --------
+    >>> import torch
+    >>> model = wb.load("openai-community/gpt2")
+    >>> sweep = wb.steering_sweep(model, "I think", "post_mlp", torch.randn(768), [0, 2], layers=6, max_new_tokens=3)
+    >>> figure = wb.views.steering_texts(sweep)
     """
     sweep = with_dims(sweep, "prompt", "strength")
     prompts = [_passages(sweep.isel(prompt=index)) for index in range(sweep.sizes["prompt"])]

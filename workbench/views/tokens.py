@@ -54,13 +54,47 @@ def _context(texts: np.ndarray, positions: np.ndarray, in_sample: np.ndarray, po
 
 @visualizer(dims=["token"], sketch=_coloured)
 def token_values(array: xr.DataArray) -> Figure:
-    """Draw the text with each token tinted by its value. First tokens do not set the scale. At most 2,048 are drawn."""
+    """Draw the text with each token tinted by its value. First tokens do not set the scale.
+
+    Parameters
+    ----------
+    array
+        One value for each token, such as the activation of one neuron. At most 2,048 are drawn.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook shows it as a cell's last value, and `savefig` saves it.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> acts = wb.capture(model, "The cat sat on the mat.", "post_act", layers=[0])
+    >>> figure = wb.views.token_values(acts["post_act"].sel(layer=0).isel(neuron=7))
+    """
     return _running_text(_coloured(array), len(array))
 
 
 @visualizer(dims=["token", "*"], sketch=_by_norm)
 def token_norms(array: xr.DataArray) -> Figure:
-    """Draw the text with each token tinted by the length of its vector."""
+    """Draw the text with each token tinted by the length of its vector. First tokens do not set the scale.
+
+    Parameters
+    ----------
+    array
+        One layer of a captured variable, with `token` and one more dim. At most 2,048 tokens are drawn.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook shows it as a cell's last value, and `savefig` saves it.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> acts = wb.capture(model, "The cat sat on the mat.", "post_mlp", layers=[6])
+    >>> figure = wb.views.token_norms(acts["post_mlp"].sel(layer=6))
+    """
     return _running_text(_by_norm(array), len(array))
 
 
@@ -69,6 +103,22 @@ def top_tokens(array: xr.DataArray) -> Figure:
     """Draw the twelve tokens with the largest values, each after the text that leads up to it in its own sample.
 
     Where the array does not hold those tokens, "…" stands for them.
+
+    Parameters
+    ----------
+    array
+        One value for each token, such as the activation of one neuron.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook shows it as a cell's last value, and `savefig` saves it.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> acts = wb.capture(model, "The cat sat on the mat.", "post_act", layers=[0])
+    >>> figure = wb.views.top_tokens(acts["post_act"].sel(layer=0).isel(neuron=7))
     """
     sketch, figure = _ranked(array), new_figure()
     assert sketch.texts is not None
