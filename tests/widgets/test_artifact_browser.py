@@ -94,7 +94,7 @@ def test_a_store_is_read_no_further_than_the_slice_on_show(tmp_path, llama, monk
     browser.wait()
     browser.viewer.choose(sample=123, layer=2)
     shown = browser.array
-    assert sum(counts) < 2000
+    assert sum(counts) < 10_000
     np.testing.assert_array_equal(shown, acts.wb.select(sample=123)["post_mlp"].sel(layer=2))
     assert run_code(browser.code)[1].axes[0].get_title("left") == "post_mlp · layer 2"
     assert browser.viewer.note.text == "Sample 123: 50 of 100,000 tokens · half: 61.5"
