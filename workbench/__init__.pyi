@@ -19,10 +19,11 @@ from .experiments.profile import profile as profile
 from .experiments.score import score as score
 from .experiments.steering import difference_of_means as difference_of_means
 from .experiments.steering import steering_sweep as steering_sweep
-from .hooks.context import PrecomputeContext as PrecomputeContext
+from .hooks.edits import Edit as Edit
 from .hooks.edits import ablate as ablate
 from .hooks.edits import steer as steer
 from .hooks.hook import Hook as Hook
+from .hooks.scope import PrecomputeContext as PrecomputeContext
 from .hooks.state import isolated as isolated
 from .loading import HookedOPTForCausalLM as HookedOPTForCausalLM
 from .loading import load as load

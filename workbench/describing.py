@@ -15,7 +15,8 @@ from .anatomy.models import transformer_in
 from .anatomy.parallel import is_split
 from .anatomy.sites import Anatomy
 from .engine.shortcuts import Shortcuts
-from .variables.names import DIMS, PER_HEAD, Point, V
+from .variables.names import V
+from .variables.variable import Point
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,7 +59,7 @@ class Description:
 
     def _shape(self, variable: V) -> str:
         axes = [dim if size is None else f"{dim} {size}" for dim, size in self.dims[variable].items()]
-        axes.insert(variable in PER_HEAD, "position - 1" if variable == V.UNREDUCED_LOSS else "position")
+        axes.insert(variable.token_axis - 1, "position - 1" if variable.looks_ahead else "position")
         return f"({', '.join(['batch', *axes])})"
 
     def _notes(self) -> list[str]:
@@ -111,7 +112,7 @@ def describe(model: nn.Module) -> Description:
 
 def _dims(anatomy: Anatomy, variable: V) -> dict[str, int | None]:
     widths = zip(*(anatomy.widths[point] for point in anatomy.sites if point.variable == variable), strict=True)
-    return {dim: None if dim == "key" else max(sizes) for dim, sizes in zip(DIMS[variable], widths, strict=True)}
+    return {dim: None if dim == "key" else max(sizes) for dim, sizes in zip(variable.dims, widths, strict=True)}
 
 
 def _parts(model: nn.Module, anatomy: Anatomy) -> pd.DataFrame:

@@ -9,10 +9,11 @@ from tqdm.auto import tqdm
 from .ranks import is_follower
 
 Progress = bool | Callable[[float], object]
+Advance = Callable[[float], object]  # it is told each amount of work that is done
 
 
 @contextmanager
-def reporting(progress: Progress, what: str, total: float | None, **style: Any) -> Iterator[Callable[[float], object]]:
+def reporting(progress: Progress, what: str, total: float | None, **style: Any) -> Iterator[Advance]:
     """Gives a function to call with each amount done. An exception from the caller's function ends the work."""
     done = 0.0
 

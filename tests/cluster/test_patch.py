@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.tiny import random_ids
-from workbench.experiments.patching.running import _dealt_cells
+from workbench.experiments.patching.running import _shares_of_cells
 
 CLEAN, CORRUPT = ([random_ids(1, n, seed + i)[0].tolist() for i, n in enumerate((5, 3, 6, 3, 5))] for seed in (0, 9))
 METRIC = wb.logit_diff([4, 5, 6, 7, 8], 9)
@@ -51,7 +51,7 @@ def test_path_patching_on_workers_equals_one_process(client, model):
 def test_every_cell_is_dealt_once(shape, apart, count):
     sweep = type("Sweep", (), {"coords": ["layer", "position", "head"], "shape": shape})
     dealt = np.zeros(shape, int)
-    for part in _dealt_cells(sweep, apart, count):
+    for part in _shares_of_cells(sweep, apart, count):
         assert all(map(len, part))
         dealt[np.ix_(*part)] += 1
     assert (dealt == 1).all()

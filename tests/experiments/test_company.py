@@ -131,6 +131,7 @@ def test_generation_on_models_that_count_padding(kind, options):
         {"logits_processor": [NoRepeatNGramLogitsProcessor(2)], "sequence_bias": [[[5], 50.0]]},
         {"prefix_allowed_tokens_fn": lambda _, ids: [len(ids)]},
         {"hooks": wb.ablate("post_mask_attn_weights", 0)},
+        {"hooks": wb.Hook("post_mask_attn_weights", lambda x, _: torch.zeros_like(x), 0)},
     ],
     ids=lambda options: next(iter(options)),
 )
@@ -166,7 +167,8 @@ def test_a_seed_gives_torchs_own_numbers_whatever_other_threads_draw(llama):
     def noise(x, _):
         with ThreadPoolExecutor(1) as pool:
             drawn.extend(pool.submit(torch.rand, len(others)).result().tolist())
-        return torch.nn.functional.dropout(x + torch.randn_like(x), 0.2)
+        x = torch.dropout(x + torch.randn_like(x), 0.2, True) + torch.nn.Linear(64, 64)(x)
+        return torch.nn.functional.dropout(x, 0.2)
 
     hook, options, others, drawn = wb.Hook("post_mlp", noise, 0), {"do_sample": True, "max_new_tokens": 6}, [], []
     torch.manual_seed(3)

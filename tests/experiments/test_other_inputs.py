@@ -42,7 +42,8 @@ def test_segments_and_positions_reach_the_model_in_every_call(kind):
     model, (rows, batch), (others, corrupt) = tiny_model(kind), encoded(), encoded(5)
     logits = [model(**row).logits[0] for row in rows]
     lists = {name: values.tolist() for name, values in batch.items()}
-    for form in (batch, dict(batch), rows, pd.DataFrame(lists), datasets.Dataset.from_dict(lists)):
+    table = datasets.Dataset.from_dict(lists)
+    for form in (batch, dict(batch), rows, pd.DataFrame(lists), table, table.to_pandas()):
         close(wb.capture(model, form, "logits")["logits"], torch.cat(logits))
     close(wb.capture(model, batch, "logits", max_length=3)["logits"], torch.cat([x[:3] for x in logits]))
     close(wb.score(model, batch, wb.logit(5)), [x[-1, 5] for x in logits])
@@ -88,6 +89,8 @@ def test_a_tokenizers_notes_and_empty_segments_are_no_inputs(llama):
     ids = random_ids(2, 5)
     batch = BatchEncoding({"input_ids": ids, "token_type_ids": 0 * ids, "special_tokens_mask": 0 * ids, "labels": ids})
     assert wb.generate(llama, batch).token_ids == wb.generate(llama, ids).token_ids
+    batch["y"] = ["a", "b"]
+    assert wb.capture(llama, batch, "logits", tokens="last", labels="y")["y"].values.tolist() == ["a", "b"]
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """A store goes on only with the experiment that began it."""
 
+import collections
 import functools
 import logging
 import os
@@ -82,7 +83,32 @@ def with_reference(strength):
     return {"hooks": wb.ablate("post_mlp", 0, method="mean", reference=reference, positions=20)}
 
 
-VECTOR = torch.zeros(64)
+def noisy(read):
+    return hooked(lambda x, ctx: x + (read(ctx) + 0.1) * torch.randn_like(x))
+
+
+def on_the_model(level):
+    model = tiny_model("llama")
+    model.model.layers[1].level = torch.tensor(level)
+    return {"model": model} | noisy(lambda _: model.model.layers[1].level)
+
+
+def beside_a_counter(level):
+    state = [0, level]
+
+    def read(_):
+        state[0] += 1
+        return state[1]
+
+    return noisy(read)
+
+
+def by_default(level):
+    levels = collections.defaultdict(lambda: level)
+    return noisy(lambda ctx: levels[ctx.layer])
+
+
+VECTOR = torch.zeros(64, requires_grad=True)
 STEER = wb.steer("post_mlp", VECTOR, 0, positions=20)
 EXPERIMENTS = {
     "closure": through,
@@ -101,7 +127,10 @@ EXPERIMENTS = {
     "config": lambda n: {"model": tiny_model("mistral", sliding_window=8 + 50 * n)},
     "adapter": with_adapter,
     "reference": with_reference,
-    "vector changed in place": lambda n: {"hooks": STEER} if VECTOR.fill_(n) is VECTOR else None,
+    "vector changed in place": lambda n: {"hooks": STEER} if VECTOR.detach().fill_(n).numel() else None,
+    "attribute of the model": on_the_model,
+    "beside a counter": beside_a_counter,
+    "defaultdict": by_default,
 }
 
 
@@ -113,8 +142,10 @@ def capture(rows, to, **options):
 @pytest.mark.parametrize("experiment", EXPERIMENTS.values(), ids=EXPERIMENTS)
 def test_only_the_same_experiment_is_resumed(tmp_path, experiment):
     capture(ROWS[:3], tmp_path, **experiment(0))
-    with pytest.raises(ValueError, match="Cannot resume"):
-        capture(ROWS, tmp_path, **experiment(1))
+    changed = experiment(1)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="Cannot resume"):
+            capture(ROWS, tmp_path, **changed)
     assert wb.open_store(tmp_path)["sample"].max() == 2
     assert capture(ROWS, tmp_path, **experiment(0))["sample"].max() == 3
 
@@ -123,6 +154,12 @@ def test_the_message_names_what_changed(tmp_path):
     capture(ROWS[:3], tmp_path, **in_global(0))
     with pytest.raises(ValueError, match=r"these have changed: hook 0: SETTINGS\.strength\. Set"):
         capture(ROWS, tmp_path, **in_global(1))
+
+
+def test_attributes_that_a_hook_does_not_read_may_change(tmp_path, monkeypatch):
+    capture(ROWS[:3], tmp_path, **in_global(0))
+    monkeypatch.setattr(SETTINGS, "resume", True, raising=False)
+    assert capture(ROWS, tmp_path, **in_global(0))["sample"].max() == 3
 
 
 def test_what_a_hook_keeps_for_itself_does_not_stop_a_resume(tmp_path):

@@ -170,17 +170,18 @@ def test_mean_ablation_keeps_gpt2s_loss_near_that_of_the_intact_model(gpt2):
     held=st.lists(st.integers(0, 5), min_size=2, unique=True),
     run=st.lists(st.integers(0, 5), min_size=1, max_size=6),
     seed=st.integers(0, 9),
+    first=st.integers(0, 2),
 )
-def test_no_sample_is_resampled_from_itself_under_any_number(llama, held, run, seed):
+def test_no_sample_is_resampled_from_itself_under_any_number(llama, held, run, seed, first):
     ids = random_ids(6, 4, seed=3)
     values = variables_by_hand(llama, ids)["post_mlp", 1]
-    reference = wb.capture(llama, ids, "post_mlp", 1).wb.select(sample=held)
+    reference = wb.capture(llama, ids, "post_mlp", 1).wb.select(sample=held, position=slice(first, None))
     hook = wb.ablate("post_mlp", 1, method="resample", reference=reference, seed=seed)
     captured = wb.capture(llama, ids[run], "post_mlp", 1, hooks=hook)
     generated = wb.generate(llama, ids[run], hook, "post_mlp", 1, max_new_tokens=1).activations
     close(generated["post_mlp"].wb.select(position=slice(4)), captured["post_mlp"])
     for own, taken in zip(run, captured["post_mlp"].values.reshape(len(run), 4, -1), strict=True):
-        (donor,) = (i for i in range(6) if np.allclose(taken, values[i], atol=1e-4))
+        (donor,) = (i for i in range(6) if np.allclose(taken[2:], values[i, 2:], atol=1e-4))
         assert donor in set(held) - {own}
 
 

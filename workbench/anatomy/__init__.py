@@ -7,7 +7,8 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..variables.names import Point, V
+from ..variables.names import V
+from ..variables.variable import Point
 from .check import Check
 from .discovery import discover
 from .internals import ATTENTION_SETTING, is_compiled

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from ..variables.names import PER_HEAD, SCORES, Point, V
+from ..variables.names import PER_HEAD, SCORES, V
+from ..variables.variable import Point, Variable
 from .rounding import agree, tolerance
 from .running import is_out_of_memory
 from .sites import Anatomy, AttentionFunction, Loss
@@ -39,7 +40,7 @@ class Check:
     def _tappable(self) -> list[Point]:
         return [point for point, site in self.anatomy.sites.items() if not isinstance(site, Loss)]
 
-    def _refuse(self, variables: Iterable[V], layer: int | None, reason: str) -> None:
+    def _refuse(self, variables: Iterable[Variable], layer: int | None, reason: str) -> None:
         for variable in variables:
             self.anatomy.refuse(Point(variable, layer), f"failed the check: {reason}")
 
@@ -68,7 +69,7 @@ class Check:
                         self._refuse([variable], point.layer, fault)
         for point in points:
             if point not in self.seen:
-                self._refuse([V(point.variable)], point.layer, "a pass without a KV cache never reached it")
+                self._refuse([point.variable], point.layer, "a pass without a KV cache never reached it")
         self.seen = {point: x for point, x in self.seen.items() if point in self.anatomy.sites}
 
     def _at(self, layer: int | None) -> dict[str, Tensor]:
@@ -137,6 +138,6 @@ class Check:
         output = run_tapped(self.model, ids, {point: self.anatomy.sites[point] for point in points}, spoil)
         for point in points:
             if output[0].isnan().any():
-                self._refuse([V(point.variable)], point.layer, "an edit of one batch row reached another")
+                self._refuse([point.variable], point.layer, "an edit of one batch row reached another")
             elif torch.equal(output[rows[point.variable]], output[0]):
-                self._refuse([V(point.variable)], point.layer, "an edit does not move the output")
+                self._refuse([point.variable], point.layer, "an edit does not move the output")

@@ -5,7 +5,8 @@ from functools import partial
 
 from torch import nn
 
-from ..variables.names import AFTER_BLOCKS, IN_BLOCKS, PER_HEAD, Point, V
+from ..variables.names import IN_BLOCKS, V
+from ..variables.variable import Point
 from . import operations as ops
 from .in_block import block_finders, stream_ends
 from .locating import Finder, Found, absent, returned_by, where_made
@@ -32,7 +33,7 @@ def discover(model: nn.Module, trace: Trace) -> Anatomy:
             anatomy.refuse(point, str(reason))
         else:
             anatomy.sites[point], values[point] = found.site, found.value
-            anatomy.widths[point] = (shape[1], shape[3]) if point.variable in PER_HEAD else shape[2:]
+            anatomy.widths[point] = (shape[1], shape[3]) if point.variable.has_heads else shape[2:]
     anatomy.widths[Point(V.UNREDUCED_LOSS)] = ()
     if trace.is_split:
         mark_slices(anatomy, trace, values)
@@ -107,7 +108,11 @@ def _head_finders(trace: Trace, anatomy: Anatomy) -> dict[Point, Finder]:
     outputs = dict(trace.root.outputs)
     logits = outputs.get("logits", outputs.get(None, outputs.get(0)))
     if logits is None or not trace.fits(logits):
-        finders = {Point(variable): absent("the model returns no logits for each token") for variable in AFTER_BLOCKS}
+        finders = {
+            Point(variable): absent("the model returns no logits for each token")
+            for variable in V
+            if variable.is_after_blocks
+        }
         if (last := outputs.get("last_hidden_state")) is not None:
             finders[Point(V.POST_FINAL_LAYER_NORM)] = partial(where_made, trace, last)
         return finders
@@ -141,6 +146,6 @@ def _token_axes(trace: Trace) -> dict[str, int]:
     for call in trace.calls:
         if trace.ran_once(call) and call.outputs:
             shape = call.outputs[0][1].shape
-            if shape[:1] == (trace.batch,) and trace.length in shape[1:]:
+            if shape[:1] == (trace.batch,) and shape[1:].count(trace.length) == 1:
                 axes[call.path] = shape.index(trace.length, 1)
     return axes

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..variables.names import KEYS_AND_VALUES, SCORES, Point, V
+from ..variables.names import KEYS_AND_VALUES, SCORES, V
+from ..variables.variable import Point
 from . import operations as ops
 from .attention import Attention
 from .sites import Operation

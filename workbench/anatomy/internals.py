@@ -150,5 +150,9 @@ def writes_to(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[An
     """The arguments that an ATen operation changes."""
     if not op._schema.is_mutable:
         return []
-    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    given = dict(zip(argument_names(op), args, strict=False)) | kwargs
     return [given.get(a.name) for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from transformers import Conv1D
 from transformers.activations import ACT2FN
 
-from ..variables.names import Point, V
+from ..variables.names import V
+from ..variables.variable import Point
 from . import anatomy_of
 from .models import transformer_in
 from .rounding import agree, tolerance

@@ -1,4 +1,4 @@
-"""Keep the ranks of a tensor-parallel model in step. All but `is_split` must be called by every rank alike."""
+"""Keep the ranks of a tensor-parallel model in step. Every rank must make these calls alike, but for `is_split`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -54,6 +54,11 @@ def from_all(value: T) -> list[T]:
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def true_on_all(model: nn.Module, finding: bool) -> bool:
+    """Rounding may differ from rank to rank, and the way that they take must not. Any model may be given."""
+    return all(from_all(finding)) if is_split(model) else finding
 
 
 @contextmanager

@@ -9,19 +9,16 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import FunctionType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .operations import name_of, tensors_in
-
-_TAKE_A_GENERATOR = {
-    *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "random", "uniform"),
-    *("normal", "log_normal", "bernoulli", "binomial", "multinomial", "exponential", "poisson", "cauchy", "geometric"),
-    *("standard_gamma", "sample_dirichlet"),
-}
+from .internals import argument_names
+from .operations import tensors_in
 
 _lock = threading.RLock()
 _current: ContextVar["_OwnGenerators | None"] = ContextVar("own_generators", default=None)
@@ -57,20 +54,37 @@ class _OwnGenerators(TorchFunctionMode):
         return self._generators[key]
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, _name(func)
-        is_dropout = kwargs.get("training") and kwargs.get("p")
-        if not (name in _TAKE_A_GENERATOR or name == "gumbel_softmax" or is_dropout) or kwargs.get("generator"):
+        kwargs = kwargs or {}
+        draws, takes_generator = _what_torch_knows(func)
+        takes_generator = takes_generator or "generator" in kwargs
+        if not (draws or takes_generator) or kwargs.get("generator") or _has_no_dropout(func, args, kwargs):
             return func(*args, **kwargs)
         like = next(tensors_in((args, tuple(kwargs.values()))), None)
         device = torch.device(kwargs.get("device") or (torch.get_default_device() if like is None else like.device))
         if device.type == "meta":
             return func(*args, **kwargs)
-        if name in _TAKE_A_GENERATOR:
+        if takes_generator:
             return func(*args, **kwargs | {"generator": self.on(device)})
         return _with_global_state(self.on(device), lambda: func(*args, **kwargs))
 
 
-_name = functools.lru_cache(4096)(name_of)
+@functools.lru_cache(4096)
+def _what_torch_knows(function: Callable[..., Any]) -> tuple[bool, bool]:
+    """Whether a function may draw random numbers, and whether it takes a generator to draw them from."""
+    name = getattr(function, "__name__", "")
+    packet: Any = getattr(torch.ops.aten, name, None) if not name.startswith("__") else None
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if hasattr(packet, "overloads") else []
+    draws = any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
+    if isinstance(function, FunctionType):  # written in Python, over operations that this mode does not see
+        return draws or name.startswith(("dropout", "gumbel", "multi_head")), False
+    return draws, draws and any("generator" in argument_names(overload) for overload in overloads)
+
+
+def _has_no_dropout(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Every pass makes such calls, and they must leave the global generator to the other threads."""
+    if function is F.scaled_dot_product_attention:
+        return not (args[4] if len(args) > 4 else kwargs.get("dropout_p"))
+    return kwargs.get("training") is False or kwargs.get("p") == 0
 
 
 def _with_global_state(generator: torch.Generator, draw: Callable[[], Any]) -> Any:

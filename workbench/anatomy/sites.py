@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..variables.names import PER_HEAD, Point, V
+from ..variables.variable import Point, Variable
 from .slices import Slices
 
 
@@ -72,6 +72,7 @@ class Loss(_Site):
 
 
 Site = ModuleInput | ModuleOutput | Operation | AttentionFunction | CacheEntry | Loss
+Sites = dict[Point, Site]
 
 
 class NotFoundError(Exception):
@@ -85,7 +86,7 @@ class Anatomy:
     blocks: tuple[str, ...] = ()
     head: str | None = None
     sites: dict[Point, Site] = field(default_factory=dict)
-    widths: dict[Point, tuple[int, ...]] = field(default_factory=dict)  # the sizes of the axes in DIMS
+    widths: dict[Point, tuple[int, ...]] = field(default_factory=dict)  # the sizes of the variable's dims
     reasons: dict[Point, str] = field(default_factory=dict)  # why a point has no site
     plain_layers: set[int] = field(default_factory=set)  # whose output is their input plus the two residuals
     token_axes: dict[str, int] = field(default_factory=dict)  # of the outputs of modules that run once a pass
@@ -101,10 +102,13 @@ class Anatomy:
     def layers(self, variable: str) -> tuple[int, ...]:
         return tuple(sorted(p.layer for p in self.sites if p.variable == variable and p.layer is not None))
 
+    def sites_of(self, *variables: str) -> Sites:
+        return {point: site for point, site in self.sites.items() if point.variable in variables}
+
     def has(self, variable: str) -> bool:
         return any(point.variable == variable for point in self.sites)
 
-    def why_missing(self, variable: V) -> str:
+    def why_missing(self, variable: str) -> str:
         return "; ".join(dict.fromkeys(reason for p, reason in self.reasons.items() if p.variable == variable))
 
     def refuse(self, point: Point, reason: str) -> None:
@@ -112,12 +116,12 @@ class Anatomy:
         self.reasons.setdefault(point, reason)
 
 
-def hook_shape(variable: str, shape: Sequence[int], batch: int, length: int) -> tuple[int, ...] | None:
+def hook_shape(variable: Variable | None, shape: Sequence[int], batch: int, length: int) -> tuple[int, ...] | None:
     """The shape in which hooks get a tensor of this shape, or None if it cannot be that variable.
 
     Models fold the batch axis into the next one where a kernel wants it so; nothing else is undone.
     """
-    if variable in PER_HEAD:
+    if variable is not None and variable.has_heads:
         if len(shape) == 3 and shape[0] % batch == 0:
             shape = (batch, shape[0] // batch, *shape[1:])
         return tuple(shape) if len(shape) == 4 and (shape[0], shape[2]) == (batch, length) else None

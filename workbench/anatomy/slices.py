@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..variables.names import Point
+from ..variables.variable import Point
 from .parallel import require_same
 
 

@@ -9,7 +9,8 @@ from dataclasses import replace
 import torch.distributed as dist
 from torch.distributed.tensor import Shard
 
-from ..variables.names import PER_HEAD, Point, V
+from ..variables.names import PER_HEAD, V
+from ..variables.variable import ModulePath, Point
 from .parallel import from_all, split_matrix
 from .sites import Anatomy
 from .slices import Slices
@@ -24,7 +25,9 @@ _WHOLE = None, 0
 
 def mark_slices(anatomy: Anatomy, trace: Trace, values: dict[Point, Value]) -> None:
     """Give each site its `slices`, and the widths of the whole. All ranks end with the same sites."""
-    own: dict[Point, Part] = {Point(path): _of_module(trace, calls) for path, calls in trace.calls_of.items() if calls}
+    own: dict[Point, Part] = {
+        Point(ModulePath(path)): _of_module(trace, calls) for path, calls in trace.calls_of.items() if calls
+    }
     modules = set(own)
     own |= {point: _of_variable(point, value, anatomy.widths[point]) for point, value in values.items()}
     everyone = from_all(own)
@@ -52,7 +55,7 @@ def _of_variable(point: Point, value: Value, widths: tuple[int, ...]) -> Part:
         return _WHOLE
     if point.variable not in (*PER_HEAD, V.POST_FC1, V.POST_ACT):
         return _NO_AXIS
-    return _fault(value.sliced_by, value) or (1 if point.variable in PER_HEAD else -1, widths[0])
+    return _fault(value.sliced_by, value) or (point.variable.unit_axis, widths[0])
 
 
 def _of_module(trace: Trace, calls: list[Call]) -> Part:

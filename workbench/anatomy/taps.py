@@ -5,7 +5,7 @@ can be left behind, and two threads can run one model with different hooks.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from ..variables.names import DIMS, KEYS_AND_VALUES, SCORES, Point, V
+from ..variables.names import KEYS_AND_VALUES, SCORES, V
+from ..variables.variable import Point
 from . import operations as ops
 from .attention import Attention, InterfaceCall, cache_among, intercepted, uses_interface
 from .frames import Frame
@@ -31,6 +32,8 @@ current: ContextVar["Taps | None"] = ContextVar("taps", default=None)
 _ORDER: dict[str, int] = {variable: index for index, variable in enumerate(V)}
 
 Points = dict[str, Point]  # of one attention module, by variable
+Steps = Callable[[Any], tuple[Tensor | None, Tensor]]  # `Taps.by_steps` for one module
+Kernel = Callable[[InterfaceCall, Collection[str], Steps], Tensor]  # the second are the scores that `Steps` shows
 
 
 class Taps:
@@ -46,7 +49,7 @@ class Taps:
         self.model, self.shape, self._visit = model, shape, visit
         self.sites = dict(sorted(sites.items(), key=lambda item: _ORDER.get(item[0].variable, -1)))
         # Attention modules, by path, whose weighted values the caller computes.
-        self.kernels: dict[str, Callable[[InterfaceCall], Tensor]] = {}
+        self.kernels: dict[str, Kernel] = {}
         # Modules, by path, whose forward method the caller wraps.
         self.wrappers: dict[str, Wrapper] = {}
         self._frames: dict[str, Frame] = {}
@@ -111,7 +114,7 @@ class Taps:
         return output
 
     def visit(self, point: Point, x: Tensor) -> Tensor:
-        shape = hook_shape(point.variable, x.shape, *self.shape) if DIMS.get(point.variable) else x.shape
+        shape = hook_shape(point.variable, x.shape, *self.shape) if point.variable.dims else x.shape
         if shape is None:
             raise RuntimeError(
                 f"{point} has shape {tuple(x.shape)} in a call on {self.shape[0]} rows of {self.shape[1]} tokens. "
@@ -176,7 +179,7 @@ class Taps:
         call = replace(call, query=visit(V.QUERY_STATES, call.query), key=key, value=value)
         weighted, probs = None, None
         if path in self.kernels:
-            weighted = self.kernels[path](call)
+            weighted = self.kernels[path](call, points.keys() & SCORES, partial(self.by_steps, points))
         elif not points.keys().isdisjoint(SCORES):
             weighted, probs = self.by_steps(points, call.attention())
         if weighted is None:

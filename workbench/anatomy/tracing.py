@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import Cache
 
+from ..variables.variable import Variable
 from . import operations as ops
 from .attention import InterfaceCall, cache_among, intercepted, uses_interface
 from .internals import view_base
@@ -132,7 +133,7 @@ class Trace(TorchFunctionMode):
         if threading.get_ident() == self._thread:  # another may be running the model meanwhile
             hook(*args)
 
-    def fits(self, value: Value, variable: str = "") -> bool:
+    def fits(self, value: Value, variable: Variable | None = None) -> bool:
         """Whether the value has the batch and position axes that the variable needs."""
         return value.floating and hook_shape(variable, value.shape, self.batch, self.length) is not None
 

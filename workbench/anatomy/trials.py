@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..variables.names import Point
+from ..variables.variable import Point
 from .internals import torch_hooks_muted
 from .models import input_device, text_config, vocabulary_size
 from .randomness import seeded

@@ -13,9 +13,8 @@ from typing import Any
 
 from torch import nn
 
-from ..hooks.context import PrecomputeContext
-from ..hooks.hook import Edit, Hook
-from ..hooks.scope import Scope
+from ..hooks.hook import Hook
+from ..hooks.scope import PrecomputeContext, Scope
 from ..hooks.state import changed_state
 
 KEPT_STATE = (
@@ -42,8 +41,8 @@ class Effects:
             for name, by_layer in logs.items():
                 for layer, values in by_layer.items():
                     pctx.logs.setdefault(name, {}).setdefault(layer, []).extend(values)
-        for scope, (had_a_chance, fired, longest) in zip(scopes, self.reached, strict=True):
-            scope.had_a_chance |= {scope.hooks[number] for number in had_a_chance}
+        for scope, (in_passes, fired, longest) in zip(scopes, self.reached, strict=True):
+            scope.in_passes |= {scope.hooks[number] for number in in_passes}
             scope.fired |= {scope.hooks[number] for number in fired}
             scope.longest = max(scope.longest, longest)
 
@@ -61,7 +60,7 @@ class CarriedHooks:
 
     @property
     def users_functions(self) -> list[Any]:
-        return [hook.fn for _, _, hooks in self.scopes for hook in hooks if not isinstance(hook, Edit)]
+        return [hook.fn for _, _, hooks in self.scopes for hook in hooks if hook.is_users]
 
     @contextmanager
     def holding(self) -> Iterator[Effects]:
@@ -73,12 +72,12 @@ class CarriedHooks:
             scopes.append(Scope(contexts[number], owner))
         with ExitStack() as stack:
             for scope in scopes:
-                stack.enter_context(scope.doors())
+                stack.enter_context(scope.wrapping())
             stack.enter_context(changed_state(scopes=tuple(scopes), isolated=True))
             yield effects
         effects.logs, effects.assigned = [pctx.logs for pctx in contexts], [each.assigned() for each in dicts]
         effects.reached = [
-            ([*map(scope.hooks.index, scope.had_a_chance)], [*map(scope.hooks.index, scope.fired)], scope.longest)
+            ([*map(scope.hooks.index, scope.in_passes)], [*map(scope.hooks.index, scope.fired)], scope.longest)
             for scope in scopes
         ]
 

@@ -11,15 +11,12 @@ from torch import Tensor, nn
 
 from ..anatomy import anatomy_of
 from ..anatomy.caches import PlainCache
-from ..anatomy.internals import has_torch_hooks
 from ..anatomy.models import context_length, input_device, transformer_in
 from ..anatomy.randomness import copy_of_generator
+from ..engine.engine import Engine
 from ..engine.shortcuts import Shortcuts
-from ..hooks.hook import Edit
-from ..hooks.scope import active_wiring
 from ..inputs.samples import Sample
 from ..variables.names import V
-from ..weights.offload import streamer_of
 from .settings import Settings
 from .speculation import Choose, Drafted, Speculation
 
@@ -41,20 +38,21 @@ class Drafter:
     model: nn.Module
     draft: nn.Module | None  # None: the model's own low-bit weights
     settings: Settings
-    tally: Drafted
+    name: str
 
     @classmethod
     def chosen(
-        cls, model: nn.Module, draft: Any, settings: Settings, samples: Sequence[Sample], captured: Sequence[str]
+        cls, engine: Engine, draft: Any, settings: Settings, samples: Sequence[Sample], captured: Sequence[str]
     ) -> "Drafter | None":
-        """`draft` is None (where it pays and nothing could tell), False, True (its own) or a model."""
+        """The drafter that `generate`'s argument `draft` asks for. By default there is one only where it pays."""
+        model = engine.model
         if not (draft is None or isinstance(draft, bool | nn.Module)):
             raise TypeError(f"`draft` is True, False or a model, such as wb.load({draft!r}).")
-        bits = getattr(streamer_of(model), "draft_bits", 0)
+        bits = getattr(engine.streamer, "draft_bits", 0)
         if draft is False or (draft is None and not (bits and _suits_a_default(model, settings, samples))):
             return None
         other = draft if isinstance(draft, nn.Module) else None
-        fault = _fault(model, settings, captured) or (_fault_of(other, model) if other is not None else None)
+        fault = _fault(engine, settings, captured) or (_fault_of(other, model) if other is not None else None)
         if other is None and not bits:
             fault = "it has no low-bit copy, which only an offloaded model on a CPU keeps, given room and no neurons="
         elif other is None and torch.is_autocast_enabled("cpu"):
@@ -62,13 +60,13 @@ class Drafter:
         if fault and draft is not None:
             raise ValueError(f"This generation cannot use a draft: {fault}.")
         by = f"its own {bits}-bit weights" if other is None else str(transformer_in(other).name_or_path)
-        return None if fault else cls(model, other, settings, Drafted(by or type(other).__name__))
+        return None if fault else cls(model, other, settings, by or type(other).__name__)
 
     def running(self, prompt: Sequence[int], reads_last: bool) -> AbstractContextManager[Speculation]:
         total = len(prompt) + self.settings.new_tokens(len(prompt))
         limits = [total - (not reads_last), Shortcuts(self.model, anatomy_of(self.model)).longest_packed]
         limits += [] if self.draft is None else [context_length(self.draft) or total]
-        speculation = Speculation(self.model, self.draft, self._choice, self.settings.ends.tolist(), self.tally)
+        speculation = Speculation(self.model, self.draft, self._choice, self.settings.ends.tolist(), Drafted(self.name))
         return speculation.running(prompt, min(limits))
 
     def _choice(self) -> Choose:
@@ -96,12 +94,11 @@ def _suits_a_default(model: nn.Module, settings: Settings, samples: Sequence[Sam
     return is_long and is_precise and not settings["do_sample"]
 
 
-def _fault(model: nn.Module, settings: Settings, captured: Sequence[str]) -> str | None:
-    hooks = [hook for _, hook in active_wiring(model).hooks()]
-    if has_torch_hooks(model) or not all(isinstance(hook, Edit) for hook in hooks):
+def _fault(engine: Engine, settings: Settings, captured: Sequence[str]) -> str | None:
+    if engine.demands.sees_every_pass:
         return "a function of your own is hooked in, and would see guessed tokens; steer and ablate are fine"
-    if any(hook.variable == V.POST_MASK_ATTN_WEIGHTS for hook in hooks):
-        return "an edit of post_mask_attn_weights lifts the causal mask, so tokens would see the guesses after them"
+    if engine.demands.may_lift_the_mask:
+        return "an edit of post_mask_attn_weights or attn_probs lifts the causal mask, so tokens would see guesses"
     if V.PRE_MASK_ATTN_WEIGHTS in captured:
         return "pre_mask_attn_weights would hold the scores of guessed tokens"
     if max(settings["num_beams"] or 1, settings["num_return_sequences"] or 1) > 1 or settings["use_cache"] is False:
@@ -110,7 +107,7 @@ def _fault(model: nn.Module, settings: Settings, captured: Sequence[str]) -> str
         return f"the {type(settings.cache).__name__} that was passed cannot be taken back; pass a plain DynamicCache"
     if other := next(filter(settings.uses, _OTHER_LOOPS.split()), None):
         return f"it does not go with {other}"
-    return Shortcuts(model, anatomy_of(model)).fault("speculation")
+    return engine.shortcuts.fault("speculation")
 
 
 def _fault_of(draft: nn.Module, model: nn.Module) -> str | None:

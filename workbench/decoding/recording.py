@@ -18,16 +18,16 @@ from ..anatomy.attention import cache_among
 from ..anatomy.models import transformer_in
 from ..anatomy.overrides import wrapped
 from ..engine.padding import ONE_GREEDY_SEQUENCE, history_of
-from ..engine.token_rows import to_rows
 from ..hooks.context import HookContext
-from ..hooks.hook import Edit
+from ..hooks.hook import InternalHook
 from ..hooks.passes import LOSS
 from ..hooks.scope import for_this_call
 from ..hooks.state import changed_state, state
 from ..hooks.tokens import Tokens, cached_length
 from ..inputs.samples import Sample
 from ..results.layout import Layout, Table
-from ..variables.names import SCORES, Point, V
+from ..variables.names import V
+from ..variables.variable import Point
 from ..weights.drafts import drafting
 
 _LOGITS = Point(V.LOGITS)
@@ -58,7 +58,7 @@ class Recorder:
         layers: dict[str, list[int]] = defaultdict(list)
         for point in self._points:
             layers[point.variable] += [] if point.layer is None else [point.layer]
-        readers = [Edit(variable, self._keep, layers[variable] or None) for variable in layers]
+        readers = [InternalHook(variable, self._keep, layers[variable] or None) for variable in layers]
         with (
             for_this_call(readers, self.model),
             wrapped(transformer_in(self.model), "forward", self._note_call, outermost=True),
@@ -98,9 +98,9 @@ class Recorder:
             # Without a cache, each step goes over all the columns again.
             self.steps.append(_Step(tokens, self.steps[-1].stop if self.steps and not start else start, stop))
         step = self.steps[-1]
-        x = to_rows(self.layout.anatomy, ctx.variable, x, tokens.shape).unflatten(0, tokens.shape)
+        x = ctx.variable.to_rows(x, tokens.shape, self.layout.anatomy.token_axes).unflatten(0, tokens.shape)
         x = x[:, tokens.shape[1] - (step.stop - step.start) :]
-        step.values[Point(ctx.variable, ctx.layer)] = _by_key_position(x, ctx) if ctx.variable in SCORES else x.clone()
+        step.values[Point(ctx.variable, ctx.layer)] = _by_key_position(x, ctx) if ctx.variable.has_keys else x.clone()
 
     def dataset(
         self,
@@ -158,7 +158,7 @@ class Recorder:
                 values = F.cross_entropy(values.float(), targets, reduction="none", ignore_index=-1).where(
                     targets >= 0, torch.nan
                 )
-            table.put(point, rows, values[..., : max(table.counts)] if point.variable in SCORES else values)
+            table.put(point, rows, values)
 
     def _read_last_tokens(
         self,
@@ -210,7 +210,7 @@ class Recorder:
 def _by_key_position(scores: Tensor, ctx: HookContext) -> Tensor:
     """Scores (row, column, head, key) with each key at its position, whatever was padding or left the cache."""
     size = ctx.tokens.key_positions.shape[1]
-    unseen = {V.ATTN_PROBS: 0.0, V.POST_MASK_ATTN_WEIGHTS: -torch.inf}.get(V(ctx.variable), torch.nan)
+    unseen = -torch.inf if ctx.variable == V.POST_MASK_ATTN_WEIGHTS else ctx.variable.past_end
     index = ctx.key_positions.where(ctx.key_positions >= 0, size)[:, None, None].expand_as(scores)
     return scores.new_full((*scores.shape[:-1], size + 1), unseen).scatter_(-1, index, scores)[..., :size]
 

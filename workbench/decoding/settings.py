@@ -10,12 +10,13 @@ from transformers import GenerationConfig, MaxLengthCriteria, StopStringCriteria
 
 from ..anatomy.attention import cache_among
 from ..anatomy.models import context_length, float_size, is_encoder_decoder, transformer_in
-from ..execution.footprint import require_pass
+from ..execution.session import Session
 from ..hooks.tokens import for_each_row
 from ..inputs.samples import Sample
 from ..results.layout import Layout
 from ..room import require_memory
-from ..variables.names import Point, V
+from ..variables.names import V
+from ..variables.variable import Point
 
 _NEW_TOKENS = 20  # transformers' own default
 _NO_TOKEN = 1 << 30  # beyond any vocabulary, so it is part of no stop string
@@ -24,6 +25,10 @@ _AS_IF_UNSET = {
     "cache_implementation": "dynamic",
     "encoder_repetition_penalty": 1,
     "num_beam_groups": 1,
+}
+_NOT_WITH_HOOKS = {
+    "assistant_early_exit": "its drafts skip layers that may be hooked",
+    "guidance_scale": "it runs the model on a second prompt in between",
 }
 # Prompts of different lengths share a batch only under these options. Any other might count or read the padding.
 _BLIND_TO_PADDING = {
@@ -124,11 +129,15 @@ class Settings:
             return value is not None
         return bool(value) and value != _AS_IF_UNSET.get(name)
 
-    def refuse(self, name: str, reason: str) -> None:
-        if self.uses(name):
-            raise ValueError(f"{name} does not go with hooks or capture: {reason}.")
+    @property
+    def users_objects(self) -> list[Any]:
+        return [self.criteria, self.options.get("logits_processor"), self.options.get("prefix_allowed_tokens_fn")]
 
-    def check(self, samples: Sequence[Sample], batch_size: int, layout: Layout | None) -> None:
+    def check(self, session: Session, samples: Sequence[Sample], batch_size: int, layout: Layout | None) -> None:
+        if layout is not None or session.engine.wiring.sites:
+            self.options["disable_compile"] = True
+            for name in filter(self.uses, _NOT_WITH_HOOKS):
+                raise ValueError(f"{name} does not go with hooks or capture: {_NOT_WITH_HOOKS[name]}.")
         if self["token_healing"]:
             raise ValueError(
                 "token_healing changes the prompt, so the new tokens cannot be told from it. Use model.generate."
@@ -153,9 +162,9 @@ class Settings:
                 f"of {context}. Shorten it, or ask for max_new_tokens={context - read} at most."
             )
         if layout is not None:
-            self._check_room(samples, longest, layout)
+            self._check_room(session, samples, longest, layout)
 
-    def _check_room(self, samples: Sequence[Sample], longest: Sample, layout: Layout) -> None:
+    def _check_room(self, session: Session, samples: Sequence[Sample], longest: Sample, layout: Layout) -> None:
         remedy = (
             "Lower max_new_tokens, capture fewer layers, or generate first and then wb.capture(..., to=) the texts."
         )
@@ -167,8 +176,7 @@ class Settings:
         require_memory(result + recorded, "The capture, with every sequence at its longest,", remedy)
         # The loss is worked out from recorded logits.
         points = {Point(V.LOGITS) if point.variable == V.UNREDUCED_LOSS else point for point in layout.sites}
-        what = f"The pass over prompt {longest.number} ({len(longest.ids):,} tokens)"
-        require_pass(self.model, layout.anatomy, points, len(longest.ids), what, "Shorten it, or capture fewer layers.")
+        session.require_pass(points, longest.row, "Shorten it, or capture fewer layers.")
 
 
 def _has_rows(value: Any, count: int) -> bool:

@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,11 @@ class Drafted:
     passes: int = 0
     seconds: float = 0.0
 
+    @classmethod
+    def total(cls, parts: Sequence["Drafted"]) -> "Drafted | None":
+        counts = zip(*(astuple(part)[1:] for part in parts), strict=True)
+        return cls(parts[0].by, *map(sum, counts)) if parts else None
+
 
 class Speculation:
     """For one prompt. Without another `draft`, the model drafts with its low-bit weights, on its own KV cache.
@@ -59,7 +64,7 @@ class Speculation:
         ends: Sequence[int],
         tally: Drafted,
     ) -> None:
-        self._model, self._draft, self._choice, self._ends, self._tally = model, draft, choice, set(ends), tally
+        self._model, self._draft, self._choice, self._ends, self.tally = model, draft, choice, set(ends), tally
         self._ahead: deque[int] = deque()  # guesses that the model has read
         self._count = _AT_FIRST
         self._loops_cache: Any = None
@@ -93,19 +98,19 @@ class Speculation:
         self._tokens.append(token)
         if self._ahead and self._ahead[0] == token:
             self._ahead.popleft()
-            self._tally.accepted += 1
+            self.tally.accepted += 1
         else:
             if self._guessed:
                 right = self._guessed - len(self._ahead)
                 self._count = max(_FEWEST, (self._count + right) // 2) if self._ahead else min(_MOST, 2 * self._count)
             started = time.perf_counter()
             guesses = self._guesses(forward, call, min(self._count, self._longest - start - 1))
-            self._tally.seconds += time.perf_counter() - started
+            self.tally.seconds += time.perf_counter() - started
             cache.cut(start)
             self._output = forward(**_for_tokens(call, [token, *guesses], 0))
             self._logits, self._states, self._start = self._output.logits, cache.states(), start
             self._ahead, self._guessed = deque(guesses), len(guesses)
-            self._tally.guessed, self._tally.passes = self._tally.guessed + len(guesses), self._tally.passes + 1
+            self.tally.guessed, self.tally.passes = self.tally.guessed + len(guesses), self.tally.passes + 1
         cache.cut(start + 1, self._states)
         self._output.logits = self._logits[:, start - self._start, None]
         return self._output

@@ -1,7 +1,7 @@
-"""The cells of a patching sweep at one layer, scored exactly or estimated from gradients.
+"""The cells of a patching grid at one layer, scored exactly or estimated from gradients.
 
 A cell copies the clean values of some positions and some units (heads or neurons) into the corrupt run. Results are
-(position cell, unit cell, pair); an axis that is not swept has one cell, which patches all that was chosen along it.
+(position cell, unit cell, pair); an axis that is not in `over` has one cell, which patches all that was chosen.
 """
 
 from collections.abc import Callable
@@ -11,22 +11,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..hooks.passes import Wiring, differentiable
-from ..variables.names import AFTER_BLOCKS, IN_BLOCKS, KEYS_AND_VALUES, Point, V
-from ..variables.selection import in_range
-from .reruns import Baseline, Rerun, Sites
+from ..anatomy.sites import Sites
+from ..hooks.passes import differentiable
+from ..hooks.wiring import Wiring
+from ..progress import Advance
+from ..variables.names import KEYS_AND_VALUES, V
+from ..variables.selection import Positions, in_range
+from ..variables.variable import Point
+from .reruns import Baseline, Rerun
 from .scoring import gradients_of
 
 _CELLS_AT_ONCE = 512  # whose reruns are laid out as Python objects
 # In the last layer, an edit of any other variable stays with its own token.
 _READ_BY_LATER_TOKENS = (V.PRE_BLOCK, V.PRE_ATTN, *KEYS_AND_VALUES)
 
-Advance = Callable[[float], object]
-
 
 @dataclass(frozen=True)
 class Cells:
-    positions: tuple[int, ...]  # negative ones count from each pair's end
+    positions: Positions  # one for each cell, or all that one cell patches
+    within: Positions  # a pair has only those of them that lie in this part of it
     by_position: bool
     units: tuple[int, ...] | None  # None: the whole of each token's value
     by_unit: bool
@@ -34,9 +37,10 @@ class Cells:
 
     def tokens(self, baseline: Baseline) -> np.ndarray:
         """(chosen position, pair): the index among the baseline's tokens, or -1 where a pair has no such position."""
-        wanted = np.array(self.positions)[:, None]
-        positions = np.where(wanted < 0, wanted + baseline.lengths, wanted)
-        return np.where((positions >= 0) & (positions < baseline.lengths), baseline.starts + positions, -1)
+        lengths, replies = baseline.lengths, np.array([pair.corrupt.reply for pair in baseline.pairs])
+        positions = self.positions.absolute(lengths).T
+        exists = (positions >= 0) & (positions < lengths) & self.within.mask(positions, lengths, replies)
+        return np.where(exists, baseline.starts + positions, -1)
 
     def chosen_tokens(self, baseline: Baseline) -> Tensor:
         return torch.from_numpy(np.isin(np.arange(baseline.lengths.sum()), self.tokens(baseline)))
@@ -62,7 +66,7 @@ class Cells:
         return mask.view(*mask.shape, *[1] * (like.ndim - 2)).movedim(1, self.unit_axis).to(like.device)
 
     def blank(self, baseline: Baseline) -> np.ndarray:
-        """What a sweep gives where a patch changes nothing, and NaN at positions that a pair lacks."""
+        """The scores where a patch changes nothing, and NaN at positions that a pair lacks."""
         exists = self.tokens(baseline) >= 0 if self.by_position else np.ones((1, 1), bool)
         scores = np.where(exists, baseline.corrupt_scores, np.nan)
         return np.repeat(scores[:, None], len(self.units or ()) if self.by_unit else 1, axis=1)
@@ -127,23 +131,23 @@ def _matters(baseline: Baseline, cells: Cells, sites: Sites, stays_with_token: b
     """(token, unit cell): whether patching there can change the score."""
     differs = sum(cells.by_token_and_unit(baseline.clean[point] != baseline.corrupt[point]) for point in sites) > 0
     assert isinstance(differs, np.ndarray)
-    if baseline.engine.is_watched:
+    if baseline.engine.demands.sees_every_pass:
         return np.ones_like(differs)
-    differs &= baseline.may_differ()[:, None]
+    differs &= baseline.may_matter()[:, None]
     if baseline.scorer.reads_all_positions:
         # A user's function is always given all the samples together, and they have one length.
         return np.tile(differs.reshape(len(baseline.pairs), -1, differs.shape[1]).any(0), (len(baseline.pairs), 1))
     variable, layer = next(iter(sites))
-    is_last = variable in IN_BLOCKS and layer == len(baseline.engine.anatomy.blocks) - 1
+    is_last = layer == len(baseline.engine.anatomy.blocks) - 1
     if baseline.packed and (
-        stays_with_token or variable in AFTER_BLOCKS or (is_last and variable not in _READ_BY_LATER_TOKENS)
+        stays_with_token or variable.is_after_blocks or (is_last and variable not in _READ_BY_LATER_TOKENS)
     ):
-        differs &= np.isin(np.arange(len(differs)), baseline.starts + baseline.lengths - 1)[:, None]
+        differs &= np.isin(np.arange(len(differs)), baseline.answers)[:, None]
     return differs
 
 
-def attributed(baseline: Baseline, cells: Cells, sites: Sites, steps: int | None) -> dict[Point, np.ndarray]:
-    """Each site's sweep to first order: the corrupt score, plus the gradient times the change.
+def to_first_order(baseline: Baseline, cells: Cells, sites: Sites, steps: int | None) -> dict[Point, np.ndarray]:
+    """Each site's cells to first order: the corrupt score, plus the gradient times the change.
 
     Without `steps`, one backward pass at the corrupt run serves every site. With them, each site's gradient is averaged
     along the way from its corrupt to its clean values, so that its cells sum to the effect of patching them all.
@@ -161,7 +165,7 @@ def attributed(baseline: Baseline, cells: Cells, sites: Sites, steps: int | None
         effects = cells.by_token_and_unit(
             gradient.float() * _change(baseline.corrupt[point].float(), baseline.clean[point].float())
         )
-        effects *= (chosen & baseline.may_differ())[:, None]
+        effects *= (chosen & baseline.may_matter())[:, None]
         by_cell = effects[tokens] if cells.by_position else np.add.reduceat(effects, baseline.starts)[None]
         results[point] = cells.blank(baseline) + by_cell.transpose(0, 2, 1)
     return results

@@ -1,7 +1,7 @@
 """Decides which shortcuts a job may take, given the model and the hooks that hold, and runs its batches."""
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import TypeVar
 
@@ -10,20 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from ..anatomy import anatomy_of
-from ..anatomy.internals import has_torch_hooks
-from ..anatomy.models import has_users_module, input_device
-from ..anatomy.parallel import from_all, is_split
+from ..anatomy.models import input_device
+from ..anatomy.overrides import Wrapper
+from ..anatomy.parallel import is_split, true_on_all
 from ..anatomy.rounding import agree, tolerance
 from ..anatomy.running import is_out_of_memory
-from ..hooks.hook import Edit
-from ..hooks.passes import Wiring
-from ..hooks.scope import active_wiring, note_pass
+from ..hooks.demands import Demands
+from ..hooks.scope import Scope, note_pass, wiring_of
+from ..hooks.wiring import Wiring
 from ..inputs.rows import Row
-from ..variables.names import SCORES, Point, V
+from ..variables.variable import Point
 from ..weights.lockstep import in_lockstep
 from ..weights.offload import streamer_of
-from .batches import Bank, Batch, packed_batch, plain_batch
+from .batches import Batch, packed_batch, plain_batch
 from .forward import Logits, forward
+from .packing import Bank
 from .shortcuts import Shortcuts
 
 T = TypeVar("T")
@@ -35,63 +36,63 @@ _BATCH_TOKENS_ELSEWHERE = 4096
 _PASSES_AT_ONCE, _TOKENS_AT_ONCE = 48, 16_384
 # These give a module other tokens than a plain pass would, or leave it out, so its state and the data can spoil them.
 NEED_CONFIRMING = ("packing", "late_start", "last_mlp")
+_LEAVE_BLOCKS_OUT = ("late_start", "last_mlp")
 _ROUNDING_ON_REAL_TEXT = 5e-3  # in float32, the last heads of Pythia-70m differ by 0.2% from one batch to another
 
 
 class Engine:
-    """Runs a job that reads or edits `points`, under the hooks that hold when the engine is made.
+    """Runs a job's passes under the hooks of `scopes`.
 
-    A shortcut is taken only if it passed its check on this model, and no hook could tell. Our own hooks treat each
-    token alone. A user's function, torch hook or module might do anything: it gets whole rows of plain batches.
-
-    The model's check is on made-up tokens, and is made once. So a job that takes one of `NEED_CONFIRMING` also computes
-    one of its own samples the `plain` way, and has the engine `confirm` that both ways agree.
+    A shortcut is taken only if it passed its check on this model, and no hook could tell (see `Demands`). That check is
+    on made-up tokens, and is made once. So a job that takes one of `NEED_CONFIRMING` also computes one of its own
+    samples the `plain` way, and has the engine `confirm` that both ways agree.
     """
 
-    def __init__(self, model: nn.Module, points: Collection[Point], batch_tokens: int | None = None) -> None:
-        if batch_tokens is not None and batch_tokens < 1:
-            raise ValueError(f"batch_tokens must be at least 1, not {batch_tokens}.")
-        self.model, self.anatomy = model, anatomy_of(model)
-        self.shortcuts = Shortcuts(model, self.anatomy)
-        self.device = input_device(model)
-        self.batch_tokens = batch_tokens or _BATCH_TOKENS.get(self.device.type, _BATCH_TOKENS_ELSEWHERE)
-        self.has_shrunk = False
-        self.wiring = active_wiring(model)
-        self.users_points = {point for point, hook in self.wiring.hooks() if not isinstance(hook, Edit)}
-        self.has_torch_hooks = has_torch_hooks(model)
-        self.is_watched = self.has_torch_hooks or bool(self.users_points) or has_users_module(model)
-        self.is_plain = self.is_confirmed = False
-        self.edits_per_sample = any(isinstance(hook, Edit) and hook.per_sample for _, hook in self.wiring.hooks())
-        self.streamer = streamer_of(model)
-        # A user's hooks may carry state from one layer to a later one, so they must see one pass at a time.
-        self.passes_at_once = 1 if self.streamer is None or self.is_watched else _PASSES_AT_ONCE
-        if self.streamer is not None and self.is_watched and batch_tokens is None:
-            self.batch_tokens = _TOKENS_AT_ONCE
-        self._needs_whole_rows = any(map(_needs_whole_rows, (*points, *self.wiring.sites)))
+    def __init__(self, model: nn.Module, scopes: Sequence[Scope], batch_tokens: int | None = None) -> None:
+        self.model, self.anatomy, self.device = model, anatomy_of(model), input_device(model)
+        self.shortcuts, self.streamer = Shortcuts(model, self.anatomy), streamer_of(model)
+        self._scopes, self.wiring = scopes, wiring_of(scopes, model)
+        self.demands = Demands(model, self.wiring)
+        self.is_plain = self.is_confirmed = self.has_shrunk = False
+        # A user's code may carry state from one layer to a later one, so it must see one pass at a time.
+        takes_turns = self.streamer is not None and self.demands.sees_every_pass
+        self.passes_at_once = 1 if self.streamer is None or takes_turns else _PASSES_AT_ONCE
+        usual = _TOKENS_AT_ONCE if takes_turns else _BATCH_TOKENS.get(self.device.type, _BATCH_TOKENS_ELSEWHERE)
+        self.batch_tokens = batch_tokens or usual
 
     def takes(self, shortcut: str) -> bool:
-        is_ruled_out = self.is_watched or (self.is_plain and shortcut in NEED_CONFIRMING)
-        return not is_ruled_out and self.shortcuts.allows(shortcut)
+        is_ruled_out = self.demands.has_code_inside or (self.is_plain and shortcut in NEED_CONFIRMING)
+        is_noticed = shortcut in _LEAVE_BLOCKS_OUT and self.demands.sees_every_pass
+        return not (is_ruled_out or is_noticed) and self.shortcuts.allows(shortcut)
 
-    def plain(self) -> "Engine":
-        """The same engine without the shortcuts that need confirming."""
+    def plain(self, with_functions: bool = True) -> "Engine":
+        """The same engine without the shortcuts that need confirming and, on request, without users' functions."""
         twin = copy.copy(self)
         twin.is_plain = True
+        if not with_functions:
+            twin.wiring, twin._scopes = self.wiring.of_tokenwise_hooks(), ()
+            twin.demands = Demands(self.model, twin.wiring)
         return twin
 
     def confirm(self, results: Iterable[tuple[Tensor, Tensor]]) -> bool:
         """Compare results by the shortcuts with those of the plain way. If they differ, the engine turns plain."""
         limit = max(tolerance(self.model), _ROUNDING_ON_REAL_TEXT)
-        agrees = all(
-            agree(fast.reshape(len(fast), -1), plain.reshape(len(plain), -1), limit) for fast, plain in results
-        )
-        self.is_confirmed = all(from_all(agrees)) if is_split(self.model) else agrees
+        rows = ([x.reshape(len(x), -1).nan_to_num(0, 0, 0) for x in pair] for pair in results)
+        self.is_confirmed = true_on_all(self.model, all(agree(fast, plain, limit) for fast, plain in rows))
         self.is_plain = not self.is_confirmed
         return self.is_confirmed
 
-    def packs(self, rows: Sequence[Row]) -> list[bool]:
-        """Which of the rows go into packed batches."""
-        may_pack = not self._needs_whole_rows and self.takes("packing")
+    def packs(self, rows: Sequence[Row], read: Iterable[Point] = (), edited: Iterable[Point] = ()) -> list[bool]:
+        """Which of the rows go into packed batches, in a job that has these points besides the hooks'."""
+        axes = self.anatomy.token_axes
+        may_pack = (
+            all(point.variable.stands_alone(axes) for point in (*edited, *self.wiring.sites))
+            and all(point.variable.dims is not None or point.variable.stands_alone(axes) for point in read)
+            and self.takes("packing")
+            and self.demands.allows_row_by_row
+            # With one pass at a time, confirming would bring an offloaded model's weights once more.
+            and not (self.streamer is not None and self.demands.sees_every_pass)
+        )
         longest = self.shortcuts.longest_packed if may_pack else 0
         return [len(row.ids) <= longest and not row.extras for row in rows]
 
@@ -111,26 +112,28 @@ class Engine:
         start: int = 0,
         stop_early: bool = False,
         logits: Logits | None = None,
+        wrappers: Mapping[str, Wrapper] | None = None,
     ) -> Tensor | None:
         """One pass, with the job's own functions `first` and `last` around the hooks. See `forward` for the rest.
 
         `stop_early` ends it once those functions, and the user's, have all been called.
         """
         first, last = first or Wiring(), last or Wiring()
-        until = {*first.sites, *last.sites, *self.users_points}
-        runs_once = all(isinstance(point.variable, V) or point.variable in self.anatomy.token_axes for point in until)
+        until = {*first.sites, *last.sites, *self.demands.function_points}
+        runs_once = all(p.variable.dims is not None or p.variable in self.anatomy.token_axes for p in until)
         output, visited = forward(
             self.model,
             self.anatomy,
             batch,
             first + self.wiring.only(lambda point: point.layer is None or point.layer >= start) + last,
             start=start,
-            until=until if stop_early and runs_once and not self.has_torch_hooks else None,
+            until=until if stop_early and runs_once and not self.demands.has_torch_hooks else None,
             logits=logits,
+            wrappers=wrappers,
             faster_kernels=self.shortcuts.allows("faster_kernels"),
         )
         reached = visited if output is not None and not start else self.wiring.sites
-        note_pass(self.model, reached, max(len(row.ids) for row in batch.rows))
+        note_pass(self._scopes, self.model, reached, max(len(row.ids) for row in batch.rows))
         return output
 
     def in_plain_batches(
@@ -201,8 +204,3 @@ class Engine:
         with nullcontext() if self.streamer is None else self.streamer.running():
             size = self.passes_at_once
             return [result for i in range(0, len(works), size) for result in in_lockstep(works[i : i + size])]
-
-
-def _needs_whole_rows(point: Point) -> bool:
-    """Scores and the loss relate tokens to each other, and nothing is known of a module's axes."""
-    return point.variable in (*SCORES, V.UNREDUCED_LOSS) or not isinstance(point.variable, V)

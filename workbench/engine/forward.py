@@ -1,6 +1,6 @@
 """One pass of the engine: the model's own forward method, started late or stopped early."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -8,21 +8,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..anatomy.attention import InterfaceCall
-from ..anatomy.models import input_device
+from ..anatomy.overrides import Wrapper
 from ..anatomy.running import main_output, run_on
 from ..anatomy.sites import Anatomy, ModuleInput
 from ..anatomy.trials import made_up_tokens
-from ..hooks.context import PrecomputeContext
-from ..hooks.hook import Edit, HookFunction
-from ..hooks.passes import LOSS, Pass, Wiring
+from ..hooks.passes import LOSS, Pass
+from ..hooks.wiring import Wiring, internal_wiring
 from ..inputs.rows import Row
-from ..variables.names import AFTER_BLOCKS, Point, V
+from ..variables.names import V
+from ..variables.variable import Point
 from ..weights.streamer import only_needed
-from .batches import Batch, Packing, plain_batch
+from .batches import Batch, plain_batch
 from .kernels import faster_products, fused_activations, linear
-
-_NO_CONTEXT = PrecomputeContext()
 
 
 class _Done(BaseException):
@@ -38,11 +35,6 @@ class Logits:
     last_mlp: tuple[str, ...] = ()  # the modules that then need to run on those tokens alone
 
 
-def own_wiring(sites: dict[Point, Any], fn: HookFunction) -> Wiring:
-    """A function of the engine's, at each of these sites."""
-    return Wiring(sites, {point: ((Edit(point.variable, fn), _NO_CONTEXT),) for point in sites})
-
-
 def forward(
     model: nn.Module,
     anatomy: Anatomy,
@@ -53,14 +45,17 @@ def forward(
     until: Collection[Point] | None = None,
     logits: Logits | None = None,
     faster_kernels: bool = False,
+    wrappers: Mapping[str, Wrapper] | None = None,
 ) -> tuple[Tensor | None, set[Point]]:
     """Run a batch, and return the model's main output (None if it stopped early) and the points that it visited.
 
     The blocks before `start` pass their input on untouched, so a hook must put the true stream in. The pass ends once
-    every point of `until` has been visited. With `logits`, the output is (tokens, vocabulary).
+    every point of `until` has been visited. With `logits`, the output is (tokens, vocabulary). `wrappers` go
+    around the `forward` of the modules at their paths.
     """
     run = Pass(model, wiring, batch.tokens)
     options: dict[str, Any] = dict(batch.extras)
+    run.taps.wrappers |= wrappers or {}
     if faster_kernels:
         run.taps.wrappers |= fused_activations(model)
     run.taps.wrappers |= {
@@ -73,8 +68,9 @@ def forward(
         run.taps.wrappers = dict.fromkeys(logits.last_mlp, few) | run.taps.wrappers
     if batch.packing is not None:
         options = {"position_ids": batch.tokens.positions, "attention_mask": batch.packing.placeholder_mask}
-        for layer in anatomy.layers(V.QUERY_STATES):
-            run.taps.kernels[anatomy.sites[Point(V.QUERY_STATES, layer)].path] = partial(_attend, batch.packing, layer)
+    if batch.attention is not None:
+        queries = anatomy.sites_of(V.QUERY_STATES).items()
+        run.taps.kernels = {site.path: partial(batch.attention.attend, point.layer or 0) for point, site in queries}
     if until is not None:
         run.after_visit = partial(_stop_when_empty, set(until))
 
@@ -82,7 +78,7 @@ def forward(
         stack.enter_context(run.running())
         stack.callback(only_needed.reset, only_needed.set(_needed_weights(anatomy, start, until, logits)))
         if faster_kernels:
-            stack.enter_context(faster_products(input_device(model)))
+            stack.enter_context(faster_products(model))
         assert batch.tokens.ids is not None
         output = main_output(run_on(model, batch.tokens.ids, **options))
         if LOSS in wiring.sites:
@@ -96,7 +92,7 @@ def _needed_weights(
 ) -> tuple[str, ...]:
     """How the names begin of the offloaded weights that are worth reading ahead."""
     blocks = [f"{path}." for path in anatomy.blocks]
-    if until is not None and not any(point.variable in AFTER_BLOCKS for point in until):
+    if until is not None and not any(point.variable.is_after_blocks for point in until):
         inside = [
             layer for layer, path in enumerate(blocks) for point in until if f"{point.variable}.".startswith(path)
         ]
@@ -113,7 +109,7 @@ def unembed(
     point = Point(V.POST_MLP, anatomy.layers(V.POST_MLP)[-1])
     token = made_up_tokens(model, 1, 1)
     batch = plain_batch([Row(0, token[0].cpu().numpy())] * len(streams), token.device)
-    put_in = own_wiring({point: anatomy.sites[point]}, lambda x, _: streams[:, None].to(x))
+    put_in = internal_wiring({point: anatomy.sites[point]}, lambda x, _: streams[:, None].to(x))
     start = len(anatomy.blocks) if skip_blocks else 0
     logits, _ = forward(model, anatomy, batch, put_in, start=start, faster_kernels=faster_kernels)
     assert logits is not None
@@ -125,17 +121,6 @@ def skip_block(anatomy: Anatomy, layer: int, _: Any, *args: Any, **kwargs: Any) 
     assert isinstance(site, ModuleInput)
     stream, count = site.given(args, kwargs), anatomy.block_returns[layer]
     return stream if count is None else (stream, *[None] * (count - 1))
-
-
-def _attend(packing: Packing, layer: int, call: InterfaceCall) -> Tensor:
-    if not isinstance(call.mask, Tensor) or call.mask.shape != packing.placeholder_mask.shape or _is_changed(call.mask):
-        raise RuntimeError("attention makes a mask of its own")
-    return packing.attend(layer, call)
-
-
-def _is_changed(mask: Tensor) -> bool:
-    # A move to another device fills the placeholder out, with its zeros.
-    return any(mask.stride()[2:]) and (mask.is_cpu or bool(mask.any()))
 
 
 def _stop_when_empty(pending: set[Point], point: Point) -> None:

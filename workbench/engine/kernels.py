@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from ..anatomy.internals import onednn_linear
+from ..anatomy.models import input_device
 from ..anatomy.overrides import Wrapper
 from ..weights.streamed import Streamed
 
@@ -22,28 +23,33 @@ _HAS_FASTER_PRODUCTS = torch.backends.mkldnn.is_available() and "AMD" in _CPU.ge
 _LEAST_WEIGHTS, _MOST_ROWS = (1 << 16, math.inf) if _CPU.get("avx512_f") else (1 << 19, 32)
 
 
-def faster_products(device: torch.device) -> AbstractContextManager[Any]:
-    return _FasterProducts() if _HAS_FASTER_PRODUCTS and device.type == "cpu" else nullcontext()
+def faster_products(model: nn.Module) -> AbstractContextManager[Any]:
+    """Inside, the model's own matrices get no gradient."""
+    return _FasterProducts(model) if _HAS_FASTER_PRODUCTS and input_device(model).type == "cpu" else nullcontext()
 
 
 class _FasterProducts(TorchFunctionMode):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._frozen = set(map(id, model.parameters())) if torch.is_grad_enabled() else set()
+
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if func is F.linear and not kwargs:
-            return linear(*args)
+            return linear(args[0], args[1], args[2] if args[2:] else None, id(args[1]) in self._frozen)
         is_conv1d = func is torch.addmm and not kwargs and args[0].shape == args[2].shape[1:]  # GPT-2's linear layer
         if is_conv1d and not _is_drafted(args[2]):
-            return linear(args[1], args[2].T, args[0])
+            return linear(args[1], args[2].T, args[0], is_frozen={id(args[0]), id(args[2])} <= self._frozen)
         return func(*args, **(kwargs or {}))
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, is_frozen: bool = False) -> Tensor:
     if _is_drafted(weight):  # `Streamed` would do the same, but only after torch has made a transposed view of it
         return weight.drafted(x) if bias is None else weight.drafted(x) + bias
     if isinstance(weight, Streamed) and not torch.is_grad_enabled():
         with weight.values_held() as values:
             return linear(x, values, bias)
     operands = [x, weight] if bias is None else [x, weight, bias]
-    if (
+    if not (
         _HAS_FASTER_PRODUCTS
         and weight.ndim == 2
         and weight.numel() >= _LEAST_WEIGHTS
@@ -51,11 +57,27 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         and 0 < x.numel() <= _MOST_ROWS * x.shape[-1]
         and all(type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in operands)
         and (weight.is_contiguous() or weight.T.is_contiguous())
-        and not (torch.is_grad_enabled() and any(t.requires_grad for t in operands))
         and not torch.is_autocast_enabled("cpu")
     ):
+        return F.linear(x, weight, bias)
+    if not (torch.is_grad_enabled() and any(t.requires_grad for t in operands)):
         return onednn_linear(x, weight, bias)
+    if is_frozen:
+        return _FrozenLinear.apply(x, weight.detach(), None if bias is None else bias.detach())
     return F.linear(x, weight, bias)
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """Only the input has a gradient, so it need not be kept for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        return onednn_linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return linear(gradient.contiguous(), ctx.weight.T), None, None
 
 
 def _is_drafted(weight: Tensor) -> TypeGuard[Streamed]:

@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..hooks.passes import Wiring
-from ..variables.names import Point
-from .cells import Advance, Cells, exact
-from .reruns import Baseline, Rerun, Sites
+from ..anatomy.sites import Sites
+from ..hooks.wiring import Wiring
+from ..progress import Advance
+from ..variables.variable import Point
+from .cells import Cells, exact
+from .reruns import Baseline, Rerun
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Paths:
     receivers: dict[Point, list[int]] | None  # heads, in order of layer; None for the logits
 
     def scores(self, baseline: Baseline, cells: Cells, senders: Sites, advance: Advance) -> np.ndarray:
-        """The sweep over the heads of one layer."""
+        """The cells of the heads of one layer."""
         (sender,) = senders
         later = {point: heads for point, heads in (self.receivers or {}).items() if _layer(point) > _layer(sender)}
         if self.receivers is not None and not later:

@@ -1,37 +1,51 @@
-"""Read variables for many rows of tokens, computing each distinct prefix once.
+"""Compute something for many rows of tokens, with no padding, and each distinct prefix once.
 
 Rows are sorted like words in a dictionary. Then whatever a row shares with any earlier one, it shares with the one just
 before it, so only that row's keys, values and readings are carried from one batch to the next.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..anatomy.sites import Site
+from ..anatomy.sites import Sites
 from ..hooks.context import HookContext
 from ..hooks.passes import differentiable
+from ..hooks.wiring import internal_wiring
 from ..inputs.rows import NO_SLOTS, Row, common_prefix
-from ..variables.names import Point
-from .batches import Bank, Batch, plain_batch
+from ..variables.variable import Point
+from .batches import Batch, plain_batch
 from .engine import Engine
-from .forward import own_wiring
+from .packing import Bank, Keeping
 from .scoring import Scorer, gradients_of
-from .token_rows import to_rows
 
 
 @dataclass(frozen=True)
 class Reading:
-    """`values[point][slots[i]]` is (position, ...) for `rows[i]`. `gradients` is laid out alike."""
+    """What was read from one batch.
+
+    `values[point][slots[i]]` is (position, ...) for `rows[i]`, and `gradients` is laid out alike. `logits` and each of
+    `results` have an entry for each row.
+    """
 
     rows: Sequence[Row]
     slots: list[np.ndarray]
-    values: dict[Point, Tensor]
+    values: dict[Point, Tensor] = field(default_factory=dict)
     gradients: dict[Point, Tensor] = field(default_factory=dict)
+    logits: Tensor | None = None
+    results: dict[Any, Tensor] = field(default_factory=dict)
+
+    def without(self, index: int) -> "Reading":
+        kept = [other for other in range(len(self.rows)) if other != index]
+        results = {key: values[kept] for key, values in self.results.items()}
+        rows, slots = [self.rows[i] for i in kept], [self.slots[i] for i in kept]
+        return replace(self, rows=rows, slots=slots, logits=None, results=results)
 
 
 @dataclass(frozen=True)
@@ -42,89 +56,149 @@ class _Prefix:
 
 
 class Reader:
-    """Reads `sites`, and with an `objective` its gradients there. A shared prefix is remembered between calls."""
+    """A job says in `measure` what it wants of one batch. A shared prefix is remembered from one `read` to the next."""
 
-    def __init__(self, engine: Engine, sites: dict[Point, Site], objective: Scorer | None = None) -> None:
-        self.engine, self.sites, self.objective = engine, sites, objective
+    points: Collection[Point] = ()  # that it reads
+    may_pack = True
+    may_share = True  # whether one pass over a token serves every row that has it
+    may_carry = True  # whether that holds from one batch to the next
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
         self._prefix = _Prefix()
 
+    def measure(self, engine: Engine, batch: Batch) -> Reading:
+        raise NotImplementedError
+
+    def first_own(self, row: Row, shared: int) -> int:
+        """The first token that a row must compute itself, if it has so many in common with another."""
+        return min(shared, len(row.ids) - 1)
+
     def read(self, rows: Sequence[Row]) -> Iterator[Reading]:
-        """Every row, in any order. If the shortcuts fail their check, rows come again, with the right values."""
+        """Every row once, in any order."""
         engine = self.engine
-        packs = engine.packs(rows) if self.objective is None else [False] * len(rows)
+        packs = engine.packs(rows, self.points) if self.may_pack else [False] * len(rows)
         if not engine.is_confirmed and sum(packs) < 3:  # with its check, packing would be the slower way
             packs = [False] * len(rows)
-        packed = sorted(itertools.compress(rows, packs), key=lambda row: row.ids.tobytes())
-        if packed:
-            yield from self._read_packed(packed) if engine.is_confirmed else self._read_and_confirm(packed)
+        packed = sorted(
+            itertools.compress(rows, packs), key=lambda row: row.ids.tobytes() if self._shares else row.form
+        )
+        if engine.is_confirmed:
+            yield from engine.in_batches(packed, partial(self._next_packed, packed))
+        elif packed:
+            yield from self._read_and_confirm(packed)
         plain = [row for row, is_packed in zip(rows, packs, strict=True) if engine.is_plain or not is_packed]
-        yield from engine.in_plain_batches(sorted(plain, key=lambda row: row.form), lambda batch, _: self._read(batch))
+        plain.sort(key=lambda row: row.form)
+        yield from engine.in_plain_batches(plain, lambda batch, _: self.measure(engine, batch))
 
-    def _read_packed(self, rows: Sequence[Row]) -> Iterator[Reading]:
-        return self.engine.in_batches(rows, lambda start: self._next_packed(rows, start))
+    @cached_property
+    def _shares(self) -> bool:
+        return self.may_share and self.engine.demands.allows_shared_tokens
 
-    def _read_and_confirm(self, rows: Sequence[Row]) -> Iterator[Reading]:
-        """The plain pass is one of the batches, so that an offloaded model brings no weight again for it."""
-        first = self._rows_of_batch(rows, 0)[0]
-        # What goes wrong at either end of a packed batch, or leaks along it, shows in a row between two others, and
-        # best in one that shares little with them.
-        inside = first[1:-1] or [rows[2 - len(first)]]
-        witness = replace(min(inside, key=lambda row: (len(row.known), len(row.ids))), known=NO_SLOTS)
+    def _shared(self, ids: np.ndarray, row: Row) -> int:
+        return self.first_own(row, common_prefix(ids, row.ids)) if self._shares else 0
+
+    def _carried(self, ids: np.ndarray, row: Row) -> int:
+        """Batches that are under way together cannot hand anything on."""
+        return self._shared(ids, row) if self.may_carry and self.engine.streamer is None else 0
+
+    def _read_and_confirm(self, rows: list[Row]) -> Iterator[Reading]:
+        """Run the shortest row plainly, and again in the first packed batch. If the two differ, nothing is given.
+
+        The plain pass gives the prefix that all rows share, so only the rest of that row costs time. It is one of the
+        batches, so an offloaded model brings no weight again for it.
+        """
+        engine, shortest = self.engine, min(rows, key=lambda row: len(row.ids))
+        has_functions, check = bool(engine.demands.function_points), replace(shortest, is_check=True)
+        others = rows if has_functions else [row for row in rows if row is not shortest]
+        carried = min(self._carried(check.ids, others[0]), self._carried(others[0].ids, check))
+        # What goes wrong at either end of a packed batch, or leaks along it, shows in a row that starts elsewhere
+        # than it would alone, and is not the last.
+        has_room = sum(len(row.ids) for row in (check, *others[:2])) <= engine.packed_tokens
+        place = int(has_room and not carried)
+        packed = [*others[:place], check, *others[place:]]
+
+        def plainly() -> Reading:
+            batch, keeping = plain_batch([check], engine.device), Keeping(carried)
+            reading = self.measure(engine.plain(False), replace(batch, attention=keeping if carried else None))
+            self._keep_prefix(check.ids, keeping.kept, np.arange(carried), reading)
+            return reading
 
         def step(start: int) -> tuple[int, Callable[[], Reading]]:
-            if not start:
-                return 1, lambda: self._read(plain_batch([witness], self.engine.device))
-            stop, run = self._next_packed(rows, start - 1)
+            stop, run = self._next_packed(packed, start - 1) if start else (0, plainly)
             return stop + 1, run
 
-        readings = self.engine.in_batches([witness, *rows], step)
-        expected = next(readings).values
+        readings, held = engine.in_batches([check, *packed], step), []
+        plain = next(readings)
         for reading in readings:
-            for row, slots in zip(reading.rows, reading.slots, strict=True):
-                if row.sample == witness.sample:
-                    results = ((reading.values[point][slots], values) for point, values in expected.items())
-                    if not self.engine.confirm(results):
-                        return
-            yield reading
+            if (index := next((i for i, row in enumerate(reading.rows) if row.is_check), None)) is not None:
+                if not engine.confirm(_side_by_side(reading, index, plain)):
+                    return
+                reading = reading.without(index)
+                held += [] if has_functions else [plain]
+            held += [reading] * bool(reading.rows)
+            while engine.is_confirmed and held:
+                yield held.pop(0)
 
-    def _rows_of_batch(self, rows: Sequence[Row], start: int) -> tuple[list[Row], np.ndarray]:
-        """The rows from `start` that fill a batch, each with its known tokens, and the slots of the last."""
+    def _next_packed(self, rows: Sequence[Row], start: int) -> tuple[int, Callable[[], Reading]]:
         chosen: list[Row] = []
         previous, slots, end = self._prefix.ids, np.arange(self._prefix.bank.size), self._prefix.bank.size
         room = end + self.engine.packed_tokens
         for index in range(start, len(rows)):
             row = rows[index]
-            known = slots[: self._shared(previous, row.ids[:-1])]  # a row has at least one token of its own
+            known = slots[: self._shared(previous, row) if not (row.is_check and chosen) else 0]
             own = len(row.ids) - len(known)
             if chosen and end + own > room:
                 break
             chosen.append(replace(row, known=known))
-            previous, slots, end = row.ids, np.concatenate([known, np.arange(end, end + own)]), end + own
-        return chosen, slots
-
-    def _next_packed(self, rows: Sequence[Row], start: int) -> tuple[int, Callable[[], Reading]]:
-        chosen, slots = self._rows_of_batch(rows, start)
-        stop, last = start + len(chosen), chosen[-1].ids
+            if not row.is_check:
+                previous, slots = row.ids, np.concatenate([known, np.arange(end, end + own)])
+            end += own
+        stop = start + len(chosen)
         # After the last row, keep what all had in common: the next call's rows will likely begin so too.
-        # Batches that are under way together cannot hand anything on.
-        carried = self._shared(last, rows[stop % len(rows)].ids) if self.engine.streamer is None else 0
+        keep = slots[: self._carried(previous, rows[stop % len(rows)])]
 
         def run() -> Reading:
             batch = self.engine.pack(chosen, self._prefix.bank)
             assert batch.packing is not None
-            keep = batch.packing.keep = slots[:carried]
-            values = self._read(batch).values
+            batch.packing.keep = keep
+            reading = self.measure(self.engine, batch)
             if self._prefix.bank.size:
-                values = {point: torch.cat([self._prefix.values[point], x]) for point, x in values.items()}
-            self._prefix = _Prefix(last[:carried], batch.packing.kept, {point: x[keep] for point, x in values.items()})
-            return Reading(chosen, batch.slots, values)
+                values = {point: torch.cat([self._prefix.values[point], x]) for point, x in reading.values.items()}
+                reading = replace(reading, values=values)
+            self._keep_prefix(previous, batch.packing.kept, keep, reading)
+            return reading
 
         return stop, run
 
-    def _shared(self, first: np.ndarray, second: np.ndarray) -> int:
-        return 0 if self.engine.edits_per_sample else common_prefix(first, second)
+    def _keep_prefix(self, ids: np.ndarray, bank: Bank, slots: np.ndarray, reading: Reading) -> None:
+        self._prefix = _Prefix(ids[: len(slots)], bank, {point: x[slots] for point, x in reading.values.items()})
 
-    def _read(self, batch: Batch) -> Reading:
+
+def _side_by_side(packed: Reading, index: int, plain: Reading) -> Iterator[tuple[Tensor, Tensor]]:
+    for point, values in plain.values.items():
+        own = packed.values[point][packed.slots[index]]
+        yield (own[..., : len(values)] if point.variable.has_keys else own), values
+    if packed.logits is not None and plain.logits is not None:
+        yield packed.logits[index, None], plain.logits
+
+
+class VariableReader(Reader):
+    """Reads `sites`, and with an `objective` its gradients there."""
+
+    def __init__(self, engine: Engine, sites: Sites, objective: Scorer | None = None) -> None:
+        super().__init__(engine)
+        self.points = self.sites = sites
+        self.objective = objective
+        self.may_pack = objective is None or not objective.reads_all_positions
+        # A token's gradient is that of one sample's metric, and its scores cover one sample's keys.
+        self.may_share = objective is None and not any(point.variable.has_keys for point in sites)
+        self._looks_ahead = max(point.variable.looks_ahead for point in sites)
+
+    def first_own(self, row: Row, shared: int) -> int:
+        return super().first_own(row, max(0, shared - self._looks_ahead))
+
+    def measure(self, engine: Engine, batch: Batch) -> Reading:
         seen: dict[Point, Tensor] = {}
 
         def keep(x: Tensor, ctx: HookContext) -> Tensor | None:
@@ -139,20 +213,36 @@ class Reader:
             seen[point] = differentiable(x)
             return seen[point].clone()
 
-        def by_token(tensors: dict[Point, Tensor]) -> dict[Point, Tensor]:
-            return {
-                p: to_rows(self.engine.anatomy, p.variable, x.detach(), batch.tokens.shape) for p, x in tensors.items()
-            }
+        def by_token(tensors: Iterable[Tensor]) -> dict[Point, Tensor]:
+            layout = batch.tokens.shape, engine.anatomy.token_axes
+            return {point: point.variable.to_rows(x.detach(), *layout) for point, x in zip(seen, tensors, strict=False)}
 
-        with torch.inference_mode(False), torch.set_grad_enabled(self.objective is not None):
-            wiring = own_wiring(self.sites, keep)
+        wiring, gradients = internal_wiring(self.sites, keep), tuple[Tensor, ...]()
+        with torch.set_grad_enabled(self.objective is not None):
             if self.objective is None:
-                self.engine.run(batch, last=wiring, stop_early=True)
+                engine.run(batch, last=wiring, stop_early=True)
             else:
-                scores = self.objective.of(self.objective.logits(self.engine, batch, last=wiring), batch)
+                scores = self.objective.of(self.objective.logits(engine, batch, last=wiring), batch)
             if missed := self.sites.keys() - seen.keys():
                 raise ValueError(f"{missed.pop()} cannot be captured: the model ran without computing it.")
-            gradients = {}
             if self.objective is not None:
-                gradients = dict(zip(seen, gradients_of(scores, list(seen.values())), strict=True))
-        return Reading(batch.rows, batch.slots, by_token(seen), by_token(gradients))
+                gradients = gradients_of(scores, list(seen.values()))
+        return Reading(batch.rows, batch.slots, by_token(seen.values()), by_token(gradients))
+
+
+class ScoreReader(Reader):
+    """Gives each row's "score". A metric that compares runs gets the logits of the engine `unhooked` as well."""
+
+    def __init__(self, engine: Engine, scorer: Scorer, unhooked: Engine | None = None) -> None:
+        super().__init__(engine)
+        self.scorer, self._unhooked = scorer, unhooked
+        self.may_pack, self.may_carry = not scorer.reads_all_positions, unhooked is None
+
+    def first_own(self, row: Row, shared: int) -> int:
+        return min(shared, self.scorer.position(row))
+
+    def measure(self, engine: Engine, batch: Batch) -> Reading:
+        clean = None if self._unhooked is None else self.scorer.logits(self._unhooked, batch)
+        logits = self.scorer.logits(engine, batch, last_mlp=batch.packing is not None)
+        results = {"score": self.scorer.of(logits, batch, clean)}
+        return Reading(batch.rows, batch.slots, logits=logits if self.may_pack else None, results=results)

@@ -6,26 +6,24 @@ edited token: the keys and values of those before it come from the first run's b
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..anatomy.sites import Site
+from ..anatomy.sites import Sites
 from ..hooks.context import HookContext
-from ..hooks.passes import Wiring
+from ..hooks.wiring import Wiring, internal_wiring
 from ..inputs.rows import Row, common_prefix
-from ..variables.names import Point, V
-from .batches import Bank, Batch, plain_batch
+from ..variables.names import V
+from ..variables.variable import Point
+from .batches import Batch, plain_batch
 from .engine import Engine
-from .forward import own_wiring
+from .packing import Bank
 from .scoring import Scorer
-from .token_rows import from_rows, to_rows
 
-Sites = dict[Point, Site]
-
-WHOLE_LOGITS_TOKENS = 4096  # a user's function gets all samples of one length at once, up to this many tokens
+_WHOLE_LOGITS_TOKENS = 4096  # a user's function gets all samples of one length at once, up to this many tokens
 
 
 @dataclass(frozen=True)
@@ -63,9 +61,7 @@ class Baseline:
         self._streams: dict[Point, Tensor] = {}  # as they enter each block, before any hook
 
         self.starts_late = engine.takes("late_start")
-        entries = {
-            p: site for p, site in engine.anatomy.sites.items() if p.variable == V.PRE_BLOCK and self.starts_late
-        }
+        entries = engine.anatomy.sites_of(V.PRE_BLOCK) if self.starts_late else {}
         clean, corrupt = self._batch([pair.clean for pair in pairs]), self._batch([pair.corrupt for pair in pairs])
         if corrupt.packing is not None:
             corrupt.packing.keep = np.arange(self.lengths.sum())
@@ -87,31 +83,39 @@ class Baseline:
 
     def reading(self, sites: Sites, into: dict[Point, Tensor]) -> Wiring:
         def keep(x: Tensor, ctx: HookContext) -> None:
-            rows = to_rows(self.engine.anatomy, ctx.variable, x, ctx.tokens.shape)
+            rows = ctx.variable.to_rows(x, ctx.tokens.shape, self.engine.anatomy.token_axes)
             into[Point(ctx.variable, ctx.layer)] = rows.clone(memory_format=torch.contiguous_format)
 
-        return own_wiring(sites, keep)
+        return internal_wiring(sites, keep)
 
     def editing(self, sites: Sites, edit: Callable[[Point, Tensor], Tensor]) -> Wiring:
         """`edit(point, values)` takes and returns one row for each token of the batch."""
 
         def edit_rows(x: Tensor, ctx: HookContext) -> Tensor:
-            place = self.engine.anatomy, ctx.variable, x, ctx.tokens.shape
-            return from_rows(*place, edit(Point(ctx.variable, ctx.layer), to_rows(*place)))
+            layout = x, ctx.tokens.shape, self.engine.anatomy.token_axes
+            return ctx.variable.from_rows(edit(Point(ctx.variable, ctx.layer), ctx.variable.to_rows(*layout)), *layout)
 
-        return own_wiring(sites, edit_rows)
+        return internal_wiring(sites, edit_rows)
 
     def restoring(self, sites: Sites, rerun: Rerun, values: dict[Point, Tensor]) -> Wiring:
         """Put back values of the first run."""
         return self.editing(sites, lambda point, _: values[point][rerun.token_of.to(values[point].device)])
 
-    def may_differ(self) -> np.ndarray:
-        """Which tokens can differ between the two runs at all.
+    @cached_property
+    def answers(self) -> np.ndarray:
+        """For each pair, the token at which the metric is read."""
+        return self.starts + [self.scorer.position(pair.corrupt) for pair in self.pairs]
 
-        None before the prompts part, if the runs were packed: only then is it sure that no token sees a later one.
+    def may_matter(self) -> np.ndarray:
+        """Which tokens can differ between the two runs, and reach the metric.
+
+        Only if the runs were packed is it sure that no token sees a later one. Then they start where the prompts part.
         """
-        firsts = [common_prefix(pair.clean.ids, pair.corrupt.ids) if self.packed else 0 for pair in self.pairs]
-        return np.concatenate([np.arange(length) >= first for length, first in zip(self.lengths, firsts, strict=True)])
+        if not self.packed:
+            return np.ones(self.lengths.sum(), bool)
+        firsts = self.starts + [common_prefix(pair.clean.ids, pair.corrupt.ids) for pair in self.pairs]
+        tokens = np.arange(self.lengths.sum())
+        return (tokens >= firsts.repeat(self.lengths)) & (tokens <= self.answers.repeat(self.lengths))
 
     def rerun(
         self, pairs: np.ndarray, firsts: np.ndarray, work: Callable[[Rerun], Tensor]
@@ -135,8 +139,7 @@ class Baseline:
     def entry(self, rerun: Rerun, point: Point) -> tuple[int, Wiring]:
         """The layer where a rerun can start if its first edit is at `point`, and the hook that puts the stream in."""
         anatomy = self.engine.anatomy
-        is_after = point.variable in (V.POST_FINAL_LAYER_NORM, V.LOGITS)
-        if not self.starts_late or (point.layer is None and not is_after):
+        if not self.starts_late or (point.layer is None and not point.variable.is_after_blocks):
             return 0, Wiring()
         layer = anatomy.layers(V.PRE_BLOCK)[-1] if point.layer is None else point.layer
         if point.variable == V.POST_MLP:
@@ -161,7 +164,7 @@ class Baseline:
             return self.scorer.logits(engine, rerun.batch, entry, last_mlp=True, start=start)
 
         def rerun_in_company() -> Tensor:
-            firsts = np.maximum(len(row.ids) - np.array([1, 2, 1] if self.packed else [1]), 0)
+            firsts = np.maximum(self.scorer.position(row) - np.array([0, 1, 0] if self.packed else [0]), 0)
             return torch.cat([logits for _, logits in self.rerun(np.full(len(firsts), index), firsts, again)])
 
         def plainly() -> Tensor:
@@ -173,26 +176,44 @@ class Baseline:
         return engine.confirm([(found, plain.expand_as(found))])
 
 
+def in_groups_of_pairs(
+    engine: Engine, pairs: Sequence[Pair], scorer: Scorer, edited: Sites, may_pack: bool
+) -> tuple[list[Pair], list[bool], Callable[[int], int]]:
+    """The pairs in order, whether each is packed, and a function from the start of a group to its end.
+
+    A group is about one batch. A user's metric of whole rows gets all pairs of one length together, as far as they fit.
+    """
+    pairs = sorted(pairs, key=lambda pair: (pair.corrupt.form, pair.clean.form))
+    may_pack = may_pack and not scorer.reads_all_positions and not engine.demands.sees_every_pass
+    sides = ([pair.clean for pair in pairs], [pair.corrupt for pair in pairs])
+    packs = (
+        np.all([engine.packs(rows, edited=edited) for rows in sides], 0).tolist() if may_pack else [False] * len(pairs)
+    )
+    kinds = [is_packed or (pair.corrupt.form, pair.clean.form) for pair, is_packed in zip(pairs, packs, strict=True)]
+
+    def end_of(start: int) -> int:
+        room = engine.packed_tokens if packs[start] else engine.batch_tokens
+        room = max(room, _WHOLE_LOGITS_TOKENS) if scorer.reads_all_positions and not engine.has_shrunk else room
+        stop, room = start + 1, room - len(pairs[start].corrupt.ids)
+        while stop < len(pairs) and kinds[stop] == kinds[start] and (room := room - len(pairs[stop].corrupt.ids)) >= 0:
+            stop += 1
+        return stop
+
+    return pairs, packs, end_of
+
+
 def baselines(
     engine: Engine, pairs: Sequence[Pair], scorer: Scorer, sites: Sites, also_corrupt: Sites, may_pack: bool = True
 ) -> Iterator[Baseline]:
-    """The pairs in groups of about one batch, which bounds the memory of a sweep."""
-    pairs = sorted(pairs, key=lambda pair: (pair.corrupt.form, pair.clean.form))
-    rows = [pair.corrupt for pair in pairs]
-    may_pack = may_pack and not scorer.reads_all_positions
-    packs = np.logical_and(engine.packs(rows), engine.packs([pair.clean for pair in pairs])) & may_pack
-    kinds = [is_packed or (pair.corrupt.form, pair.clean.form) for pair, is_packed in zip(pairs, packs, strict=True)]
+    """The first runs of each group of pairs. Taking them a group at a time bounds the memory of a job."""
+    pairs, packs, end_of = in_groups_of_pairs(engine, pairs, scorer, sites | also_corrupt, may_pack)
 
     def step(start: int) -> tuple[int, Callable[[], Baseline]]:
-        room = engine.packed_tokens if packs[start] else engine.batch_tokens
-        room = max(room, WHOLE_LOGITS_TOKENS) if scorer.reads_all_positions and not engine.has_shrunk else room
-        stop, room = start + 1, room - len(rows[start].ids)
-        while stop < len(rows) and kinds[stop] == kinds[start] and (room := room - len(rows[stop].ids)) >= 0:
-            stop += 1
-        return stop, lambda: Baseline(engine, pairs[start:stop], scorer, sites, also_corrupt, bool(packs[start]))
+        stop = end_of(start)
+        return stop, lambda: Baseline(engine, pairs[start:stop], scorer, sites, also_corrupt, packs[start])
 
-    for baseline in engine.in_batches(rows, step):
-        is_settled = engine.is_confirmed or engine.is_plain or engine.is_watched
+    for baseline in engine.in_batches([pair.corrupt for pair in pairs], step):
+        is_settled = engine.is_confirmed or engine.is_plain or engine.demands.sees_every_pass
         if not is_settled and not baseline.confirm(next(iter(sites))):
             yield from baselines(engine, pairs, scorer, sites, also_corrupt)
             return

@@ -7,25 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..hooks.passes import Wiring
+from ..hooks.wiring import Wiring
 from ..inputs.rows import Row
-from ..variables.names import PER_HEAD, Point, V
+from ..variables.names import V
+from ..variables.variable import Point
 from .batches import Batch
 from .engine import Engine
 from .forward import Logits
 
-_READERS_OF_LOGITS = (Point(V.LOGITS), Point(V.UNREDUCED_LOSS))
 
-
-def _last(_: Row) -> int:
-    return -1
+def last_position(row: Row) -> int:
+    return len(row.ids) - 1
 
 
 @dataclass(frozen=True)
 class Scorer:
     """`score(logits, samples, the clean run's logits)` gives one number a row.
 
-    The logits are (rows, vocab) at each row's `position`, of just the ids in `vocabulary` if that is set. With
+    The logits are (rows, vocab) at each row's `position` (from 0), of just the ids in `vocabulary` if that is set. With
     `reads_all_positions` they are (rows, position, vocab).
     """
 
@@ -35,7 +34,7 @@ class Scorer:
     vocabulary: Tensor | None = None
     reads_all_positions: bool = False
     needs_clean: bool = False
-    position: Callable[[Row], int] = _last
+    position: Callable[[Row], int] = last_position
 
     def logits(
         self,
@@ -47,11 +46,14 @@ class Scorer:
         **options: Any,
     ) -> Tensor:
         """Run the batch, for the logits that `score` takes. `last_mlp` is for jobs that confirm shortcuts."""
-        places = [slots[self.position(row)] for row, slots in zip(batch.rows, batch.slots, strict=True)]
-        ends = torch.tensor(places) - (batch.packing.bank.size if batch.packing else 0)
+        ends = batch.tokens_at(self.position)
         hooked = {point for wiring in (first, engine.wiring, last) if wiring is not None for point in wiring.sites}
         wanted = None
-        if not self.reads_all_positions and hooked.isdisjoint(_READERS_OF_LOGITS) and engine.takes("few_positions"):
+        if (
+            not self.reads_all_positions
+            and not any(_sees_logits(engine, p) for p in hooked)
+            and engine.takes("few_positions")
+        ):
             vocabulary = self.vocabulary if self.vocabulary is not None and engine.takes("few_logits") else None
             trims = last_mlp and not any(_sees_last_mlp(engine, point) for point in hooked) and engine.takes("last_mlp")
             wanted = Logits(ends, vocabulary, engine.shortcuts.last_mlp if trims else ())
@@ -68,10 +70,18 @@ class Scorer:
         return self.score(logits, torch.tensor([row.sample for row in batch.rows], device=logits.device), clean)
 
 
+def _sees_logits(engine: Engine, point: Point) -> bool:
+    if point.variable.dims is None:  # any module outside the blocks might
+        return not any(f"{point.variable}.".startswith(f"{block}.") for block in engine.anatomy.blocks)
+    return point.variable in (V.LOGITS, V.UNREDUCED_LOSS)
+
+
 def _sees_last_mlp(engine: Engine, point: Point) -> bool:
     if point.layer is None:
-        return point.variable not in (V.POST_TOK_EMBEDDINGS, V.POST_POS_EMBEDDINGS)
-    return point.layer == len(engine.anatomy.blocks) - 1 and point.variable not in (V.PRE_BLOCK, *PER_HEAD)
+        return point.variable.dims is None or point.variable.is_after_blocks
+    return point.layer == len(engine.anatomy.blocks) - 1 and not (
+        point.variable == V.PRE_BLOCK or point.variable.has_heads
+    )
 
 
 def gradients_of(scores: Tensor, tensors: list[Tensor]) -> tuple[Tensor, ...]:

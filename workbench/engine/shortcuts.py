@@ -21,11 +21,13 @@ from ..anatomy.running import is_out_of_memory, main_output, run_on
 from ..anatomy.sites import Anatomy, AttentionFunction, NotFoundError
 from ..anatomy.taps import Taps
 from ..anatomy.trials import made_up_tokens, undisturbed
-from ..hooks.passes import Wiring
+from ..hooks.wiring import Wiring, internal_wiring
 from ..inputs.rows import Row
-from ..variables.names import Point, V
-from .batches import Bank, packed_batch, plain_batch
-from .forward import Logits, forward, own_wiring, skip_block, unembed
+from ..variables.names import V
+from ..variables.variable import Point
+from .batches import packed_batch, plain_batch
+from .forward import Logits, forward, skip_block, unembed
+from .packing import Bank
 from .padding import is_unmoved_by_padding
 
 # Longer rows fill a batch by themselves.
@@ -107,7 +109,7 @@ class Shortcuts:
 
     def _read(self, point: Point) -> Tensor:
         seen: list[Tensor] = []
-        keep = own_wiring({point: self.anatomy.sites[point]}, lambda x, _: seen.append(x.clone()))
+        keep = internal_wiring({point: self.anatomy.sites[point]}, lambda x, _: seen.append(x.clone()))
         self._run_plain(keep, until=[point])
         return seen[0]
 
@@ -168,7 +170,9 @@ class Shortcuts:
         _require(not self.anatomy.shares_state, "its blocks hand on more than the stream")
         point = Point(V.PRE_BLOCK, self.anatomy.layers(V.PRE_BLOCK)[-1])
         stream = self._read(point)
-        resumed = self._run_plain(own_wiring({point: self.anatomy.sites[point]}, lambda *_: stream), start=point.layer)
+        resumed = self._run_plain(
+            internal_wiring({point: self.anatomy.sites[point]}, lambda *_: stream), start=point.layer
+        )
         return self._matches(resumed) and self._unembeds(skip_blocks=True)
 
     def _try_lens(self) -> bool:

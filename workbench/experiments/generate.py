@@ -2,36 +2,32 @@
 
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 import xarray as xr
-from torch import Tensor
-from transformers import StoppingCriteria, StoppingCriteriaList
 
 from .. import store
-from ..anatomy import anatomy_of
-from ..anatomy.models import input_device
-from ..anatomy.parallel import from_all, is_split
 from ..anatomy.randomness import seeded
-from ..anatomy.running import evaluating
 from ..decoding.batches import batches
 from ..decoding.drafting import Drafter
-from ..decoding.recording import Recorder
+from ..decoding.loop import Generated, generate_batch
 from ..decoding.settings import Settings
 from ..decoding.speculation import Drafted
+from ..digests.simple import digest
 from ..engine.kernels import faster_products
-from ..engine.padding import history_of, padded_inputs
-from ..engine.shortcuts import Shortcuts
-from ..hooks.scope import Hooks, active_wiring, for_this_call
-from ..hooks.state import changed_state
+from ..execution.session import Session, Work
+from ..hooks.scope import Hooks
 from ..inputs.samples import Prompts, Sample
+from ..progress import Advance, Progress
 from ..results.layout import Layout
-from ..results.origin import approximation, as_attrs, origin
+from ..results.origin import as_attrs
 from ..variables.selection import Indices
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 
 @dataclass(frozen=True)
@@ -50,17 +46,51 @@ class Timing:
 
 @dataclass(frozen=True)
 class Generation:
-    """`texts` and `token_ids` hold the new tokens: an entry for each prompt, or for each of its returned sequences."""
+    """What `generate` returns. Each list has an entry for each prompt, or for each of its returned sequences.
+
+    Parameters
+    ----------
+    texts : list of str
+        The new text, without special tokens.
+    token_ids : list of list of int
+        The new tokens, with the end-of-text token if one was generated.
+    activations : Dataset or None
+        What was captured, for the prompt and every new token.
+    timing : Timing
+        `first_token` and `total` in seconds, `tokens`, `tokens_per_second`, and `drafted` if it used a draft.
+    prompts : list of str
+        The prompts as the model read them, without special tokens.
+    approximate : str or None
+        How the model was approximated, if it was not run exactly.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> wb.generate(model, "One, two, three,", max_new_tokens=1).texts
+    [' four']
+    """
 
     texts: list[str]
     token_ids: list[list[int]]
     activations: xr.Dataset | None
     timing: Timing
     prompts: list[str]
-    approximate: str | None = None  # how the model was approximated, if it was not run exactly
+    approximate: str | None = None
 
     def to_xarray(self) -> xr.Dataset:
-        """The activations, with each sequence's prompt, text and new tokens (padded with -1) along `sequence`."""
+        """Put all of the result into one Dataset.
+
+        Returns
+        -------
+        Dataset
+            The activations, with `prompt_text`, `text` and `new_token_id` (padded with -1) along `sequence`.
+
+        Examples
+        --------
+        >>> model = wb.load("openai-community/gpt2")
+        >>> wb.generate(model, "Hello", max_new_tokens=3).to_xarray().new_token_id.shape
+        (1, 3)
+        """
         longest = max(map(len, self.token_ids))
         ids = np.array([ids + [-1] * (longest - len(ids)) for ids in self.token_ids], np.int64)
         dataset = (xr.Dataset() if self.activations is None else self.activations).assign(
@@ -83,22 +113,61 @@ def generate(
     batch_size: int = 32,
     to: Any = None,
     draft: Any = None,
+    client: "Client | None" = None,
+    batch_tokens: int | None = None,
+    progress: Progress = True,
     **options: Any,
 ) -> Generation:
-    """Go on from each prompt, with `hooks` in place, and capture variables for the prompt and every new token.
+    """Go on from each prompt, with hooks in place, and capture variables for the prompt and every new token.
 
-        out = generate(model, "The Eiffel Tower is in", hooks=[steer(...)], capture="post_mlp", max_new_tokens=20)
+    Parameters
+    ----------
+    model : torch.nn.Module
+        A model that can generate.
+    prompts : str, list, table or iterable
+        What `capture` takes. A chat that ends with the assistant's words goes on from them.
+    hooks : Hook, list of Hook or PrecomputeContext, optional
+        They hold for this call.
+    capture : str or list of str, optional
+        The variables to keep.
+    layers : int or list of int, optional
+        The layers to capture. By default, all.
+    seed : int, optional
+        It makes sampling repeatable for the same prompts and batches, and leaves torch's random state alone.
+    column : str
+        The column of a table that holds the prompts.
+    batch_size : int
+        The most prompts in one batch.
+    to : Run, optional
+        A run to save the result in, as "generation".
+    draft : bool or model, optional
+        What guesses tokens ahead for the model to check in one pass: a small model, or True for an offloaded model's
+        own low-bit copy. That is used by itself where it pays, unless this is False (docs/offloading.md).
+    client : distributed.Client, optional
+        Its workers do the work (docs/clusters.md).
+    batch_tokens : int, optional
+        The most tokens of prompts, with their padding, in one batch.
+    progress : bool or callable
+        Whether a bar appears after a second, given several batches, or a function of the fraction that is done.
+    **options
+        Those of transformers' `generate`, such as `max_new_tokens`, `do_sample`, `num_beams` and `streamer`.
 
-    `prompts` takes what `capture` does. `seed` makes sampling repeatable and leaves torch's random state alone. `to`
-    is a `Run` to save the result in, as "generation". Other keywords (`do_sample`, `num_beams`, `streamer`, ...) are
-    those of transformers' `generate`.
+    Returns
+    -------
+    Generation
+        The new `texts` and `token_ids`, the `activations`, and the `timing`.
 
-    `draft` guesses tokens ahead for the model to check in one pass, with the same result but for float ties:
-    a small model, or True for an offloaded model's own low-bit copy. That is used by itself for one greedy prompt in
-    float32 or float64, unless it is False. A draft takes prompts one at a time, so a seed samples as with batch_size=1.
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> out = wb.generate(model, "One, two, three,", capture="post_mlp", layers=6, max_new_tokens=2)
+    >>> out.texts, out.activations.sizes["token"]
+    ([' four,'], 8)
     """
     if to is not None and not hasattr(to, "save"):
         raise TypeError(f"generate writes into a wb.Run, not into a {type(to).__name__}.")
+    if client is not None and options.get("streamer") is not None:
+        raise ValueError("A streamer cannot follow a text that a worker generates. Leave client= out.")
     source = Prompts(model, prompts, column=column)
     samples = list(source)
     nothing_captured = capture is None or (isinstance(capture, list | tuple) and not capture)
@@ -106,100 +175,65 @@ def generate(
     if layout is not None:
         layout.check_labels(source.label_names)
     settings = Settings(model, options, len(samples))
-    settings.check(samples, batch_size, layout)
-    shortcuts = Shortcuts(model, anatomy_of(model))
+    is_one_batch = len(samples) <= batch_size and batch_tokens is None
 
-    results: list[tuple[Sample, np.ndarray]] = []
-    pieces = []
-    with for_this_call(hooks, model), evaluating(model), torch.no_grad(), ExitStack() as stack:
-        if layout is not None or active_wiring(model).sites:
-            settings.refuse("assistant_early_exit", "its drafts skip layers that may be hooked")
-            settings.refuse("guidance_scale", "it runs the model on a second prompt in between")
-            options["disable_compile"] = True
-        if shortcuts.allows("faster_kernels"):
-            stack.enter_context(faster_products(input_device(model)))
-        if seed is not None:
-            stack.enter_context(seeded(from_all(seed)[0] if is_split(model) else seed))
-        drafter = Drafter.chosen(model, draft, settings, samples, layout.variables if layout else ())
-        first_token, started = None, time.perf_counter()
-        for batch in batches(shortcuts, settings, samples, batch_size if drafter is None else 1):
-            inputs = padded_inputs(model, [sample.row for sample in batch])
-            recorder = None if layout is None else Recorder(model, layout, speculates=drafter is not None)
-            watch = _Watch(settings.stopping_criteria(inputs["attention_mask"]), recorder)
-            found, piece = _generate_batch(batch, inputs, settings, watch, recorder, drafter, len(results))
-            results, first_token = results + found, first_token or watch.first_call
-            pieces += [] if piece is None else [piece]
-        total = time.perf_counter() - started
-        activations = None if layout is None else store.concat(pieces).assign_attrs(as_attrs(origin(model, layout)))
-    timing = Timing(
-        (first_token or started) - started,
-        total,
-        sum(len(new) for _, new in results),
-        drafter.tally if drafter else None,
+    with Session(
+        model, hooks, client, batch_tokens, progress if callable(progress) else progress and not is_one_batch
+    ) as session:
+        settings.check(session, samples, batch_size, layout)
+        drafter = Drafter.chosen(session.engine, draft, settings, samples, layout.variables if layout else ())
+        seed = session.of_first_rank(seed)
+
+        def begin(session: Session) -> Work[Sequence[Sample], Generated]:
+            is_faster = session.engine.shortcuts.allows("faster_kernels")
+
+            def work(batch: Sequence[Sample], advance: Advance) -> Generated:
+                with (
+                    faster_products(model) if is_faster else nullcontext(),
+                    nullcontext() if seed is None else seeded(_seed_from(seed, batch[0].number)),
+                ):
+                    generated = generate_batch(batch, settings, layout, drafter)
+                advance(len(batch))
+                return generated
+
+            return work
+
+        size = batch_size if drafter is None else 1
+        started, groups = time.perf_counter(), batches(session, settings, samples, size)
+        with session.map(
+            "generate", begin, groups, len, len(samples), settings.users_objects, draws=seed is None
+        ) as results:
+            parts = list(results)
+        total, activations = time.perf_counter() - started, None
+        if layout is not None:
+            pieces = [part.activations for part in parts if part.activations is not None]
+            activations = store.concat(pieces).assign_attrs(as_attrs(session.origin(layout)))
+
+    new_ids, read = (
+        [ids for part in parts for ids in part.token_ids],
+        [samples[n].ids for part in parts for n in part.prompts],
     )
+    drafted = Drafted.total([part.drafted for part in parts if part.drafted])
     tokenizer, nothing = getattr(model, "tokenizer", None), np.empty(0, np.int64)
-    texts = [_continuation(tokenizer, nothing if settings.has_encoder else sample.ids, new) for sample, new in results]
-    read = [_continuation(tokenizer, nothing, sample.ids) for sample, _ in results]
     generation = Generation(
-        texts, [new.tolist() for _, new in results], activations, timing, read, **approximation(model)
+        [
+            _continuation(tokenizer, nothing if settings.has_encoder else ids, new)
+            for ids, new in zip(read, new_ids, strict=True)
+        ],
+        [ids.tolist() for ids in new_ids],
+        activations,
+        Timing(parts[0].first_token, total, sum(map(len, new_ids)), drafted),
+        [_continuation(tokenizer, nothing, ids) for ids in read],
+        session.marked(xr.Dataset()).attrs.get("approximate"),
     )
     if to is not None:
         to.save("generation", generation)
     return generation
 
 
-class _Watch(StoppingCriteria):
-    """Runs the user's stopping criteria, and notes where they ended each row: what follows there is padding."""
-
-    def __init__(self, criteria: list[Any], recorder: Recorder | None) -> None:
-        self.criteria, self._recorder = StoppingCriteriaList(criteria), recorder
-        self.first_call: float | None = None
-        self.ends: dict[int, int] = {}
-
-    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
-        self.first_call = self.first_call or time.perf_counter()
-        with nullcontext() if self._recorder is None else self._recorder.paused():
-            done = self.criteria(input_ids, scores, **kwargs)
-        if self.criteria:
-            self.ends = dict.fromkeys(done.nonzero()[:, 0].tolist(), input_ids.shape[1]) | self.ends
-        return done
-
-
-def _generate_batch(
-    batch: Sequence[Sample],
-    inputs: dict[str, Tensor],
-    settings: Settings,
-    watch: _Watch,
-    recorder: Recorder | None,
-    drafter: Drafter | None,
-    first_number: int,
-) -> tuple[list[tuple[Sample, np.ndarray]], xr.Dataset | None]:
-    """Each returned sequence's prompt and new tokens, and their activations."""
-    options = settings.options_for(batch, inputs["attention_mask"])
-    width = settings.first_new_column(options, inputs["input_ids"].shape[1])
-    with ExitStack() as stack:
-        stack.enter_context(changed_state(history=history_of([sample.row for sample in batch], inputs)))
-        prompt = batch[0].ids.tolist()
-        speculation = stack.enter_context(drafter.running(prompt, recorder is not None)) if drafter else None
-        options = options | {"return_dict_in_generate": True, "stopping_criteria": StoppingCriteriaList([watch])}
-        if recorder is not None:
-            stack.enter_context(recorder.recording())
-            options["logits_processor"] = recorder.paused_for(settings.options.get("logits_processor") or ())
-        output = settings.model.generate(**inputs, **options)
-        if speculation is not None:
-            speculation.stop_guessing()
-        beams: Tensor | None = output.get("beam_indices")
-        sequences = output.sequences.cpu().numpy()
-        repeats = len(sequences) // len(batch)
-        results = []
-        for row, sequence in enumerate(sequences):
-            new = sequence[width : watch.ends.get(row) if beams is None else width + int((beams[row] >= 0).sum())]
-            ends = np.flatnonzero(np.isin(new, settings.ends))
-            results.append((batch[row // repeats], new[: ends[0] + 1] if len(ends) else new))
-        if recorder is None:
-            return results, None
-        prompts = {name: values.repeat_interleave(repeats, 0) for name, values in inputs.items()}
-        return results, recorder.dataset(results, output.sequences, prompts, beams, first_number)
+def _seed_from(seed: int, first_prompt: int) -> int:
+    """Each batch has a stream of its own, so that it does not matter where it runs."""
+    return int(digest(f"{seed} {first_prompt}".encode()), 16) >> 1 if first_prompt else seed
 
 
 def _continuation(tokenizer: Any, prompt: np.ndarray, new: np.ndarray) -> str:

@@ -1,6 +1,6 @@
 """The logit lens: what the model would predict if it stopped after each layer."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -9,22 +9,28 @@ from torch import Tensor, nn
 
 from ..anatomy import anatomy_of
 from ..anatomy.internals import torch_hooks_muted
-from ..anatomy.running import evaluating
 from ..engine.forward import unembed
 from ..engine.shortcuts import Shortcuts
+from ..execution.session import Session, Work
 from ..hooks.scope import Hooks
+from ..hooks.state import isolated
 from ..inputs.answers import Answers, answer_ids, for_samples
 from ..inputs.token_text import TokenTexts
-from ..progress import Progress, reporting
-from ..results.origin import approximation
+from ..progress import Advance, Progress
 from ..room import require_memory
-from ..variables.names import Point, V, variable_name
-from ..variables.selection import Indices
+from ..variables.names import V, as_variable
+from ..variables.selection import Indices, TokenChoice
+from ..variables.variable import Point
 from .capture.call import capture
 
 _STREAMS = (V.PRE_BLOCK, V.POST_ATTN, V.POST_MLP)
 _LOGITS_AT_ONCE = 1 << 23
+_MISSING = {True: float("nan"), False: -1}  # for floats, and for ids and ranks
 _BYTES_A_RANK = 8 + 4 + 4 + 8  # an id, a logit, a probability and a text
+
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 
 def logit_lens(
@@ -35,23 +41,54 @@ def logit_lens(
     top_k: int = 5,
     variable: str = V.POST_MLP,
     layers: Indices = None,
-    tokens: Literal["all", "last"] | Indices = "all",
+    tokens: Literal["all", "last"] | TokenChoice = "all",
     hooks: Hooks = None,
+    client: "Client | None" = None,
+    batch_tokens: int | None = None,
     progress: Progress = True,
 ) -> xr.Dataset:
     """Pass each layer's stream through the model's own final norm and unembedding.
 
-        lens = logit_lens(model, "The Eiffel Tower is in", target=" Paris")
+    Parameters
+    ----------
+    model : torch.nn.Module
+        A model from `load`, or any other.
+    inputs : str, list, table, iterable or Dataset
+        What `capture` takes, or a capture that holds `variable`, such as a generation's activations.
+    target : str, int or list of them, optional
+        A token to follow through the layers: one for all samples, or one for each.
+    top_k : int
+        How many of the likeliest tokens are kept.
+    variable : "post_mlp", "pre_block" or "post_attn"
+        Where the stream is read.
+    layers, tokens : optional
+        As in `capture`.
+    hooks : Hook, list of Hook or PrecomputeContext, optional
+        They hold for this call.
+    client : distributed.Client, optional
+        Its workers do the work (docs/clusters.md).
+    batch_tokens : int, optional
+        The tokens in one forward pass, in place of the engine's own choice.
+    progress : bool or callable
+        Whether a bar appears after a second, or a function to call with the fraction that is done.
 
-    `top_id`, `top_text`, `top_logit` and `top_prob` are (layer, token, rank). With a `target`, one token for all
-    samples or one for each, `target_rank` (0 is the top), `target_logit` and `target_prob` are (layer, token).
-    `inputs` may also be a capture that holds `variable`, such as a generation's activations.
+    Returns
+    -------
+    Dataset
+        `top_id`, `top_text`, `top_logit` and `top_prob` are (layer, token, rank). With a target, `target_rank` (0 is
+        the top), `target_logit` and `target_prob` are (layer, token).
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> lens = wb.logit_lens(model, "One, two, three,", tokens="last")
+    >>> lens.top_text.sel(layer=11, rank=0).item()
+    ' four'
     """
-    variable, anatomy = variable_name(variable), anatomy_of(model)
+    variable, anatomy = as_variable(variable), anatomy_of(model)
     if variable not in _STREAMS or (isinstance(tokens, str) and tokens == "mean"):
         raise ValueError(f"The lens reads single tokens of the residual stream: {', '.join(_STREAMS)}.")
-    shortcuts = Shortcuts(model, anatomy)
-    if fault := shortcuts.fault("lens"):
+    if fault := Shortcuts(model, anatomy).fault("lens"):
         raise ValueError(
             f"The lens does not work on this model: unembedding a stream on its own was tried, and {fault}."
         )
@@ -61,7 +98,8 @@ def logit_lens(
     if target is not None:
         target = answer_ids(model, target, None).tolist()  # a bad one is met before any work
     if not isinstance(inputs, xr.Dataset):
-        streams = capture(model, inputs, variable, layers, tokens=tokens, hooks=hooks, progress=progress)
+        options: dict[str, Any] = {"client": client, "batch_tokens": batch_tokens, "progress": progress}
+        streams = capture(model, inputs, variable, layers, tokens=tokens, hooks=hooks, **options)
     elif variable in inputs and layers is None and hooks is None and isinstance(tokens, str) and tokens == "all":
         streams = inputs[[variable]].transpose("layer", "token", "hidden")
     else:
@@ -75,28 +113,37 @@ def logit_lens(
     if target is not None:
         targets = for_samples(answer_ids(model, target, int(samples.max()) + 1), samples).repeat(array.sizes["layer"])
 
-    size, found = max(1, _LOGITS_AT_ONCE // vocabulary), dict[str, Tensor]()
-    skips, faster = shortcuts.allows("late_start"), shortcuts.allows("faster_kernels")
+    def begin(session: Session) -> Work[tuple[Tensor, Tensor | None], dict[str, Tensor]]:
+        skips, faster = map(session.engine.shortcuts.allows, ("late_start", "faster_kernels"))
+
+        def summarise(block: tuple[Tensor, Tensor | None], advance: Advance) -> dict[str, Tensor]:
+            with torch_hooks_muted(model):
+                logits = unembed(model, session.engine.anatomy, block[0], skips, faster).float()
+            advance(len(logits))
+            return _summary(logits, top_k, block[1])
+
+        return summarise
+
+    size, found = batch_tokens or max(1, _LOGITS_AT_ONCE // vocabulary), dict[str, Tensor]()
+    parts = [slice(start, start + size) for start in range(0, len(rows), size)]
+    # A view would take all rows along to a worker.
+    blocks = ((rows[part].clone(), None if targets is None else targets[part].clone()) for part in parts)
     with (
-        torch.no_grad(),
-        evaluating(model),
-        torch_hooks_muted(model),
-        reporting(progress, "lens", len(rows)) as advance,
+        isolated(),
+        Session(model, None, client, batch_tokens, progress) as session,
+        session.map("lens", begin, blocks, lambda block: len(block[0]), len(rows)) as summaries,
     ):
-        for start in range(0, len(rows), size):
-            part = slice(start, start + size)
-            logits = unembed(model, anatomy, rows[part], skips, faster).float()
-            for name, x in _summary(logits, top_k, None if targets is None else targets[part]).items():
+        for part, summary in zip(parts, summaries, strict=True):
+            for name, x in summary.items():
                 # Filled in place: small parts that are kept would stop the allocator from reusing the logits' memory.
                 if name not in found:
                     found[name] = x.new_empty(len(rows), *x.shape[1:])
                 found[name][part] = x
-            advance(len(logits))
     values = {name: x.unflatten(0, array.shape[:2]).numpy() for name, x in found.items()}
-    values["top_text"] = TokenTexts(getattr(model, "tokenizer", None))(values["top_id"])
+    values["top_text"] = TokenTexts(getattr(model, "tokenizer", None)).padded(values["top_id"])
     data = {name: (("layer", "token", "rank")[: x.ndim], x) for name, x in sorted(values.items(), reverse=True)}
     lens = streams.drop_vars(variable).assign(data).assign_coords(rank=np.arange(top_k))
-    return lens.assign_attrs(approximation(model))
+    return session.marked(lens)
 
 
 def _summary(logits: Tensor, top_k: int, targets: Tensor | None) -> dict[str, Tensor]:
@@ -109,4 +156,8 @@ def _summary(logits: Tensor, top_k: int, targets: Tensor | None) -> dict[str, Te
             "target_prob": (own - total).exp()[:, 0],
             "target_rank": logits.gt_(own).sum(-1).long(),  # in place, as floats: bools sum ten times slower
         }
-    return {name: x.cpu() for name, x in found.items()}
+    is_nan = total.isnan()[:, 0]  # a masked row of a capture has no likeliest token
+    return {
+        name: x.masked_fill(is_nan.view(-1, *[1] * (x.ndim - 1)), _MISSING[x.is_floating_point()]).cpu()
+        for name, x in found.items()
+    }

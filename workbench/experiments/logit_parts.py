@@ -5,8 +5,9 @@ the graph, which cuts all paths through later heads and MLPs; its share is then 
 So no architecture needs a formula of its own.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -17,28 +18,76 @@ from torch.overrides import TorchFunctionMode
 from ..anatomy import anatomy_of
 from ..anatomy.operations import name_of
 from ..anatomy.places import sites_of
-from ..anatomy.running import evaluating
+from ..anatomy.sites import Sites
 from ..engine.batches import Batch
 from ..engine.engine import Engine
-from ..engine.forward import own_wiring
+from ..engine.reading import Reading, ScoreReader
 from ..engine.scoring import Scorer, gradients_of
-from ..execution.footprint import require_pass
+from ..execution.session import Session
 from ..hooks.context import HookContext
-from ..hooks.scope import Hooks, for_this_call
+from ..hooks.scope import Hooks
+from ..hooks.wiring import internal_wiring
 from ..inputs.samples import Inputs
+from ..progress import Progress
 from ..results.labels import label_coords
-from ..results.origin import approximation
-from ..variables.names import Point, V
+from ..variables.names import V
+from ..variables.variable import Point
 from .metrics import NextTokenMetric
 
+if TYPE_CHECKING:
+    from distributed import Client
 
-def attribute_logits(model: nn.Module, inputs: Any, metric: NextTokenMetric, *, hooks: Hooks = None) -> xr.Dataset:
-    """Split `logit_diff(...)` or `logit(...)` at each sample's last position into parts that sum to it.
 
-    The parts are `heads` (layer, head, sample), `mlps` and `other_mixers` (layer, sample), and `embedding` and `biases`
-    (sample). `other_mixers` are the layers that mix tokens without heads. `biases` is what no input moves: those of
-    norms, attention's output projections and the unembedding, and what hooks add to the stream.
-    The coordinate `total` is the metric itself.
+_PART_OF: dict[str, str] = {
+    V.POST_POS_EMBEDDINGS: "embedding",
+    V.ATTN_WEIGHTED_VALUES: "heads",
+    V.ATTN_RESIDUAL: "other_mixers",
+    V.MLP_RESIDUAL: "mlps",
+}
+
+
+def attribute_logits(
+    model: nn.Module,
+    inputs: Any,
+    metric: NextTokenMetric,
+    *,
+    hooks: Hooks = None,
+    client: "Client | None" = None,
+    batch_tokens: int | None = None,
+    progress: Progress = True,
+) -> xr.Dataset:
+    """Split a logit, or a difference of two, into what each part of the model writes straight to the output.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        A model from `load`, or any other.
+    inputs : str, list, table or iterable
+        A text, a chat, token ids, a tokenizer's output, a table of these, or many of them (docs/capture.md).
+    metric : Metric
+        `logit_diff(...)` or `logit(...)`.
+    hooks : Hook, list of Hook or PrecomputeContext, optional
+        They hold for this call.
+    client : distributed.Client, optional
+        Its workers do the work (docs/clusters.md).
+    batch_tokens : int, optional
+        The tokens in one forward pass, in place of the engine's own choice.
+    progress : bool or callable
+        Whether a bar appears after a second, or a function to call with the fraction that is done.
+
+    Returns
+    -------
+    Dataset
+        `heads` (layer, head, sample), `mlps` and `other_mixers` (layer, sample), and `embedding` and `biases` (sample).
+        They sum to the coordinate `total`, which is the metric. docs/lens.md says what each holds.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> prompt = "When John and Mary went to the shops, John gave the bag to"
+    >>> parts = wb.attribute_logits(model, prompt, wb.logit_diff(" Mary", " John"))
+    >>> int(parts.heads.sel(layer=9, sample=0).idxmax())
+    9
     """
     if not (isinstance(metric, NextTokenMetric) and metric.is_linear):
         raise ValueError("Only a metric that is linear in the logits splits into parts: wb.logit_diff or wb.logit.")
@@ -50,71 +99,57 @@ def attribute_logits(model: nn.Module, inputs: Any, metric: NextTokenMetric, *, 
         )
     for layer in anatomy.layers(V.ATTN_WEIGHTED_VALUES):
         sites.pop(Point(V.ATTN_RESIDUAL, layer), None)
-    sites |= {p: site for p, site in anatomy.sites.items() if p.variable in (V.ATTN_WEIGHTED_VALUES, V.MLP_RESIDUAL)}
-    given = list(Inputs(model, inputs))
-    labels = label_coords(given, ("layer", "head", "total", "heads", "biases", *_PART_OF.values()))
-    rows = sorted((sample.row for sample in given), key=lambda row: row.form)
-    scorer = metric.scorer(model, len(rows))
-    what = f"The pass over sample {rows[-1].sample} ({len(rows[-1].ids):,} tokens)"
-    require_pass(model, anatomy, sites, len(rows[-1].ids), what, "Shorten it.", copies=2)  # values and gradients
+    sites |= anatomy.sites_of(V.ATTN_WEIGHTED_VALUES, V.MLP_RESIDUAL)
+    samples = list(Inputs(model, inputs))
+    labels = label_coords(samples, ("layer", "head", "total", "biases", *_PART_OF.values()))
+    rows, scorer = [sample.row for sample in samples], metric.scorer(model, len(samples))
+    with Session(model, hooks, client, batch_tokens, progress) as session:
+        session.require_pass(sites, max(rows, key=lambda row: len(row.ids)), "Shorten it.", copies=2)  # and gradients
+        shares = session.results_by_sample("attribute", lambda own: _PartsReader(own.engine, scorer, sites), rows)
 
-    layers, count = len(anatomy.blocks), len(rows)
-    heads = max((anatomy.widths[point][0] for point in sites if point.variable == V.ATTN_WEIGHTED_VALUES), default=0)
-    shapes = {
-        "heads": (layers, heads, count),
-        "mlps": (layers, count),
-        "other_mixers": (layers, count),
-        "embedding": (count,),
-    }
-    parts, total = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}, np.zeros(count, np.float32)
-    with for_this_call(hooks, model), evaluating(model), torch.inference_mode(False):
-        engine = Engine(model, sites)
-        for which, scores, shares in engine.in_plain_batches(
-            rows, lambda batch, which: (which, *_shares(engine, scorer, sites, batch))
-        ):
-            samples = [row.sample for row in rows[which]]
-            total[samples] = scores
-            for point, share in shares.items():
-                if point.variable == V.ATTN_WEIGHTED_VALUES:
-                    parts["heads"][point.layer][: share.shape[1], samples] = share.T
-                else:
-                    part = parts[_PART_OF[point.variable]]
-                    (part if point.layer is None else part[point.layer])[samples] = share
-    parts["biases"] = total - sum(part.reshape(-1, count).sum(0) for part in parts.values())
+    total, layers = shares.pop("score").astype(np.float32), len(anatomy.blocks)
+    heads = max((x.shape[1] for point, x in shares.items() if point.variable.has_heads), default=0)
+    shapes = {"heads": (layers, heads), "mlps": (layers,), "other_mixers": (layers,), "embedding": ()}
+    parts = {name: np.zeros((*shape, len(rows)), np.float32) for name, shape in shapes.items()}
+    for point, share in shares.items():
+        part = parts[_PART_OF[point.variable]]
+        (part if point.layer is None else part[point.layer])[: len(share.T)] = share.T
+    parts["biases"] = total - sum(part.reshape(-1, len(rows)).sum(0) for part in parts.values())
     data = {name: ((*("layer", "head")[: part.ndim - 1], "sample"), part) for name, part in parts.items()}
-    coords = {
-        "layer": np.arange(layers),
-        "head": np.arange(heads),
-        "sample": np.arange(count),
-        "total": ("sample", total),
-    }
-    return xr.Dataset(data, coords | labels, {"metric": scorer.name} | approximation(model))
+    coords = {"layer": np.arange(layers), "head": np.arange(heads), "sample": np.arange(len(rows))}
+    return session.marked(xr.Dataset(data, coords | {"total": ("sample", total)} | labels, {"metric": scorer.name}))
 
 
-_PART_OF: dict[str, str] = {V.POST_POS_EMBEDDINGS: "embedding", V.ATTN_RESIDUAL: "other_mixers", V.MLP_RESIDUAL: "mlps"}
+class _PartsReader(ScoreReader):
+    """Gives each row's "score", and by point its share of it: (row,) or (row, head).
 
+    A direct path stays with its token, so only the token at which the metric is read has a share.
+    """
 
-def _shares(engine: Engine, scorer: Scorer, sites: Any, batch: Batch) -> tuple[np.ndarray, dict[Point, np.ndarray]]:
-    """The batch's scores, and each point's share of them: (row,) or (row, head)."""
-    leaves: dict[Point, Tensor] = {}
+    def __init__(self, engine: Engine, scorer: Scorer, sites: Sites) -> None:
+        super().__init__(engine, scorer)
+        self._sites = sites
 
-    def cut(x: Tensor, ctx: HookContext) -> Tensor:
-        leaf = leaves[Point(ctx.variable, ctx.layer)] = x.detach().clone().requires_grad_()
-        return leaf.clone()
+    def measure(self, engine: Engine, batch: Batch) -> Reading:
+        leaves: dict[Point, Tensor] = {}
+        answers, layout = batch.tokens_at(self.scorer.position), (batch.tokens.shape, engine.anatomy.token_axes)
 
-    def hold(x: Tensor, _: HookContext) -> Tensor:
-        return x.detach()
+        def cut(x: Tensor, ctx: HookContext) -> Tensor:
+            leaf = leaves[Point(ctx.variable, ctx.layer)] = x.detach().requires_grad_()
+            return leaf.clone()
 
-    # A gate on attention's output reads the stream too; it is no direct path.
-    inputs = {point: site for point, site in engine.anatomy.sites.items() if point.variable in (V.PRE_ATTN, V.PRE_MLP)}
-    with torch.enable_grad(), _HeldScales():
-        scores = scorer.of(scorer.logits(engine, batch, last=own_wiring(inputs, hold) + own_wiring(sites, cut)), batch)
-    gradients = gradients_of(scores, list(leaves.values()))
-    products = {
-        point: leaf.detach().float() * gradient
-        for (point, leaf), gradient in zip(leaves.items(), gradients, strict=True)
-    }
-    return scores.detach().cpu().numpy(), {point: x.sum((-2, -1)).cpu().numpy() for point, x in products.items()}
+        # A gate on attention's output reads the stream too; it is no direct path.
+        held = internal_wiring(engine.anatomy.sites_of(V.PRE_ATTN, V.PRE_MLP), lambda x, _: x.detach())
+        with torch.enable_grad():
+            with _HeldScales():
+                logits = self.scorer.logits(engine, batch, last=held + internal_wiring(self._sites, cut))
+            scores = self.scorer.of(logits, batch)
+            gradients = gradients_of(scores, list(leaves.values()))
+        shares: dict[Any, Tensor] = {"score": scores.detach()}
+        for (point, leaf), gradient in zip(leaves.items(), gradients, strict=True):
+            value, slope = (point.variable.to_rows(x.detach(), *layout)[answers.to(x.device)] for x in (leaf, gradient))
+            shares[point] = (value.float() * slope).sum(-1)
+        return Reading(batch.rows, batch.slots, logits=logits.detach(), results=shares)
 
 
 _NOT_LINEAR = {"gelu", "silu", "relu", "sigmoid", "softplus", "exp", "softmax"}
@@ -138,12 +173,27 @@ class _HeldScales(TorchFunctionMode):
         if name in _NOT_LINEAR:
             result.register_hook(partial(_refuse, name))  # called only if it lies between a part and the logits
         if name == "tanh":
-            linear = args[0] * (result / args[0]).nan_to_num(1).detach()
-        elif name in ("layer_norm", "rms_norm"):
-            linear = _linear_norm(name, *args, **(kwargs or {}))
-        else:
-            return result
-        return result.detach() + (linear - linear.detach()).to(result.dtype)
+            ratio = (result / args[0]).nan_to_num(1).detach()
+            return _WithGradientOf.apply(args[0], result.detach(), ratio.mul)
+        if name in ("layer_norm", "rms_norm"):
+            linear = lambda x: _linear_norm(name, x, *args[1:], **(kwargs or {}))  # noqa: E731
+            return _WithGradientOf.apply(args[0], result.detach(), linear)
+        return result
+
+
+class _WithGradientOf(torch.autograd.Function):
+    """Gives `result`, with the gradient of `linear(x)`. That is left until asked, as most norms lie on no path."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, result: Tensor, linear: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.x, ctx.linear = x.detach(), linear
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        with torch.enable_grad():
+            x = ctx.x.requires_grad_()
+            return torch.autograd.grad(ctx.linear(x).to(gradient.dtype), x, gradient)[0], None, None
 
 
 def _linear_norm(

@@ -1,7 +1,10 @@
 """Metrics: one number for each sample, from the model's logits."""
 
+import inspect
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,27 +15,45 @@ from ..anatomy.models import text_config
 from ..digests.simple import digest, function_digest
 from ..engine.scoring import Scorer
 from ..inputs.answers import Answers, answer_ids, answer_position, for_samples, listed
+from ..inputs.rows import Row
 from ..variables.names import V
+from ..variables.selection import Positions
 
 
 @dataclass(frozen=True)
 class Metric:
-    """A function that also needs to know which samples it is scoring.
+    """A metric of your own, which gives one number for each row of a batch.
 
-        Metric(lambda logits, samples: logits[:, -1].gather(1, answers[samples, None])[:, 0])
+    A function of the logits alone can also be passed as a metric just as it is.
 
-    `logits` is (batch, position, vocab), without padding, and `samples` has each row's number among the inputs. A
-    function of the logits alone can be passed as a metric just as it is.
+    Parameters
+    ----------
+    fn : callable
+        `fn(logits, samples)`. `logits` is (batch, position, vocab), without padding, and `samples` has each row's
+        number among the inputs. With `position`, `logits` is (batch, vocab), and `samples` may be left out.
+    name : str
+        The name of the result.
+    position : int, optional
+        The one position whose logits `fn` gets, negative from each sample's end. It keeps every shortcut.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> entropy = wb.Metric(lambda logits: -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1), position=-1)
+    >>> wb.score(model, ["One, two, three,", "I"], entropy).argmin("sample").item()
+    0
     """
 
-    fn: Callable[[Tensor, Tensor], Tensor]
+    fn: Callable[..., Tensor]
     name: str = "metric"
+    position: int | None = None
 
     def scorer(self, model: nn.Module, count: int | None) -> Scorer:
         """The metric made ready for `count` samples (None if that is not known yet)."""
+        fn = self.fn if self.position is None or _needs_samples(self.fn) else _for_any_rows(self.fn, count)
 
         def score(logits: Tensor, samples: Tensor, _: Tensor | None) -> Tensor:
-            scores = self.fn(logits, samples)
+            scores = fn(logits, samples)
             if not isinstance(scores, Tensor) or scores.shape != samples.shape:
                 found = f"shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else f"a {type(scores).__name__}"
                 raise ValueError(
@@ -41,7 +62,22 @@ class Metric:
                 )
             return scores
 
-        return Scorer(self.name, f"{self.name} {function_digest(self.fn)}", score, reads_all_positions=True)
+        fingerprint = f"{self.name} {function_digest(self.fn)}"
+        if self.position is None:
+            return Scorer(self.name, fingerprint, score, reads_all_positions=True)
+        position = partial(_position_in, Positions.of(operator.index(self.position)))
+        return Scorer(self.name, f"{fingerprint} at {self.position}", score, position=position)
+
+
+def _needs_samples(fn: Callable[..., Tensor]) -> bool:
+    required = (each for each in inspect.signature(fn).parameters.values() if each.default is each.empty)
+    return sum(each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) for each in required) > 1
+
+
+def _position_in(position: Positions, row: Row) -> int:
+    if (lacking := position.lacking_in(len(row.ids))) is not None:
+        raise ValueError(f"Sample {row.sample} has {len(row.ids)} tokens, and so no position {lacking} for the metric.")
+    return position.listed[0] % len(row.ids)
 
 
 @dataclass(frozen=True)
@@ -81,23 +117,86 @@ AnyMetric = Metric | NextTokenMetric | Callable[[Tensor], Tensor]
 
 
 def logit_diff(correct: Answers, wrong: Answers) -> NextTokenMetric:
-    """The logit of `correct` less that of `wrong`. Each is one token (text or id) for all samples, or one a sample."""
+    """Make the metric that is the logit of `correct` less that of `wrong`.
+
+    Parameters
+    ----------
+    correct, wrong : str, int or list of them
+        One token, as text (mind its leading space) or id: one for all samples, or one for each.
+
+    Returns
+    -------
+    Metric
+        It is read at each sample's last position, or at a masked model's mask token.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> wb.score(model, "One, two, three,", wb.logit_diff(" four", " nine")).item() > 0
+    True
+    """
     answers = listed(correct), listed(wrong)
     return NextTokenMetric("logit_diff", answers, lambda x, _, right, other: _at(x, right) - _at(x, other), True)
 
 
 def logit(answer: Answers) -> NextTokenMetric:
-    """The logit of `answer` as the next token."""
+    """Make the metric that is the logit of `answer` as the next token.
+
+    Parameters
+    ----------
+    answer : str, int or list of them
+        One token, as text (mind its leading space) or id: one for all samples, or one for each.
+
+    Returns
+    -------
+    Metric
+        It is read at each sample's last position, or at a masked model's mask token.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> wb.score(model, ["One, two,", "Monday,"], wb.logit([" three", " Tuesday"])).shape
+    (2,)
+    """
     return NextTokenMetric("logit", (listed(answer),), lambda x, _, column: _at(x, column), True)
 
 
 def log_prob(answer: Answers) -> NextTokenMetric:
-    """The natural log of the probability of `answer` as the next token."""
+    """Make the metric that is the natural log of the probability of `answer` as the next token.
+
+    Parameters
+    ----------
+    answer : str, int or list of them
+        One token, as text (mind its leading space) or id: one for all samples, or one for each.
+
+    Returns
+    -------
+    Metric
+        It is read at each sample's last position, or at a masked model's mask token.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> -2 < wb.score(model, "One, two, three,", wb.log_prob(" four")).item() < 0
+    True
+    """
     return NextTokenMetric("log_prob", (listed(answer),), lambda x, _, column: _at(x.log_softmax(-1), column))
 
 
 def kl_divergence() -> NextTokenMetric:
-    """KL(clean run || this run) of the next token, in nats."""
+    """Make the metric that is KL(clean run || this run) of the next token, in nats.
+
+    Returns
+    -------
+    Metric
+        It is read at each sample's last position, or at a masked model's mask token.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> wb.score(model, "Hello", wb.kl_divergence(), hooks=wb.ablate("mlp_residual", layers=3)).item() > 0
+    True
+    """
 
     def divergence(logits: Tensor, clean: Tensor) -> Tensor:
         reference = clean.log_softmax(-1)

@@ -129,7 +129,9 @@ def _measure(model: Any, hooks: Hooks, method: str, length: int, new: int, rows:
         return np.array([0, 0] if streamer is None else [streamer.bytes_moved, streamer.seconds_waiting])
 
     before = moved()
-    out, peak = _with_peak_memory(lambda: generate(model, prompts, hooks, **options), input_device(model))
+    out, peak = _with_peak_memory(
+        lambda: generate(model, prompts, hooks, progress=False, **options), input_device(model)
+    )
     timing = out.timing
     per_token = (timing.total - timing.first_token) / (new - 1) if new > 1 else np.nan
     values = [timing.first_token, per_token, timing.tokens_per_second, peak, *(moved() - before)]

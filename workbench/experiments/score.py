@@ -1,21 +1,21 @@
 """A metric for each prompt, as the model is or under hooks: the test of what an ablation does."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 import xarray as xr
 from torch import nn
 
-from ..anatomy.running import evaluating
-from ..engine.batches import Batch
-from ..engine.engine import Engine
-from ..hooks.scope import Hooks, for_this_call
+from ..engine.reading import Reader, ScoreReader
+from ..execution.session import Session
+from ..hooks.scope import Hooks
 from ..inputs.samples import Inputs
-from ..progress import Progress, reporting
+from ..progress import Progress
 from ..results.labels import label_coords
-from ..results.origin import approximation
 from .metrics import AnyMetric, scorer_for
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 
 def score(
@@ -24,32 +24,50 @@ def score(
     metric: AnyMetric,
     *,
     hooks: Hooks = None,
+    client: "Client | None" = None,
     batch_tokens: int | None = None,
     progress: Progress = True,
 ) -> xr.DataArray:
-    """The metric of each sample, with its labels.
+    """Compute a metric for each sample.
 
-        score(model, prompts, logit_diff(right, wrong), hooks=ablate("attn_weighted_values", heads=[(9, 9)])).mean()
+    Parameters
+    ----------
+    model : torch.nn.Module
+        A model from `load`, or any other.
+    inputs : str, list, table or iterable
+        A text, a chat, token ids, a tokenizer's output, a table of these, or many of them (docs/capture.md).
+    metric : Metric or callable
+        Such as `logit_diff(correct, wrong)`. `kl_divergence()` compares the run under `hooks` with the one without.
+    hooks : Hook, list of Hook or PrecomputeContext, optional
+        They hold for this call.
+    client : distributed.Client, optional
+        Its workers do the work (docs/clusters.md).
+    batch_tokens : int, optional
+        The tokens in one forward pass, in place of the engine's own choice.
+    progress : bool or callable
+        Whether a bar appears after a second, or a function to call with the fraction that is done.
 
-    `kl_divergence()` compares the run under `hooks` with the one without them.
+    Returns
+    -------
+    DataArray
+        One number along `sample`, with a table's other columns as labels.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> prompt = "When John and Mary went to the shops, John gave the bag to"
+    >>> round(wb.score(model, prompt, wb.logit_diff(" Mary", " John")).item(), 1)
+    3.3
     """
     samples = list(Inputs(model, inputs))
     scorer, labels = scorer_for(metric, model, len(samples)), label_coords(samples, ())
     if scorer.needs_clean and hooks is None:
         raise ValueError(f"{scorer.name} compares the run under hooks= with the one without. Pass some.")
-    rows = sorted((sample.row for sample in samples), key=lambda row: row.form)
-    scores = np.empty(len(rows), np.float32)
 
-    def score_batch(batch: Batch, which: slice) -> tuple[slice, np.ndarray]:
-        clean = None if unhooked is None else scorer.logits(unhooked, batch)
-        return which, scorer.of(scorer.logits(engine, batch), batch, clean).cpu().numpy()
+    def reader(session: Session) -> Reader:
+        return ScoreReader(session.engine, scorer, session.engine_without_own_hooks() if scorer.needs_clean else None)
 
-    with evaluating(model), torch.inference_mode(False), torch.no_grad():
-        unhooked = Engine(model, ()) if scorer.needs_clean else None  # an engine keeps the hooks that it is made under
-        with for_this_call(hooks, model), reporting(progress, "score", len(rows), unit="sample") as advance:
-            engine = Engine(model, (), batch_tokens)
-            for which, values in engine.in_plain_batches(rows, score_batch):
-                scores[[row.sample for row in rows[which]]] = values
-                advance(len(values))
-    coords = {"sample": np.arange(len(rows))} | labels
-    return xr.DataArray(scores, coords, "sample", scorer.name, approximation(model))
+    with Session(model, hooks, client, batch_tokens, progress) as session:
+        scores = session.results_by_sample("score", reader, [sample.row for sample in samples], metric)["score"]
+    coords = {"sample": np.arange(len(samples))} | labels
+    return session.marked(xr.DataArray(scores.astype(np.float32), coords, "sample", scorer.name))

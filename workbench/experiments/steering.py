@@ -10,16 +10,15 @@ import xarray as xr
 from torch import Tensor
 
 from ..hooks.context import HookContext
-from ..hooks.edits import Positions, steer
-from ..hooks.hook import Hook
+from ..hooks.edits import steer
+from ..hooks.hook import Hook, InternalHook
 from ..hooks.scope import Hooks, as_context
 from ..hooks.tokens import Tokens
 from ..inputs.samples import Prompts
 from ..inputs.token_text import TokenTexts
 from ..prompts.labels import are_missing
 from ..results.labels import label_coords, labelled_rows, mark_of
-from ..results.origin import approximation
-from ..variables.selection import Indices
+from ..variables.selection import Indices, TokenChoice
 from .generate import generate
 
 _ROWS_AT_ONCE = 4096
@@ -28,13 +27,32 @@ _ROWS_AT_ONCE = 4096
 def difference_of_means(
     acts: Any, label: str, positive: Any = True, negative: Any = None, *, variable: str | None = None
 ) -> xr.DataArray:
-    """The mean of the rows whose `label` is `positive`, less that of the `negative` ones (by default, all others).
+    """Find a steering vector: the mean of the rows with one label, less that of the others.
 
-        acts = capture(model, texts, "post_mlp", tokens="last", labels={"mood": moods})
-        hook = steer("post_mlp", difference_of_means(acts, "mood", "happy").sel(layer=12), strength=2)
+    Every row counts equally, and one whose label is missing counts on neither side.
 
-    `acts` is a capture or a store, which is read in bounded memory. Every row counts equally, and one whose label is
-    missing counts on neither side.
+    Parameters
+    ----------
+    acts : Dataset, DataArray or path
+        A capture with labels, or a store, which is read in bounded memory.
+    label : str
+        The name of the label.
+    positive, negative : optional
+        The label's values on the two sides. By default, the negative side is all other rows.
+    variable : str, optional
+        Which variable to take, if the capture holds several.
+
+    Returns
+    -------
+    DataArray
+        One token's worth of the variable for each layer, ready for `steer`.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> acts = wb.capture(model, ["I adore it", "I hate it"], "post_mlp", tokens="last", labels={"glad": [True, False]})
+    >>> wb.difference_of_means(acts, "glad").dims
+    ('layer', 'hidden')
     """
     array, rows, values = labelled_rows(acts, label, variable)
     means = []
@@ -60,13 +78,36 @@ def steering_sweep(
     strengths: Sequence[float],
     layers: Indices = None,
     *,
-    positions: Positions = None,
+    positions: TokenChoice = None,
     hooks: Hooks = None,
     **options: Any,
 ) -> xr.Dataset:
-    """Generate from each prompt at each strength, all in one batch. Other keywords go to `generate`.
+    """Generate from each prompt at each strength of a steering vector, side by side.
 
-    `text` is (prompt, strength). `token_id` and `token_text` are (prompt, strength, step), with -1 and "" past an end.
+    Parameters
+    ----------
+    model, prompts
+        As in `generate`.
+    variable, vector, layers, positions
+        As in `steer`.
+    strengths : list of float
+        The strengths to try.
+    hooks : Hook, list of Hook or PrecomputeContext, optional
+        Others, which hold at every strength.
+    **options
+        They go to `generate`: `max_new_tokens`, `client`, `batch_tokens`, `progress` and so on.
+
+    Returns
+    -------
+    Dataset
+        `text` is (prompt, strength). `token_id` and `token_text` add `step`, with -1 and "" past a text's end.
+
+    Examples
+    --------
+    >>> import torch
+    >>> model = wb.load("openai-community/gpt2")
+    >>> wb.steering_sweep(model, "I think", "post_mlp", torch.randn(768), [0, 2], layers=6, max_new_tokens=2).text.shape
+    (1, 2)
     """
     strengths = np.asarray(strengths, float).tolist()
     if np.ndim(strengths) != 1 or not strengths:
@@ -80,6 +121,8 @@ def steering_sweep(
     hook = steer(variable, vector, layers, strengths * len(samples), positions)
     pctx = copy.copy(as_context(hooks, model))  # with the user's own `context` and `logs`
     pctx.hooks = [*(_told_of_prompts(other, len(strengths)) for other in pctx.hooks), hook]
+    if (allowed := options.get("prefix_allowed_tokens_fn")) is not None:
+        options["prefix_allowed_tokens_fn"] = lambda row, ids: allowed(row // len(strengths), ids)
     out = generate(model, [replace(sample, labels={}) for sample in samples for _ in strengths], pctx, **options)
     steps, shape = max(map(len, out.token_ids)), (len(samples), len(strengths))
     ids = np.array([new + [-1] * (steps - len(new)) for new in out.token_ids])
@@ -92,7 +135,7 @@ def steering_sweep(
             "token_text": (dims, texts.reshape(*shape, steps)),
         },
         {"prompt": np.arange(len(samples)), "strength": strengths, "step": np.arange(steps)} | labels,
-        approximation(model),
+        {"approximate": out.approximate} if out.approximate else {},
     )
 
 
@@ -102,11 +145,11 @@ def _told_of_prompts(hook: Hook, repeats: int) -> Hook:
     def call(x: Tensor, ctx: HookContext) -> Tensor | None:
         rows = ctx.tokens
         prompts = replace(rows, samples=rows.samples // repeats, prompt_of=lambda n: _any_prompt(rows, n, repeats))
-        return hook.fn(x, replace(ctx, tokens=prompts))
+        return hook(x, replace(ctx, tokens=prompts))
 
-    told = copy.copy(hook)
-    told.fn = call
-    return told
+    if hook.is_users:
+        return Hook(hook.variable, call, hook.layers, hook.backward, tokenwise=hook.tokenwise)
+    return InternalHook(hook.variable, call, hook.layers, repr(hook))
 
 
 def _any_prompt(rows: Tokens, prompt: int, repeats: int) -> np.ndarray | None:

@@ -42,7 +42,7 @@ def checkpointed_modules(model: nn.Module) -> Iterator[tuple[str, str]]:
 
 def not_followed(hook: Hook) -> ValueError:
     return ValueError(
-        f"{repr(hook) or 'A variable'} is inside a gradient checkpoint that would be computed again without it, which "
+        f"{hook} is inside a gradient checkpoint that would be computed again without it, which "
         "gives wrong gradients. Checkpoint with model.gradient_checkpointing_enable() or torch's checkpoint_wrapper, "
         "one level deep, or pass pctx= to the model inside the checkpointed function."
     )

@@ -1,64 +1,36 @@
-"""A set of hooks with the state that they share, and what each call of a hook is told."""
+"""The state that a set of hooks shares, and what each call of a hook is told."""
 
 import copy
 from collections import UserDict
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..variables.names import PER_HEAD, SCORES, V
-from .hook import Hook
+from ..variables.variable import Variable
 from .tokens import Tokens
 
 
-class PrecomputeContext:
-    """Hooks, and the `context` dict that they share.
+class SharedState:
+    """The part of a `PrecomputeContext` that its hooks can reach."""
 
-        pctx = PrecomputeContext(model.config, hooks=[hook])
-        with pctx.attach(model):    # for all that runs inside, on any thread
-            model.generate(ids)
-        model(ids, pctx=pctx)       # for one call, on a model from `load`
-
-    Hooks on one variable run in the order given. `logs[name][layer]` lists what they passed to `ctx.log`.
-    """
-
-    def __init__(self, config: Any = None, hooks: Hook | Iterable[Hook] = ()) -> None:
+    def __init__(self, config: Any = None) -> None:
         self.config = config
-        self.hooks: list[Hook] = []
         self.context: dict[str, Any] = {}
         self.logs: dict[str, dict[int | None, list[Any]]] = {}
         self.is_logging = True
-        self.add_hooks(hooks)
-
-    def add_hooks(self, hooks: Hook | Iterable[Hook]) -> None:
-        """Add hooks for later calls and attachments."""
-        added = list(hooks) if isinstance(hooks, Iterable) else [hooks]
-        for hook in added:
-            if not isinstance(hook, Hook):
-                raise TypeError(f"Expected a Hook, got {hook!r}. Wrap a function as wb.Hook(variable, function).")
-        self.hooks += added
-
-    def attach(self, model: nn.Module) -> AbstractContextManager["PrecomputeContext"]:
-        """Hook every call of the model inside a `with` block."""
-        from .scope import attached
-
-        return attached(self, model)
-
-    def __repr__(self) -> str:
-        return f"PrecomputeContext(hooks={self.hooks})"
 
 
 @dataclass(frozen=True)
 class HookContext:
     """The `ctx` of a hook function. `mask`, `token_ids` and `positions` are (batch, position), like `x`."""
 
-    pctx: PrecomputeContext
+    pctx: SharedState
     context: MutableMapping[str, Any]
-    variable: str
+    variable: Variable
     layer: int | None
     tokens: Tokens
     like: Tensor
@@ -92,7 +64,7 @@ class HookContext:
     def key_positions(self) -> Tensor:
         """(batch, key): the position of each key that the scores cover, cached ones included; -1 for padding."""
         positions = self.tokens.key_positions.to(self.like.device)
-        keys = self.like.shape[-1] if self.variable in SCORES else positions.shape[1]
+        keys = self.like.shape[-1] if self.variable.has_keys else positions.shape[1]
         # A sliding cache has dropped the earliest keys; a static one has room left at its end.
         return F.pad(positions[:, -keys:], (0, max(0, keys - positions.shape[1])), value=-1)
 
@@ -113,11 +85,11 @@ class HookContext:
         """(batch, position, ...) values with their axes placed to broadcast against `x`."""
         values = values.to(self.like.device)
         values = values.view(*values.shape, *[1] * (self.like.ndim - values.ndim))
-        return values.transpose(1, 2) if self.variable in PER_HEAD else values
+        return values.movedim(1, self.variable.token_axis)
 
     @property
     def _is_loss(self) -> bool:
-        return self.variable == V.UNREDUCED_LOSS
+        return bool(self.variable.looks_ahead)
 
     def _fitted(self, values: Tensor) -> Tensor:
         return (values[:, :-1] if self._is_loss else values).to(self.like.device, copy=True)

@@ -1,22 +1,201 @@
-"""Ready-made hooks: add a vector to a variable, or knock parts of it out."""
+"""Edits: hooks that are plain data. Each treats every token alone, so the engine keeps all its shortcuts."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
 
-from ..digests.simple import digest
-from ..variables.names import DIMS, PER_HEAD, SCORES, V, variable_name
-from ..variables.selection import Indices, in_range, integers
+from ..digests.simple import digest_of_array
+from ..variables.names import V
+from ..variables.selection import Indices, Selection, TokenChoice
 from .context import HookContext
-from .hook import Edit, call_text
+from .hook import Hook, call_text
 from .references import Reference
-from .tokens import Tokens
 
-Positions = Indices | Literal["prompt", "response"]
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Edit(Hook):
+    """What `steer` and `ablate` return: a hook that cannot change, and can be compared, pickled and written as JSON.
+
+    Parameters
+    ----------
+    selection : Selection
+        The part of a variable that is edited. Make an edit with `steer`, `ablate` or `Edit.from_json`.
+
+    Examples
+    --------
+    >>> edit = wb.ablate("attn_weighted_values", heads=[(9, 9)])
+    >>> edit
+    ablate('attn_weighted_values', heads=[(9, 9)])
+    >>> wb.Edit.from_json(edit.to_json()) == edit
+    True
+    """
+
+    selection: Selection
+    # A kind of edit is a subclass with `_edited` and `_options`, and the name of the public function that makes it.
+    kind: ClassVar[str]
+    is_users = False
+
+    def __post_init__(self) -> None:
+        first = min(self.selection.positions.listed, default=0)
+        own = {"variable": self.selection.variable, "layers": self.selection.layers, "first_position": first}
+        vars(self).update(own, backward=False, tokenwise=True)
+
+    def _edited(self, x: Tensor, ctx: HookContext) -> Tensor:
+        """What takes the place of `x` where it is selected. It broadcasts against `x`."""
+        raise NotImplementedError
+
+    def _options(self) -> dict[str, Any]:
+        """The arguments that make it again, besides the selection. Values of any size are DataArrays."""
+        raise NotImplementedError
+
+    def __call__(self, x: Tensor, ctx: HookContext) -> Tensor:
+        edited, selection = self._edited(x, ctx).to(x), self.selection
+        if selection.units:
+            axis = selection.variable.unit_axis % x.ndim
+            chosen = torch.zeros(x.shape[axis], dtype=torch.bool, device=x.device)
+            chosen[selection.units_at(ctx.layer, len(chosen))] = True
+            edited = edited.where(chosen.view(-1, *[1] * (x.ndim - 1 - axis)), x)
+        if ctx.variable.has_token_axes(x, ctx.tokens.shape):
+            return edited.where(ctx.along_tokens(self._chosen_tokens(ctx)), x)
+        if selection.positions.given is not None:
+            raise ValueError(
+                f"`positions` needs (batch, position, ...) axes; {ctx.variable} has shape {tuple(x.shape)}."
+            )
+        return edited.expand_as(x).clone()
+
+    def _chosen_tokens(self, ctx: HookContext) -> Tensor:
+        """Padding is never among them."""
+        positions, device = self.selection.positions, ctx.like.device
+        if positions.given is None:
+            return ctx.mask
+        lengths = ctx.tokens.prompt_lengths.to(device)
+        if self.first_position < 0 and self.first_position < -(shortest := int(lengths.min())):
+            raise ValueError(f"There is no position {self.first_position} in a prompt of {shortest} tokens.")
+        return ctx.mask & positions.mask(ctx.positions, lengths, ctx.tokens.reply_starts.to(device))
+
+    def differs_by_sample(self) -> bool:
+        return self.selection.positions.differ_by_sample
+
+    def __repr__(self) -> str:
+        shown = {name: value for name, value in self._options().items() if not isinstance(value, xr.DataArray)}
+        return call_text(self.kind, repr(str(self.variable)), **self.selection.arguments(), **shown)
+
+    def fingerprint(self) -> str:
+        arrays = (value for value in self._options().values() if isinstance(value, xr.DataArray))
+        return " ".join([repr(self), *map(digest_of_array, arrays)])
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Edit) and self.fingerprint() == other.fingerprint())
+
+    def __hash__(self) -> int:
+        return hash((self.kind, self.selection))
+
+    def to_json(self) -> str:
+        """Write the edit with all its values, including any reference.
+
+        Returns
+        -------
+        str
+            A JSON object with the name of the function that makes the edit under "edit", and its arguments.
+
+        Examples
+        --------
+        >>> wb.ablate("post_act", layers=3, neurons=7).to_json()
+        '{"edit": "ablate", "variable": "post_act", "layers": [3], "neurons": [7]}'
+        """
+        options = {name: _as_json(x) if isinstance(x, xr.DataArray) else x for name, x in self._options().items()}
+        return json.dumps({"edit": self.kind, "variable": self.variable} | self.selection.arguments() | options)
+
+    @staticmethod
+    def from_json(text: str) -> "Edit":
+        """Read an edit that `to_json` wrote, or one typed in that form. No code is run.
+
+        Parameters
+        ----------
+        text : str
+            A JSON object with "steer" or "ablate" under "edit", and that function's arguments.
+
+        Returns
+        -------
+        Edit
+            What that function returns.
+
+        Examples
+        --------
+        >>> wb.Edit.from_json('{"edit": "ablate", "variable": "mlp_residual", "layers": 3}')
+        ablate('mlp_residual', layers=[3])
+        """
+        given = json.loads(text)
+        if not isinstance(given, dict) or (make := _MAKERS.get(str(given.pop("edit", None)))) is None:
+            raise ValueError(f'An edit is a JSON object whose "edit" is one of {", ".join(_MAKERS)}.')
+        return make(**{name: _from_json(x) if isinstance(x, dict) else x for name, x in given.items()})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Steering(Edit):
+    vectors: Mapping[int | None, Tensor]  # by layer, or under None for every layer
+    strength: Tensor
+    kind = "steer"
+
+    def _edited(self, x: Tensor, ctx: HookContext) -> Tensor:
+        direction = self.vectors.get(ctx.layer, self.vectors.get(None))
+        if direction is None:
+            raise ValueError(f"The steering vector has layers {list(self.vectors)}, and not layer {ctx.layer}.")
+        precise = torch.promote_types(x.dtype, torch.float32)
+        scale = self.strength.to(x.device, precise)
+        if scale.ndim:
+            if (last := int(ctx.tokens.samples.max())) >= len(scale):
+                raise ValueError(
+                    f"`strength` has {len(scale)} values, one for each sample, but there is a sample {last}."
+                )
+            scale = ctx.along_tokens(scale[ctx.tokens.samples.to(x.device)])
+        return x + scale * _for_one_token(direction, x, ctx).to(x.device, precise)
+
+    def _options(self) -> dict[str, Any]:
+        vector = xr.DataArray(np.stack([part.detach().cpu().double().numpy() for part in self.vectors.values()]))
+        vector = (
+            vector[0] if None in self.vectors else vector.rename(dim_0="layer").assign_coords(layer=[*self.vectors])
+        )
+        return {"strength": self.strength.tolist(), "vector": vector}
+
+    def differs_by_sample(self) -> bool:
+        return super().differs_by_sample() or self.strength.ndim > 0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Ablation(Edit):
+    method: str
+    reference: Reference | None
+    kind = "ablate"
+
+    def _edited(self, x: Tensor, ctx: HookContext) -> Tensor:
+        if self.reference is None:
+            return x.new_zeros(())
+        if self.method == "resample":
+            return _narrowed(ctx.along_tokens(self.reference.of_donors(ctx)), x)
+        first, later = (_for_one_token(_narrowed(part, x), x, ctx).to(x) for part in self.reference.means(ctx.layer))
+        is_first = ctx.positions == 0
+        if ctx.variable.has_token_axes(x, ctx.tokens.shape):
+            return first.where(ctx.along_tokens(is_first), later)
+        return first.where(is_first.view(-1, 1), later) if x.shape[:-1] == (is_first.numel(),) else later
+
+    def _options(self) -> dict[str, Any]:
+        if self.reference is None:
+            return {}
+        seed = {"seed": self.reference.seed} if self.method == "resample" else {}
+        return {"method": self.method, "reference": self.reference.values} | seed
+
+    def differs_by_sample(self) -> bool:
+        return super().differs_by_sample() or self.method == "resample"
+
+    def may_lift_the_mask(self) -> bool:
+        return self.variable == V.POST_MASK_ATTN_WEIGHTS  # a pattern of zeros shows nothing
 
 
 def steer(
@@ -24,54 +203,46 @@ def steer(
     vector: Tensor | np.ndarray | xr.DataArray,
     layers: Indices = None,
     strength: float | Sequence[float] = 1.0,
-    positions: Positions = None,
+    positions: TokenChoice = None,
 ) -> Edit:
-    """A hook that adds `strength * vector` to a variable. The vector is not normalised.
+    """Make a hook that adds `strength * vector` to a variable. The vector is not normalised.
 
-        steer("post_mlp", vector, layers=[6], strength=4.0, positions="response")
+    Parameters
+    ----------
+    variable : str
+        A name such as "post_mlp", or a module's path.
+    vector : tensor, array or DataArray
+        One token's worth of the variable. A DataArray with a `layer` dim gives each layer its own. It is copied, unless
+        it requires a gradient, which it then gets.
+    layers : int or list of int, optional
+        By default, those of the vector's `layer` coordinate, or else all.
+    strength : float or list of float
+        One for all samples, or one for each.
+    positions : int, list of int, "prompt" or "response", optional
+        By default, all tokens. Negative positions count from the prompt's end.
 
-    A DataArray with a `layer` dim or coordinate gives each layer its own vector, and `layers` defaults to those. A
-    list of strengths has one for each sample.
+    Returns
+    -------
+    Edit
+        A hook for any call's `hooks=`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> wb.steer("post_mlp", torch.ones(768), layers=6, strength=4.0, positions="response")
+    steer('post_mlp', layers=[6], positions='response', strength=4.0)
     """
-    variable, where = variable_name(variable), _Where(positions)
-    by_layer: dict[int | None, Tensor]
+    parts: dict[int | None, Any] = {None: vector}
     if isinstance(vector, xr.DataArray):
-        if layers is None and "layer" in vector.coords:
-            layers = vector["layer"].values
+        layers = vector["layer"].values if layers is None and "layer" in vector.coords else layers
         vector = vector.squeeze([dim for dim in ("token", "sample") if vector.sizes.get(dim) == 1])
         parts = (
             {int(k): vector.sel(layer=k) for k in vector["layer"].values} if "layer" in vector.dims else {None: vector}
         )
-        by_layer = {layer: torch.tensor(part.values) for layer, part in parts.items()}
-    else:
-        by_layer = {None: vector if isinstance(vector, Tensor) else torch.tensor(np.asarray(vector))}
-    strengths = strength if isinstance(strength, Tensor) else torch.tensor(np.asarray(strength, dtype=float))
-    if not all(x.isfinite().all() for x in (strengths, *by_layer.values())):
+    vectors, strengths = {layer: _own_tensor(part) for layer, part in parts.items()}, _own_tensor(strength, float)
+    if not all(x.isfinite().all() for x in (strengths, *vectors.values())):
         raise ValueError("The steering vector or its strength holds NaN or infinity.")
-
-    def add(x: Tensor, ctx: HookContext) -> Tensor:
-        direction = by_layer.get(ctx.layer, by_layer.get(None))
-        if direction is None:
-            raise ValueError(f"The steering vector has layers {list(by_layer)}, and not layer {ctx.layer}.")
-        precise = torch.promote_types(x.dtype, torch.float32)
-        scale = strengths.to(x.device, precise)
-        if scale.ndim:
-            if (last := int(ctx.tokens.samples.max())) >= len(scale):
-                raise ValueError(
-                    f"`strength` has {len(scale)} values, one for each sample, but there is a sample {last}."
-                )
-            scale = ctx.along_tokens(scale[ctx.tokens.samples.to(x.device)])
-        steered = (x + scale * _for_one_token(direction, x, ctx).to(x.device, precise)).to(x.dtype)
-        return where.blend(steered, x, ctx)
-
-    layers = integers(layers, "layers")
-    learned: list[Tensor] = [strength] if isinstance(strength, Tensor) else []
-    text = call_text("steer", repr(str(variable)), layers=layers, strength=strengths.tolist(), positions=where.given)
-
-    def data() -> str:  # a tensor may be changed in place, as while it is trained
-        return digest(*(part.detach().cpu().double().numpy().tobytes() for part in (*by_layer.values(), *learned)))
-
-    return where.hook(variable, add, layers, text, data, per_sample=strengths.ndim > 0)
+    return Steering(Selection.of(variable, layers, positions), vectors, strengths)
 
 
 def ablate(
@@ -79,148 +250,75 @@ def ablate(
     layers: Indices = None,
     heads: Indices | Iterable[tuple[int, int]] = None,
     neurons: Indices | Iterable[tuple[int, int]] = None,
-    positions: Positions = None,
+    positions: TokenChoice = None,
     method: Literal["zero", "mean", "resample"] = "zero",
     reference: xr.Dataset | xr.DataArray | None = None,
     seed: int = 0,
 ) -> Edit:
-    """A hook that knocks out a variable, or some of its heads or neurons.
+    """Make a hook that knocks out a variable, or some of its heads or neurons.
 
-        ablate("attn_weighted_values", layers=[9], heads=[6, 9])
-        ablate("attn_weighted_values", heads=[(9, 9), (10, 0)])     # (layer, head) pairs
+    Parameters
+    ----------
+    variable : str
+        A name such as "attn_weighted_values" for heads or "post_act" for neurons, or a module's path.
+    layers : int or list of int, optional
+        By default, all that have the variable.
+    heads, neurons : int, list of int, or list of (layer, index), optional
+        By default, all. Pairs name their own layers.
+    positions : int, list of int, "prompt" or "response", optional
+        By default, all tokens. Negative positions count from the prompt's end.
+    method : "zero", "mean" or "resample"
+        What is put in. "mean" gives first tokens the mean of the reference's first tokens, and the others that of its
+        others. "resample" gives each sample another sample's values, position by position.
+    reference : Dataset or DataArray, optional
+        A capture of the variable, for "mean" and "resample".
+    seed : int
+        It picks the samples for "resample".
 
-    `method="mean"` puts in the mean over the tokens of `reference`, a capture. First tokens, whose values are far
-    larger in most models, get their own mean, and the others theirs. `"resample"` gives each sample the values of
-    another sample of the reference, picked by `seed`, position by position (where it lacks one, the nearest before).
+    Returns
+    -------
+    Edit
+        A hook for any call's `hooks=`.
+
+    Examples
+    --------
+    >>> wb.ablate("attn_weighted_values", layers=9, heads=[6, 9])
+    ablate('attn_weighted_values', layers=[9], heads=[6, 9])
     """
-    variable, where = variable_name(variable), _Where(positions)
-    if heads is not None and variable not in PER_HEAD:
-        raise ValueError(f"{variable} has no heads. To ablate heads, use 'attn_weighted_values'.")
-    if neurons is not None and DIMS.get(variable, ("neuron",)) not in (("neuron",), ("hidden",)):
-        raise ValueError(f"{variable} has no neurons. To ablate neurons, use 'post_act'.")
-    unit = "head" if heads is not None else "neuron"
-    units, layers = _by_layer(neurons if heads is None else heads, integers(layers, "layers"), unit)
-    replacement, data = _replacement(variable, method, reference, seed, where)
-
-    def knock_out(x: Tensor, ctx: HookContext) -> Tensor:
-        ablated = replacement(x, ctx).to(x)
-        if units:
-            axis = 1 if unit == "head" else x.ndim - 1
-            chosen = torch.zeros(x.shape[axis], dtype=torch.bool, device=x.device)
-            chosen[in_range(units.get(ctx.layer) or units[None], x.shape[axis], unit)] = True
-            ablated = ablated.where(chosen.view(-1, *[1] * (x.ndim - 1 - axis)), x)
-        return where.blend(ablated, x, ctx)
-
-    pairs = [(layer, index) for layer, indices in units.items() for index in indices]
-    shown: dict[str, Any] = {f"{unit}s": units.get(None, pairs or None)}
-    options = {"positions": where.given, "method": None if method == "zero" else method}
-    text = call_text("ablate", repr(str(variable)), layers=layers, **shown, **options)
-    return where.hook(variable, knock_out, layers, text, data, per_sample=method == "resample")
-
-
-class _Where:
-    """The tokens that an edit applies to. Padding is never among them."""
-
-    def __init__(self, positions: Positions) -> None:
-        if isinstance(positions, str) and positions not in ("prompt", "response"):
-            raise ValueError(f"`positions` takes None, integers, 'prompt' or 'response', not {positions!r}.")
-        self.given = positions if isinstance(positions, str) else integers(positions, "positions")
-
-    def hook(
-        self, variable: str, fn: Any, layers: Indices, text: str, data: Callable[[], str], per_sample: bool
-    ) -> Edit:
-        first = min(self.given) if isinstance(self.given, tuple) else 0
-        per_sample = per_sample or isinstance(self.given, str) or first < 0
-        hook = Edit(variable, fn, layers, text=text, data=data, per_sample=per_sample)
-        hook.first_position = first
-        return hook
-
-    def blend(self, edited: Tensor, x: Tensor, ctx: HookContext) -> Tensor:
-        chosen = ctx.mask
-        if not _has_token_axes(x, ctx):
-            if self.given is None:
-                return edited.expand_as(x).clone()
-            raise ValueError(
-                f"`positions` needs (batch, position, ...) axes; {ctx.variable} has shape {tuple(x.shape)}."
-            )
-        if self.given is not None:
-            chosen = chosen & self._matches(ctx.positions, ctx.tokens)
-        return edited.where(ctx.along_tokens(chosen), x)
-
-    def _matches(self, positions: Tensor, tokens: Tokens) -> Tensor:
-        if not isinstance(self.given, tuple):
-            replies = tokens.reply_starts.to(positions.device)
-            return positions < replies if self.given == "prompt" else positions >= replies - 1
-        prompt_lengths = tokens.prompt_lengths.to(positions.device)
-        if min(self.given) < 0 and min(self.given) < -(shortest := int(prompt_lengths.min())):
-            raise ValueError(f"There is no position {min(self.given)} in a prompt of {shortest} tokens.")
-        wanted = torch.tensor(self.given, device=positions.device)
-        return (positions[..., None] == wanted.where(wanted >= 0, wanted + prompt_lengths[..., None])).any(-1)
-
-
-def _for_one_token(values: Tensor, x: Tensor, ctx: HookContext) -> Tensor:
-    """One token's worth of a variable, with its axes placed to broadcast against `x`."""
-    expected = (x.shape[1], x.shape[3]) if ctx.variable in PER_HEAD else tuple(x.shape[2:] or x.shape[-1:])
-    while values.ndim > len(expected) and values.shape[0] == 1:
-        values = values[0]
-    if values.shape not in (expected, expected[-1:]) and not (values.ndim == 0 and ctx.variable == V.UNREDUCED_LOSS):
-        raise ValueError(f"The vector has shape {tuple(values.shape)}, but one token of {ctx.variable} has {expected}.")
-    return values[:, None] if ctx.variable in PER_HEAD and values.ndim == 2 else values
-
-
-def _by_layer(units: Any, layers: tuple[int, ...] | None, unit: str) -> tuple[dict[int | None, list[int]], Any]:
-    """Heads or neurons by layer (None: every layer), and the layers to hook."""
-    units = list(units) if isinstance(units, Iterable) else units
-    if not (isinstance(units, list) and any(np.ndim(item) for item in units)):
-        indices = integers(units, f"{unit}s")
-        return ({None: list(indices)} if indices else {}), layers
-    if layers is not None or any(np.shape(item) != (2,) or item[0] < 0 for item in units):
-        raise ValueError(f"Give either `layers` and plain `{unit}s`, or only (layer, {unit}) pairs with layers from 0.")
-    by_layer: dict[int | None, list[int]] = {}
-    for layer, index in units:
-        by_layer.setdefault(int(layer), []).append(int(index))
-    return by_layer, tuple(by_layer)
-
-
-def _replacement(
-    variable: str, method: str, reference: xr.Dataset | xr.DataArray | None, seed: int, where: _Where
-) -> tuple[Callable[[Tensor, HookContext], Tensor], Callable[[], str]]:
-    """What takes the place of an ablated value, and a digest of where it comes from."""
+    selection = Selection.of(variable, layers, positions, heads, neurons)
     if method not in ("zero", "mean", "resample"):
         raise ValueError(f"`method` is 'zero', 'mean' or 'resample', not {method!r}.")
     if (method == "zero") != (reference is None):
         raise ValueError(
             f"method='mean' and 'resample', and only they, take reference=wb.capture(model, texts, '{variable}')."
         )
-    if reference is None:
-        return lambda x, _: x.new_zeros(()), str
-    if variable in SCORES:
-        raise ValueError(
-            f"{variable} has an axis of keys, which differs from sample to sample. Only method='zero' applies."
-        )
-    if isinstance(reference, xr.Dataset) and variable not in reference:
-        raise ValueError(f"The reference holds {list(reference)}, and not {variable}. Capture that variable.")
-    values = reference[variable] if isinstance(reference, xr.Dataset) else reference
-    if "token" not in values.dims:
-        raise ValueError("The reference has no `token` dim. Capture it without pooling.")
-    source = Reference(values, seed)
-    if method == "mean" and source.has_only_first_tokens and where.given != (0,):
+    source = None if reference is None else Reference(reference, selection.variable, seed)
+    if source is not None and method == "mean" and source.has_only_first_tokens and selection.positions.given != (0,):
         raise ValueError(
             "The reference holds only first tokens, whose mean is unlike that of any others. Capture later tokens too, "
             "or pass positions=0."
         )
+    return Ablation(selection, method, source)
 
-    def mean(x: Tensor, ctx: HookContext) -> Tensor:
-        first, later = (_for_one_token(_narrowed(part, x), x, ctx).to(x) for part in source.means(ctx.layer))
-        is_first = ctx.positions == 0
-        if _has_token_axes(x, ctx):
-            return first.where(ctx.along_tokens(is_first), later)
-        return first.where(is_first.view(-1, 1), later) if x.shape[:-1] == (is_first.numel(),) else later
 
-    def resample(x: Tensor, ctx: HookContext) -> Tensor:
-        return _narrowed(ctx.along_tokens(source.of_donors(ctx)), x)
+_MAKERS: dict[str, Callable[..., Edit]] = {"steer": steer, "ablate": ablate}
 
-    return (mean if method == "mean" else resample), source.digest
+
+def _own_tensor(values: Any, dtype: type | None = None) -> Tensor:
+    if isinstance(values, Tensor):
+        return values if values.requires_grad else values.clone()
+    return torch.tensor(np.asarray(values, dtype))
+
+
+def _for_one_token(values: Tensor, x: Tensor, ctx: HookContext) -> Tensor:
+    """One token's worth of a variable, with its axes placed to broadcast against `x`."""
+    variable = ctx.variable
+    expected = (x.shape[1], x.shape[3]) if variable.has_heads else tuple(x.shape[2:] or x.shape[-1:])
+    while values.ndim > len(expected) and values.shape[0] == 1:
+        values = values[0]
+    if values.shape not in (expected, expected[-1:]) and not (values.ndim == 0 and variable.dims == ()):
+        raise ValueError(f"The vector has shape {tuple(values.shape)}, but one token of {variable} has {expected}.")
+    return values[:, None] if variable.has_heads and values.ndim == 2 else values
 
 
 def _narrowed(values: Tensor, x: Tensor) -> Tensor:
@@ -228,6 +326,10 @@ def _narrowed(values: Tensor, x: Tensor) -> Tensor:
     return values[..., : x.shape[-1]] if values.ndim else values
 
 
-def _has_token_axes(x: Tensor, ctx: HookContext) -> bool:
-    """Whether `x` is laid out by row and position. Nothing is known of a module's output."""
-    return isinstance(ctx.variable, V) or x.shape[:2] == ctx.tokens.shape
+def _as_json(array: xr.DataArray) -> dict[str, Any]:
+    """In the form of `DataArray.to_dict`, with null for NaN, which JSON lacks."""
+    return array.astype(object).where(array.notnull(), None).to_dict() | {"dtype": array.dtype.name}
+
+
+def _from_json(given: dict[str, Any]) -> xr.DataArray:
+    return xr.DataArray.from_dict(given).astype(given.get("dtype", float))

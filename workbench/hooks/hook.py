@@ -1,75 +1,100 @@
 """A hook is a function, and the variable and layers that it is called on."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
+from ..digests.reach import Reach
 from ..digests.simple import function_digest
-from ..variables.names import variable_name
+from ..variables.names import V, as_variable
 from ..variables.selection import Indices, integers
+from .context import HookContext
 
-if TYPE_CHECKING:
-    from .context import HookContext
-
-HookFunction = Callable[[Tensor, "HookContext"], Tensor | None]
+HookFunction = Callable[[Tensor, HookContext], Tensor | None]
 
 
 class Hook:
     """Call `fn(x, ctx)` on a variable whenever the model computes it.
 
-        Hook("post_mlp", lambda x, ctx: x * 0.5, layers=[4, 5])
+    Parameters
+    ----------
+    variable : str
+        A name such as "post_mlp", or the path of any module.
+    fn : callable
+        It gets its own copy of the tensor and a context (docs/hooks.md), and returns a tensor of the same shape, or
+        None to pass that copy on.
+    layers : int or list of int, optional
+        By default, all that have the variable. Negative ones count from the last.
+    backward : bool
+        If true, `fn` gets the variable's gradient instead, and may replace that.
+    tokenwise : bool
+        Your word that `fn` treats each token alone and keeps nothing, so that every shortcut stays on. It may then get
+        each token as a row of its own, and not get tokens that no result depends on.
 
-    `variable` is a `HookVariableNames` or the path of any module. `fn` gets its own copy of the tensor, and returns a
-    replacement, or None to pass that copy on. `layers=None` means all that have the variable; negative layers count
-    from the last. With `backward=True`, `fn` gets and may replace the gradient instead.
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> halve = wb.Hook("post_mlp", lambda x, ctx: x * 0.5, layers=[4, 5], tokenwise=True)
+    >>> wb.score(model, "The Eiffel Tower is in", wb.log_prob(" Paris"), hooks=halve).dims
+    ('sample',)
     """
 
-    def __init__(self, variable: str, fn: HookFunction, layers: Indices = None, backward: bool = False) -> None:
-        if not callable(fn):
-            raise TypeError(f"A hook needs a function fn(x, ctx), not {fn!r}.")
-        self.variable = variable_name(variable)
-        self.fn = fn
-        self.layers = integers(layers, "layers")
-        self.backward = backward
-
-    def __repr__(self) -> str:
-        name = getattr(self.fn, "__name__", type(self.fn).__name__)
-        return call_text("Hook", repr(str(self.variable)), name, layers=self.layers, backward=self.backward or None)
-
-    def fingerprint(self) -> str:
-        """What a store records of the hook, to resume only with the same."""
-        return f"{self!r} {function_digest(self.fn)}"
-
-
-class Edit(Hook):
-    """A hook of our own. It never writes to its input and treats each token alone, so tokens may be regrouped freely.
-
-    `per_sample` says that it treats a token differently from one sample to the next, so that samples cannot share it.
-    `data` gives a digest of the values that `text` does not show.
-    """
+    is_users = True  # so it gets a copy, and nothing is known of what it does
+    first_position = 0  # that it can change
 
     def __init__(
         self,
         variable: str,
         fn: HookFunction,
         layers: Indices = None,
+        backward: bool = False,
         *,
-        text: str = "",
-        data: Callable[[], str] = str,
-        per_sample: bool = False,
+        tokenwise: bool = False,
     ) -> None:
-        super().__init__(variable, fn, layers)
-        self.text, self.data, self.per_sample = text, data, per_sample
-        self.first_position = 0
+        if not callable(fn):
+            raise TypeError(f"A hook needs a function fn(x, ctx), not {fn!r}.")
+        self.variable, self.layers = as_variable(variable), integers(layers, "layers")
+        self.fn, self.backward, self.tokenwise = fn, backward, tokenwise
+
+    def __call__(self, x: Tensor, ctx: HookContext) -> Tensor | None:
+        return self.fn(x, ctx)
 
     def __repr__(self) -> str:
-        return self.text
+        name = getattr(self.fn, "__name__", type(self.fn).__name__)
+        options = {"layers": self.layers and list(self.layers), "backward": self.backward, "tokenwise": self.tokenwise}
+        return call_text("Hook", repr(str(self.variable)), name, **{key: x for key, x in options.items() if x})
+
+    def differs_by_sample(self) -> bool:
+        """Whether it may treat a token differently from one sample to the next, so that samples cannot share it."""
+        return not self.tokenwise or not Reach.of(self.fn).names.isdisjoint(("samples", "tokens"))
+
+    def may_lift_the_mask(self) -> bool:
+        return self.variable in (V.POST_MASK_ATTN_WEIGHTS, V.ATTN_PROBS)
 
     def fingerprint(self) -> str:
-        return f"{self.text} {self.data()}".strip()
+        """What a result records of the hook."""
+        return f"{self!r} {function_digest(self.fn)}"
+
+
+class InternalHook(Hook):
+    """The library's own function. It treats each token alone, and gets no copy, as it never writes to its input."""
+
+    is_users = False
+
+    def __init__(self, variable: str, fn: HookFunction, layers: Indices = None, text: str = "") -> None:
+        super().__init__(variable, fn, layers, tokenwise=True)
+        self._text = text
+
+    def __repr__(self) -> str:
+        return self._text or f"The reading of {self.variable}"
+
+    def differs_by_sample(self) -> bool:
+        return True
+
+    def fingerprint(self) -> str:
+        return repr(self)
 
 
 def call_text(function: str, *args: str, **options: Any) -> str:
-    shown = {name: list(value) if isinstance(value, tuple) else value for name, value in options.items()}
-    return f"{function}({', '.join([*args, *(f'{k}={v!r}' for k, v in shown.items() if v is not None)])})"
+    return f"{function}({', '.join([*args, *(f'{name}={value!r}' for name, value in options.items())])})"

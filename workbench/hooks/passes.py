@@ -1,9 +1,9 @@
 """One forward pass with hooks: each point's chain of hooks, gradient hooks, the loss, and checkpointing's replays."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,41 +11,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..anatomy.internals import write_count
 from ..anatomy.parallel import failing_together, keep_in_step, require_same
 from ..anatomy.running import main_output
-from ..anatomy.sites import Site
 from ..anatomy.taps import Taps, current
-from ..variables.names import SCORES, Point, V
+from ..variables.names import V
+from ..variables.variable import Point
+from .calling import call_hook
 from .checkpointing import Checkpointing, checkpointed_modules, not_followed
-from .context import HookContext, PrecomputeContext, with_layer_entry
-from .hook import Edit, Hook
-from .state import isolated
-from .tokens import Tokens
+from .context import HookContext
+from .hook import Hook
+from .tokens import NO_LOSS, Tokens
+from .wiring import Wiring
 
 LOSS = Point(V.UNREDUCED_LOSS)
-_IGNORED = -100  # transformers' label for "no loss here"
-
-Link = tuple[Hook, PrecomputeContext]
-
-
-@dataclass(frozen=True)
-class Wiring:
-    """Hooks resolved against one model: where each point is, and who is called there, in order."""
-
-    sites: Mapping[Point, Site] = field(default_factory=dict)
-    chains: Mapping[Point, tuple[Link, ...]] = field(default_factory=dict)
-
-    def __add__(self, later: "Wiring") -> "Wiring":
-        sites = {**self.sites, **later.sites}
-        return Wiring(sites, {point: self.chains.get(point, ()) + later.chains.get(point, ()) for point in sites})
-
-    def only(self, keep: Callable[[Point], bool]) -> "Wiring":
-        sites = {point: site for point, site in self.sites.items() if keep(point)}
-        return Wiring(sites, {point: self.chains[point] for point in sites})
-
-    def hooks(self) -> list[tuple[Point, Hook]]:
-        return [(point, hook) for point, chain in self.chains.items() for hook, _ in chain]
 
 
 class Pass:
@@ -85,18 +63,19 @@ class Pass:
         if labels is None:
             if self.tokens.ids is None:
                 raise ValueError("unreduced_loss needs token ids or labels, and this call had only embeddings.")
-            labels = self.tokens.ids.where(self.tokens.mask & self.tokens.mask.roll(1, 1), _IGNORED)
-        targets = labels[:, 1:].to(logits.device)
+            labels = self.tokens.ids.where(self.tokens.mask & self.tokens.mask.roll(1, 1), NO_LOSS)
+        is_packed = self.tokens.next_ids is not None
+        targets = (labels[:, 1:] if self.tokens.next_ids is None else self.tokens.next_ids[:, :-1]).to(logits.device)
         scores = logits[:, :-1].flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32))
-        raw = F.cross_entropy(scores, targets.flatten(), reduction="none", ignore_index=_IGNORED).view_as(targets)
-        return raw, self.taps.visit(LOSS, raw)
+        raw = F.cross_entropy(scores, targets.flatten(), reduction="none", ignore_index=NO_LOSS).view_as(targets)
+        return raw, self.taps.visit(LOSS, raw.where(targets != NO_LOSS, torch.nan) if is_packed else raw)
 
     def put_loss(self, output: Any, labels: Tensor | None, num_items: Any) -> None:
         """Run the hooks on the loss, and carry their edits into `output.loss`."""
         raw, edited = self.losses(main_output(output), labels)
         if labels is not None:
             # Adding the difference keeps whatever else is in the model's loss, such as a router's balancing term.
-            count = (labels[:, 1:] != _IGNORED).sum() if num_items is None else num_items
+            count = (labels[:, 1:] != NO_LOSS).sum() if num_items is None else num_items
             output.loss = output.loss + (edited - raw).sum() / count
         elif not torch.equal(raw, edited):
             raise ValueError("A hook edited unreduced_loss, but the call computes no loss. Pass labels= to the model.")
@@ -124,7 +103,7 @@ class Pass:
             if not hook.backward:
                 ctx = HookContext(pctx, pctx.context, point.variable, point.layer, tokens, x)
                 before = None if edits is None else _frozen(ctx)
-                x, is_edit = _call(hook, x, ctx, compare=edits is not None)
+                x, is_edit = call_hook(hook, x, ctx, compare=edits is not None)
                 if edits is not None and before is not None and is_edit:
                     edits.append((hook, before))
         return self._watch_gradient(point, tokens, x)
@@ -137,7 +116,7 @@ class Pass:
         def on_gradient(point: Point, gradient: Tensor) -> Tensor:  # it must not keep this pass, and so itself, alive
             for hook, pctx in links:
                 ctx = HookContext(pctx, pctx.context, point.variable, point.layer, tokens, gradient)
-                gradient, _ = _call(hook, gradient, ctx)
+                gradient, _ = call_hook(hook, gradient, ctx)
             return gradient
 
         x = differentiable(x)
@@ -162,7 +141,7 @@ class Pass:
 
     def _edit_again(self, point: Point, tokens: Tokens, edits: list[tuple[Hook, HookContext]], x: Tensor) -> Tensor:
         for hook, ctx in edits:
-            x, _ = _call(hook, x, ctx)
+            x, _ = call_hook(hook, x, ctx)
         return self._watch_gradient(point, tokens, x)
 
     def _lost_in_recomputation(self, point: Point) -> list[Hook]:
@@ -180,7 +159,7 @@ class Pass:
         editors = [hook for hook, _ in edits if hook in lost]
         if not torch.is_grad_enabled():
             wrong = editors or [hook for hook in lost if hook.backward]
-        elif point.variable in SCORES or result.requires_grad != x.requires_grad:  # the graph is another
+        elif point.variable.has_keys or result.requires_grad != x.requires_grad:  # the graph is another
             wrong = lost
         else:
             wrong = [] if torch.equal(result, x) else editors
@@ -247,35 +226,3 @@ def _frozen(ctx: HookContext) -> HookContext:
         key: copy.copy(value) if isinstance(value, list | dict | set) else value for key, value in ctx.context.items()
     }
     return replace(ctx, context=context, like=ctx.like.new_empty(()).expand(ctx.like.shape), is_replay=True)
-
-
-def _call(hook: Hook, x: Tensor, ctx: HookContext, compare: bool = False) -> tuple[Tensor, bool]:
-    """The hook's result and, if `compare`, whether it is anything but `x`.
-
-    A user's function gets a copy, and the model a copy of its result. So no write in place, by either of them, reaches
-    the weights, another branch, or a tensor that someone has kept.
-    """
-    if isinstance(hook, Edit):
-        edited = hook.fn(x, ctx)
-        return (x, False) if edited is None else (edited, True)
-    given = x.clone()
-    with isolated(), with_layer_entry(ctx) as told:
-        result = hook.fn(given, told)
-    result = given if result is None else result
-    where = Point(ctx.variable, ctx.layer)
-    if not isinstance(result, Tensor):
-        raise TypeError(
-            f"{hook} returned a {type(result).__name__} for {where}. Return a tensor, or None to pass x on."
-        )
-    if result.shape != x.shape:
-        raise ValueError(
-            f"{hook} returned shape {tuple(result.shape)} for {where}, which has shape {tuple(x.shape)}. "
-            "Return a tensor of that shape, or None to pass x on."
-        )
-    # Without a graph, equal values do not rule out an edit: the hook may hold a vector that is still zero.
-    is_edit = compare and (result is not given or _was_written(given, x))
-    return torch.empty_like(x).copy_(result), is_edit
-
-
-def _was_written(given: Tensor, x: Tensor) -> bool:
-    return write_count(given) > 0 or not torch.equal(given, x)

@@ -1,40 +1,47 @@
 """A capture as the source of the values that an ablation puts in: its means, or another sample's values."""
 
 import functools
+from collections import Counter
 
 import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
 
-from ..digests.simple import digest_of_array
+from ..store.selection import LENGTH
+from ..variables.variable import Variable
 from .context import HookContext
 
 _FAR = 1 << 32  # beyond any position
 _ROWS_AT_ONCE = 8192
+_COORDINATES = ("layer", "sample", "position", "token_id", LENGTH)
 
 
 class Reference:
     """One variable of a capture, or of any selection of its rows. It is read only as far as it is needed."""
 
-    def __init__(self, values: xr.DataArray, seed: int) -> None:
-        if not values.sizes["token"]:
-            raise ValueError("The reference holds no tokens.")
-        self._values, self._seed = values.transpose(*["layer"] * ("layer" in values.dims), "token", ...), seed
+    def __init__(self, capture: xr.Dataset | xr.DataArray, variable: Variable, seed: int) -> None:
+        if variable.has_keys:
+            raise ValueError(
+                f"{variable} has an axis of keys, which differs from sample to sample. Only method='zero' applies."
+            )
+        if isinstance(capture, xr.Dataset) and variable not in capture:
+            raise ValueError(f"The reference holds {list(capture)}, and not {variable}. Capture that variable.")
+        values = capture[variable] if isinstance(capture, xr.Dataset) else capture
+        if not values.sizes.get("token"):
+            raise ValueError("The reference has no `token` dim, or no tokens. Capture it without pooling.")
+        values = values.drop_vars([name for name in values.coords if name not in _COORDINATES]).drop_attrs()
+        self.values, self.seed = (
+            values.transpose(*["layer"] * ("layer" in values.dims), "token", ...).rename(None),
+            seed,
+        )
         has_positions = "position" in values.coords
         self._is_first = values["position"].values == 0 if has_positions else np.zeros(values.sizes["token"], bool)
         self._means: dict[int | None, tuple[Tensor, Tensor]] = {}
-        self._digest: str | None = None
 
     @property
     def has_only_first_tokens(self) -> bool:
         return bool(self._is_first.all())
-
-    def digest(self) -> str:
-        """Changes with the tokens, the values and the seed."""
-        if self._digest is None:
-            self._digest = f"{digest_of_array(self._values)} {self._seed}"
-        return self._digest
 
     def means(self, layer: int | None) -> tuple[Tensor, Tensor]:
         """The mean of the first tokens, and that of the others. Where the reference lacks one kind, both are alike."""
@@ -54,10 +61,10 @@ class Reference:
 
     @functools.cached_property
     def _donors(self) -> "_Donors":
-        return _Donors(self._values, self._seed)
+        return _Donors(self.values, self.seed)
 
     def _at(self, layer: int | None) -> xr.DataArray:
-        values = self._values
+        values = self.values
         if "layer" in values.coords and layer not in np.atleast_1d(values["layer"]):
             raise ValueError(f"The reference has layers {values['layer'].values.tolist()}, and not layer {layer}.")
         return values.sel(layer=layer) if "layer" in values.dims else values
@@ -82,6 +89,9 @@ class _Donors:
         self._by_place = np.argsort(places)
         self._places, self._ids = places[self._by_place], values["token_id"].values[self._by_place]
         self._starts = np.searchsorted(self._places, np.arange(len(self._numbers) + 1) * _FAR)
+        self._lengths = values[LENGTH].values[self._by_place] if LENGTH in values.coords else None
+        self._kinds = [self._kind_of(donor) for donor in range(len(self._numbers))]
+        self._alike = Counter(self._kinds)
         order = np.random.default_rng(seed).permutation(len(self._numbers))
         self._next = np.empty_like(order)
         self._next[order] = np.roll(order, 1)
@@ -104,6 +114,12 @@ class _Donors:
         latest = np.searchsorted(self._places, donors * _FAR + positions, "right") - 1
         return self._by_place[np.maximum(latest, self._starts[donors])]
 
+    def _kind_of(self, donor: int) -> int:
+        """Equal for samples that the reference cannot tell apart."""
+        held = slice(*self._starts[donor : donor + 2])
+        length = None if self._lengths is None else self._lengths[held][0]
+        return hash(((self._places[held] % _FAR).tobytes(), self._ids[held].tobytes(), length))
+
     def _is_same(self, donor: int, sample: int, ids: np.ndarray | None) -> bool:
         has_its_number = self._numbers[donor] == sample
         if ids is None:
@@ -113,5 +129,6 @@ class _Donors:
         inside = positions < len(ids)
         if not np.array_equal(tokens[inside], ids[positions[inside]]):
             return False
-        # Prompts of one template have some tokens in common, so a few alone do not tell.
-        return has_its_number or inside.sum() == len(ids)
+        # Prompts of one template have some tokens in common, so a few tell only where no other sample has them.
+        has_its_length = inside.all() and (self._lengths is None or self._lengths[held][0] == len(ids))
+        return has_its_number or inside.sum() == len(ids) or (has_its_length and self._alike[self._kinds[donor]] == 1)

@@ -6,7 +6,7 @@ While any hooks hold, the model's `forward` is wrapped. The wrapper gathers thos
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,13 +22,86 @@ from ..anatomy.overrides import Override, keep_wrapped, wrapped
 from ..anatomy.parallel import is_split, keep_in_step
 from ..anatomy.places import sites_of
 from ..anatomy.sites import Site
-from ..variables.names import AFTER_BLOCKS, Point, V
-from .context import PrecomputeContext
-from .hook import Edit, Hook
-from .passes import LOSS, Pass, Wiring, contains, in_pass_of
+from ..variables.variable import Point
+from .context import SharedState
+from .hook import Hook
+from .passes import LOSS, Pass, contains, in_pass_of
 from .state import changed_state, state
 from .tokens import History, by_name, first_input, remember, token_ids, tokens_of_call
 from .two_stacks import TwoStacks, has_two_stacks
+from .wiring import Wiring
+
+
+class PrecomputeContext(SharedState):
+    """Hooks, and the state that they share.
+
+    Hooks on one variable run in the order given. `context` is a dict for their own use, and `logs[name][layer]` lists
+    what they passed to `ctx.log`.
+
+    Parameters
+    ----------
+    config : optional
+        Anything for the hooks to find as `ctx.config`, usually the model's config.
+    hooks : Hook or list of Hook
+        Functions, and edits such as those of `steer` and `ablate`.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> pctx = wb.PrecomputeContext(model.config, wb.Hook("post_mlp", lambda x, ctx: ctx.log(size=x.norm()), layers=3))
+    >>> output = model(model.tokenizer("Hello", return_tensors="pt").input_ids, pctx=pctx)
+    >>> len(pctx.logs["size"][3])
+    1
+    """
+
+    def __init__(self, config: Any = None, hooks: Hook | Iterable[Hook] = ()) -> None:
+        super().__init__(config)
+        self.hooks: list[Hook] = []
+        self.add_hooks(hooks)
+
+    def add_hooks(self, hooks: Hook | Iterable[Hook]) -> None:
+        """Add hooks for later calls and attachments.
+
+        Parameters
+        ----------
+        hooks : Hook or list of Hook
+            They run after those that are there.
+
+        Examples
+        --------
+        >>> wb.PrecomputeContext().add_hooks(wb.ablate("mlp_residual", layers=3))
+        """
+        added = list(hooks) if isinstance(hooks, Iterable) else [hooks]
+        for hook in added:
+            if not isinstance(hook, Hook):
+                raise TypeError(f"Expected a Hook, got {hook!r}. Wrap a function as wb.Hook(variable, function).")
+        self.hooks += added
+
+    def attach(self, model: nn.Module) -> AbstractContextManager["PrecomputeContext"]:
+        """Hook every call of a model inside a `with` block, on any thread.
+
+        Parameters
+        ----------
+        model : torch.nn.Module
+            Any model, whether or not it came from `load`.
+
+        Returns
+        -------
+        context manager
+            It gives this context, and leaves no hook behind.
+
+        Examples
+        --------
+        >>> model = wb.load("openai-community/gpt2")
+        >>> with wb.PrecomputeContext(hooks=wb.ablate("logits")).attach(model):
+        ...     wb.score(model, "Hello", wb.logit(0)).item()
+        0.0
+        """
+        return attached(self, model)
+
+    def __repr__(self) -> str:
+        return f"PrecomputeContext(hooks={self.hooks})"
+
 
 Hooks = Hook | Iterable[Hook] | PrecomputeContext | None
 
@@ -41,11 +114,15 @@ class Scope:
     def __init__(self, pctx: PrecomputeContext, owner: nn.Module, holds: Callable[[], bool] = lambda: True) -> None:
         require_eager(owner)
         self.pctx, self.owner, self.hooks, self.holds = pctx, owner, tuple(pctx.hooks), holds
-        self.had_a_chance: set[Hook] = set()
+        self.in_passes: set[Hook] = set()  # that were wired into a pass
         self.fired: set[Hook] = set()
         self.longest = 0  # row so far
         self._wirings: dict[nn.Module, Wiring] = {}
-        self.wiring(owner)  # a hook that can never fire is an error now
+        sites = self.wiring(owner).sites  # a hook that can never fire is an error now
+        # A module that is hooked by its path may be called on its own. Named variables need a call of a model.
+        self._modules = {
+            p.variable: owner.get_submodule(site.path) for p, site in sites.items() if p.variable.dims is None
+        }
 
     def wiring(self, model: nn.Module) -> Wiring:
         """The hooks on `model`, which may be a part of the owner (its base model) or a wrapper around it."""
@@ -58,20 +135,19 @@ class Scope:
         return self._wirings[model]
 
     def _sites_in(self, model: nn.Module, hook: Hook) -> dict[Point, Site]:
-        if model is self.owner or (
-            isinstance(hook.variable, V) and (_is_text_model(model) or contains(model, self.owner))
-        ):
+        if model is self.owner:
             return sites_of(model, hook.variable, hook.layers)
-        if isinstance(hook.variable, V):
-            return {}
-        point, target = Point(hook.variable), self.owner.get_submodule(hook.variable)
+        if (target := self._modules.get(hook.variable)) is None:
+            is_model = _is_text_model(model) or contains(model, self.owner)
+            return sites_of(model, hook.variable, hook.layers) if is_model else {}
+        point = Point(hook.variable)
         path = next((path for path, module in model.named_modules() if module is target), None)
         return {} if path is None else {point: replace(self.wiring(self.owner).sites[point], path=path)}
 
     @contextmanager
-    def doors(self) -> Iterator[None]:
+    def wrapping(self) -> Iterator[None]:
         """Wrap each way in: the model; the text models in it, which users and PEFT call too; each hooked module."""
-        hooked = {self.owner.get_submodule(hook.variable) for hook in self.hooks if not isinstance(hook.variable, V)}
+        hooked = set(self._modules.values())
         with ExitStack() as stack:
             for module in self.owner.modules():
                 is_model = module is self.owner or _is_text_model(module)
@@ -82,10 +158,10 @@ class Scope:
             yield
 
     def finish(self) -> None:
-        for hook in self.had_a_chance - self.fired:
+        for hook in self.in_passes - self.fired:
             raise ValueError(f"{hook} never fired: the model ran without calling that module.")
         for hook in self.hooks:
-            if isinstance(hook, Edit) and 0 < self.longest <= hook.first_position:
+            if 0 < self.longest <= hook.first_position:
                 warnings.warn(f"{hook} changed nothing: no row had more than {self.longest} tokens.", stacklevel=5)
 
 
@@ -95,15 +171,10 @@ def active_scopes() -> list[Scope]:
     return [*(scope for scope in (() if now.isolated else tuple(_attached)) if scope.holds()), *now.scopes]
 
 
-def hooks_of_call() -> tuple[Hook, ...]:
-    """Those passed to the innermost call."""
-    return state.get().scopes[-1].hooks
-
-
-def active_wiring(model: nn.Module) -> Wiring:
+def wiring_of(scopes: Iterable[Scope], model: nn.Module) -> Wiring:
     """A hook that holds twice through the same context, as when it is both attached and passed, fires once."""
     wiring = Wiring()
-    for scope in active_scopes():
+    for scope in scopes:
         later = scope.wiring(model)
         new = {
             point: tuple(link for link in chain if link not in wiring.chains.get(point, ()))
@@ -113,13 +184,13 @@ def active_wiring(model: nn.Module) -> Wiring:
     return wiring
 
 
-def note_pass(model: nn.Module, fired: Iterable[Point], longest: int) -> None:
+def note_pass(scopes: Iterable[Scope], model: nn.Module, fired: Iterable[Point], longest: int) -> None:
     """Tell the scopes which of their points a pass reached, or had no need to."""
-    for scope in active_scopes():
+    for scope in scopes:
         chains = scope.wiring(model).chains
         if chains:
             scope.longest = max(scope.longest, longest)
-            scope.had_a_chance |= {hook for chain in chains.values() for hook, _ in chain}
+            scope.in_passes |= {hook for chain in chains.values() for hook, _ in chain}
             scope.fired |= {hook for point in fired for hook, _ in chains.get(point, ())}
 
 
@@ -129,7 +200,7 @@ def attached(
 ) -> Iterator[PrecomputeContext]:
     """`holds` is for callers that cannot be sure of leaving the block: the hooks fire only while it says so."""
     scope = Scope(pctx, model, holds)
-    with scope.doors():
+    with scope.wrapping():
         _attached.append(scope)
         try:
             yield pctx
@@ -139,11 +210,11 @@ def attached(
 
 
 @contextmanager
-def for_this_call(hooks: Hooks, model: nn.Module) -> Iterator[None]:
+def for_this_call(hooks: Hooks, model: nn.Module) -> Iterator[Scope]:
     """Hook the calls that this thread makes inside."""
     scope = Scope(as_context(hooks, model), model)
-    with scope.doors(), changed_state(scopes=(*state.get().scopes, scope)):
-        yield
+    with scope.wrapping(), changed_state(scopes=(*state.get().scopes, scope)):
+        yield scope
     scope.finish()
 
 
@@ -157,18 +228,24 @@ def accept_pctx(model: nn.Module) -> None:
     """Let `forward` and `generate` take `pctx=` from now on, in the model and in each model that it holds."""
     for module in model.modules():
         if module is model or isinstance(module, PreTrainedModel):
-            for method, door in (("forward", _forward), ("generate", _generate)):
-                keep_wrapped(module, method, partial(_with_pctx, module, door))
+            for method, entry in (("forward", _forward), ("generate", _generate)):
+                keep_wrapped(module, method, partial(_with_pctx, module, entry))
             keep_wrapped(module, REPLICATE, partial(_replicate))
 
 
 def _with_pctx(
-    model: nn.Module, door: Callable[..., Any], call: Callable[..., Any], /, *args: Any, pctx: Any = None, **kwargs: Any
+    model: nn.Module,
+    entry: Callable[..., Any],
+    call: Callable[..., Any],
+    /,
+    *args: Any,
+    pctx: Any = None,
+    **kwargs: Any,
 ) -> Any:
     if pctx is None:
         return call(*args, **kwargs)
     with for_this_call(pctx, model):
-        return door(model, call, *args, **kwargs)
+        return entry(model, call, *args, **kwargs)
 
 
 def _replicate(replicate: Callable[[], nn.Module]) -> nn.Module:
@@ -205,7 +282,7 @@ def _generate(model: nn.Module, generate: Callable[..., Any], /, *args: Any, **k
 
 @torch.compiler.disable
 def _forward(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if in_pass_of(model) or not (wiring := active_wiring(model)).sites:
+    if in_pass_of(model) or not (wiring := wiring_of(scopes := active_scopes(), model)).sites:
         return forward(*args, **kwargs)
     arguments, generation, has_two = by_name(forward, args, kwargs), state.get().history, has_two_stacks(model)
     # The cache and the mask of an encoder-decoder model are about different tokens. `TwoStacks` tells them apart.
@@ -215,7 +292,7 @@ def _forward(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwa
     stacks = TwoStacks(run, generation) if has_two else None
 
     # Generation computes the last position's logits only, but a hook is promised every position of the call.
-    reads_head = any(point.variable in AFTER_BLOCKS for point in wiring.sites)
+    reads_head = any(point.variable.is_after_blocks for point in wiring.sites)
     kept = kwargs.pop("logits_to_keep", 0) if reads_head else 0
     wants_tuple = reads_head and kwargs.pop("return_dict", None) is False
     with run.running():
@@ -225,9 +302,9 @@ def _forward(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwa
     if isinstance(kept, Tensor) or kept:
         output.logits = output.logits[:, kept if isinstance(kept, Tensor) else slice(-kept, None)]
 
-    missed = [point for point in wiring.sites if point not in run.visited and isinstance(point.variable, V)]
+    missed = [point for point in wiring.sites if point not in run.visited and point.variable.dims is not None]
     if missed and not model.training:  # training may drop layers at random
         raise RuntimeError(f"A hook on {missed[0]} did not fire: the model ran differently from when it was checked.")
-    note_pass(model, run.visited, max(history.columns, stacks.history.columns if stacks else 0))
+    note_pass(scopes, model, run.visited, max(history.columns, stacks.history.columns if stacks else 0))
     remember(stacks.history if stacks else history, (*(item for _, item in items_of(output)), *arguments.values()))
     return output.to_tuple() if wants_tuple else output

@@ -4,17 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .tokens import History
-
-if TYPE_CHECKING:
-    from .scope import Scope
 
 
 @dataclass(frozen=True)
 class State:
-    scopes: tuple["Scope", ...] = ()  # hooks passed to the call
+    scopes: tuple[Any, ...] = ()  # of the hooks that were passed to the call
     isolated: bool = False  # from attached hooks
     history: History | None = None  # of the generation
 
@@ -33,6 +30,19 @@ def changed_state(**changes: Any) -> Iterator[None]:
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """Inside, this thread runs models with only the hooks that it passes to them, whatever is attached."""
+    """Make this thread run models with only the hooks that it passes to them, whatever is attached.
+
+    Returns
+    -------
+    context manager
+        Attached hooks are ignored inside its `with` block.
+
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> with wb.PrecomputeContext(hooks=wb.ablate("logits")).attach(model), wb.isolated():
+    ...     bool(wb.score(model, "Hello", wb.logit(0)).item())
+    True
+    """
     with changed_state(scopes=(), isolated=True, history=None):
         yield

@@ -1,8 +1,8 @@
 """Which tokens a forward pass is about: their ids, their positions, and which of them are padding."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from torch import Tensor
 from transformers import Cache
 
 from ..anatomy.attention import cache_among
+
+NO_LOSS = -100  # transformers' label for a token that is not scored
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,26 @@ class Tokens:
     reply_starts: Tensor  # the position of the reply's first token, which may be yet to come
     key_positions: Tensor  # b (cached + n): -1 for padding
     prompt_of: Callable[[int], np.ndarray | None]  # all of a sample's ids, where they are known
+    # In a packed batch, whose one row holds many samples: the columns of each that users' functions are called on,
+    # and the token after each in its own sample, or `NO_LOSS`.
+    packed_rows: Sequence[slice] | None = None
+    next_ids: Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.mask.shape[0], self.mask.shape[1]
+
+    def row_at(self, columns: slice) -> "Tokens":
+        """One sample of a packed batch."""
+        return self._rearranged(lambda values: values[:, columns])
+
+    def one_a_row(self) -> "Tokens":
+        """A packed batch with each token as a row."""
+        return self._rearranged(lambda values: values.T)
+
+    def _rearranged(self, change: Callable[[Tensor], Tensor]) -> "Tokens":
+        tensors: dict[str, Any] = {name: change(x) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return replace(self, packed_rows=None, **tensors)
 
 
 @dataclass

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..anatomy.models import is_encoder_decoder, transformer_in
-from ..variables.names import Point
+from ..variables.variable import Point
 from .passes import Pass
 from .tokens import History, Tokens, by_name, first_input, for_each_row, tokens_of_call
 

@@ -46,7 +46,7 @@ def listed(answers: Any) -> tuple[Any, ...]:
 def answer_position(model: nn.Module) -> Callable[[Row], int]:
     """A model that sees only earlier tokens answers at the last one, and a masked model at its mask token."""
     if text_config(model) is None or anatomy_of(model).causal:
-        return lambda _: -1
+        return lambda row: len(row.ids) - 1
     sources = (getattr(model, "tokenizer", None), text_config(model))
     mask = next((token for source in sources if (token := getattr(source, "mask_token_id", None)) is not None), None)
     continues_text = transformer_in(model).can_generate()
@@ -63,7 +63,7 @@ def answer_position(model: nn.Module) -> Callable[[Row], int]:
                 f"Sample {row.sample} has {len(places)} mask tokens. This model's answer is read at the mask token, "
                 "so a prompt needs exactly one. To read elsewhere, pass a function of the logits as the metric."
             )
-        return int(places[0]) if len(places) else -1
+        return int(places[0]) if len(places) else len(row.ids) - 1
 
     return position
 

@@ -25,10 +25,10 @@ class Extras:
     def __init__(self, model: nn.Module) -> None:
         self._arguments = arguments_of(model)
 
-    def names_in(self, row: Mapping[str, Any]) -> list[str]:
+    def names_in(self, row: Mapping[str, Any], labels: Collection[str]) -> list[str]:
         """All of a tokenizer's output is meant for the model. Of a table, only the columns that the model names."""
         is_encoding = isinstance(row, BatchEncoding | BatchFeature)
-        return [name for name in row if (is_encoding and name not in _NO_INPUTS) or self.is_input(name)]
+        return [name for name in row if (is_encoding and name not in (*_NO_INPUTS, *labels)) or self.is_input(name)]
 
     def is_input(self, name: Any) -> bool:
         return name in OF_EACH_TOKEN or (name in self._arguments and name not in _NO_INPUTS)
@@ -62,4 +62,5 @@ def is_along_tokens(name: str, values: np.ndarray, length: int) -> bool:
 
 def as_array(values: Any) -> np.ndarray:
     """A copy: a stream may use its buffer again for the next sample."""
-    return values.cpu().numpy().copy() if isinstance(values, Tensor) else np.array(values)
+    array = values.cpu().numpy().copy() if isinstance(values, Tensor) else np.array(values)
+    return array.astype(np.int64) if array.dtype.kind == "i" else array  # tables keep segments in one byte

@@ -17,6 +17,7 @@ class Row:
     known: np.ndarray = field(default_factory=lambda: NO_SLOTS)  # the slots of its first tokens
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)
     reply_start: int | None = None  # where it ends with the assistant's turn: that turn's first position
+    is_check: bool = False  # it is run only to confirm the shortcuts, so users' functions do not get it
 
     @property
     def form(self) -> tuple[int, list[tuple[str, tuple[int, ...]]]]:

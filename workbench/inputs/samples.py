@@ -145,7 +145,7 @@ class Inputs:
         prompts, mask = row[column], row.get("attention_mask") if column == "input_ids" else None
         labels = {name: row[name] for name in self.label_columns}
         if extras is None:
-            extras = self._extras.names_in(row) if column == "input_ids" else []
+            extras = self._extras.names_in(row, labels) if column == "input_ids" else []
         if not isinstance(prompts, Sized):
             raise TypeError(
                 f"The column {column!r} holds {prompts!r} in place of a prompt. Drop the missing rows first."

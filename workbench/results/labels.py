@@ -1,7 +1,7 @@
 """Labels: from the inputs onto a result, and from a capture or a store for each row of one variable."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,20 +9,37 @@ import xarray as xr
 
 from .. import store
 from ..inputs.samples import Sample
-from .layout import label_values
+from ..prompts.labels import exact_array, from_values
+
+
+def check_label_names(names: Iterable[Any], taken: Collection[str]) -> None:
+    for name in names:
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"A label's name is a text, not {name!r}.")
+        if name in taken:
+            raise ValueError(
+                f"The result has a {name!r} of its own. Give the label another name. If it is a table's column, "
+                f"rename it in the file or with .rename(columns={{{name!r}: 'my_{name}'}}), or drop it."
+            )
 
 
 def label_coords(samples: Sequence[Sample], taken: Collection[str], dim: str = "sample") -> dict[str, xr.Variable]:
     """The samples' labels along `dim`, for a result that has the names `taken` of its own."""
-    coords = {}
-    for name in samples[0].labels:
-        if name in taken or name == dim:
-            raise ValueError(
-                f"The result has a {name!r} of its own. Rename the table's column, with "
-                f".rename(columns={{{name!r}: 'my_{name}'}}), or drop it."
-            )
-        coords[name] = store.label_variable(dim, label_values(name, [sample.labels[name] for sample in samples]))
-    return coords
+    check_label_names(samples[0].labels, {*taken, dim})
+    return {name: store.label_variable(dim, label_values(name, samples)) for name in samples[0].labels}
+
+
+def label_values(name: str, samples: Sequence[Sample]) -> np.ndarray:
+    """Typed as a file's column is, except that text beside numbers is taken for a mistake."""
+    values = [sample.labels[name] for sample in samples]
+    texts = [value for value in values if isinstance(value, str)]
+    if not texts:
+        return exact_array(values)
+    if numbers := [value for value in values if not isinstance(value, str) and value == value]:
+        raise TypeError(
+            f"The label {name!r} mixes text and numbers, such as {texts[0]!r} and {numbers[0]!r}. Use one kind."
+        )
+    return np.array(from_values(values), object)
 
 
 def labelled_rows(acts: Any, label: str, variable: str | None) -> tuple[xr.DataArray, str, np.ndarray]:

@@ -1,6 +1,7 @@
 """The one data layout: which variables are wanted, and the Dataset that their values go into."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,11 @@ from ..anatomy.places import sites_of
 from ..anatomy.sites import Site
 from ..inputs.samples import Sample
 from ..inputs.token_text import TokenTexts
-from ..prompts.labels import exact_array
 from ..store.selection import LENGTH
-from ..variables.names import DIMS, IN_BLOCKS, SCORES, Point, V, variable_name
+from ..variables.names import V, as_variable
 from ..variables.selection import Indices, integers
+from ..variables.variable import Point, Variable
+from .labels import check_label_names, label_values
 
 GRADIENT = "_grad"
 _NUMBERED = ("head", "kv_head", "neuron", "expert")  # so that a selection keeps their numbers
@@ -29,13 +31,13 @@ class Layout:
 
     def __init__(self, model: nn.Module, variables: str | Iterable[str], layers: Indices) -> None:
         names = variables if isinstance(variables, Iterable) and not isinstance(variables, str) else [variables]
-        self.variables = list(dict.fromkeys(map(variable_name, names)))
+        self.variables = list(dict.fromkeys(map(as_variable, names)))
         if not self.variables:
             raise ValueError("No variable is named. Ask for one, such as 'post_mlp'.")
-        chosen, any_in_blocks = integers(layers, "layers"), not set(self.variables).isdisjoint(IN_BLOCKS)
+        chosen, any_in_blocks = integers(layers, "layers"), any(v.is_in_blocks for v in self.variables)
         self.sites: dict[Point, Site] = {}
         for variable in self.variables:
-            self.sites |= sites_of(model, variable, chosen if variable in IN_BLOCKS or not any_in_blocks else None)
+            self.sites |= sites_of(model, variable, chosen if variable.is_in_blocks or not any_in_blocks else None)
         self.layers = sorted({point.layer for point in self.sites if point.layer is not None})
         self.anatomy = anatomy_of(model)
         self.token_texts = TokenTexts(getattr(model, "tokenizer", None))
@@ -43,34 +45,28 @@ class Layout:
         # A dim has one size in a Dataset, so each is as wide as its widest use.
         self.sizes: dict[str, int] = {}
         for point in self.sites:
-            for dim, size in zip(DIMS.get(point.variable, ()), self.anatomy.widths.get(point, ()), strict=True):
+            for dim, size in zip(point.variable.dims or (), self.anatomy.widths.get(point, ()), strict=True):
                 self.sizes[dim] = max(self.sizes.get(dim, 0), size)
 
     @property
     def has_keys(self) -> bool:
         return "key" in self.sizes
 
-    def check_labels(self, names: Iterable[Any]) -> None:
-        taken = _COORDINATES | {dim for dims in DIMS.values() for dim in dims}
+    def check_labels(self, names: Collection[Any]) -> None:
+        taken = _COORDINATES | {dim for variable in V for dim in variable.dims}
         taken |= {f"{variable}{suffix}" for variable in self.variables for suffix in ("", GRADIENT)}
-        for name in names:
-            if not isinstance(name, str) or not name:
-                raise TypeError(f"A label's name is a text, not {name!r}.")
-            if name in taken or any(name.startswith(f"{variable}_dim") for variable in self.variables):
-                raise ValueError(
-                    f"The result has a {name!r} of its own. Give the label another name. If it is a table's "
-                    f"column, rename it in the file or with .rename(columns={{{name!r}: 'my_{name}'}}), or drop it."
-                )
+        dims = {name for name in names for variable in self.variables if str(name).startswith(f"{variable}_dim")}
+        check_label_names(names, taken | dims)
 
     def values_per_token(self, keys: int) -> int:
         """How many numbers one row of the result holds. A module path counts as one stream."""
         sizes = self.sizes | {"key": keys}
         stream = self.anatomy.widths.get(Point(V.POST_POS_EMBEDDINGS), (1024,))[0]
         widths = [
-            int(np.prod([sizes[dim] for dim in DIMS[name]])) if name in DIMS else stream for name in self.variables
+            stream if name.dims is None else math.prod(sizes[dim] for dim in name.dims) for name in self.variables
         ]
         return sum(
-            width * (len(self.layers) if name in IN_BLOCKS else 1)
+            width * (len(self.layers) if name.is_in_blocks else 1)
             for name, width in zip(self.variables, widths, strict=True)
         )
 
@@ -84,6 +80,7 @@ class Table:
         self.starts = np.cumsum([0, *self.counts])
         self._row_dim = "sample" if positions is None else "token"
         self._sizes = layout.sizes | {"key": max(len(sample.ids) for sample in samples)}
+        self._lengths = np.repeat([len(sample.ids) for sample in samples], self.counts)
         self._arrays: dict[str, xr.Variable] = {}
 
     def put(self, point: Point, rows: np.ndarray, values: Tensor, suffix: str = "") -> None:
@@ -96,38 +93,38 @@ class Table:
         array = torch.from_numpy(self._arrays[name].values)
         if point.layer is not None:
             array = array[self.layout.layers.index(point.layer)]
-        if not isinstance(point.variable, V) and array.shape[1:] != values.shape[1:]:
+        if point.variable.dims is None and array.shape[1:] != values.shape[1:]:
             raise ValueError(
                 f"The shape of {point} changes with the sample, so it cannot be captured. Read it with a Hook."
             )
+        if point.variable.has_keys:  # a batch may be wider than a row, and hold anything there
+            lengths = torch.from_numpy(self._lengths[rows]).to(values.device)
+            is_past_end = torch.arange(values.shape[-1], device=values.device) >= lengths[:, None, None]
+            values = values.masked_fill(is_past_end, self._arrays[name].attrs["past_end"])[..., : array.shape[-1]]
         corner = array[(slice(None), *map(slice, values.shape[1:]))]
         corner.index_copy_(0, torch.from_numpy(rows), values.to("cpu", array.dtype))
 
-    def _blank(self, variable: str, values: Tensor, suffix: str) -> xr.Variable:
-        layout = self.layout
-        dims = DIMS.get(variable, tuple(f"{variable}_dim{axis}" for axis in range(values.ndim - 1)))
-        shape = tuple(self._sizes[dim] for dim in dims) if variable in DIMS else tuple(values.shape[1:])
-        leading = {"layer": len(layout.layers)} if variable in IN_BLOCKS else {}
+    def _blank(self, variable: Variable, values: Tensor, suffix: str) -> xr.Variable:
+        layout, dims, shape = self.layout, variable.dims, tuple(values.shape[1:])
+        shape = shape if dims is None else tuple(self._sizes[dim] for dim in dims)
+        leading = {"layer": len(layout.layers)} if variable.is_in_blocks else {}
         leading[self._row_dim] = self.starts[-1]
         array = np.empty((*leading.values(), *shape), np.float64 if values.dtype == torch.float64 else np.float32)
-        past_end = 0.0 if variable == V.ATTN_PROBS and not suffix else np.nan
-        parts = zip(layout.layers, array, strict=True) if "layer" in leading else [(None, array)]
-        for layer, part in parts:
-            width = (
-                layout.anatomy.widths[Point(variable, layer)]
-                if variable in DIMS and Point(variable, layer) in layout.sites
-                else None
-            )
-            if variable in SCORES and width is not None:
+        past_end = np.nan if suffix else variable.past_end
+        for layer, part in zip(layout.layers, array, strict=True) if variable.is_in_blocks else [(None, array)]:
+            point = Point(variable, layer)
+            width = layout.anatomy.widths.get(point, shape) if point in layout.sites else None
+            if variable.has_keys and width is not None:
                 part[:, : width[0]], part[:, width[0] :] = past_end, np.nan
-            elif variable in DIMS and width != shape:
+            elif width != shape:
                 part[...] = np.nan
-        return xr.Variable((*leading, *dims), array, {"past_end": past_end} if variable in SCORES else None)
+        dims = tuple(f"{variable}_dim{axis}" for axis in range(len(shape))) if dims is None else dims
+        return xr.Variable((*leading, *dims), array, {"past_end": past_end} if variable.has_keys else None)
 
     def dataset(self, **token_coordinates: np.ndarray) -> xr.Dataset:
         columns = {"sample": np.repeat([sample.number for sample in self.samples], self.counts)}
         if self.layout.has_lengths:
-            columns[LENGTH] = np.repeat([len(sample.ids) for sample in self.samples], self.counts)
+            columns[LENGTH] = self._lengths
         if self.positions is not None:
             ids = np.concatenate([sample.ids[at] for sample, at in zip(self.samples, self.positions, strict=True)])
             columns |= {
@@ -136,21 +133,9 @@ class Table:
                 "token_text": self.layout.token_texts(ids),
             }
         for name in self.samples[0].labels:
-            columns[name] = np.repeat(label_values(name, [sample.labels[name] for sample in self.samples]), self.counts)
+            columns[name] = np.repeat(label_values(name, self.samples), self.counts)
         coords = {name: store.label_variable(self._row_dim, x) for name, x in (columns | token_coordinates).items()}
         numbered: dict[str, Any] = {"layer": self.layout.layers} if self.layout.layers else {}
         numbered |= {dim: np.arange(size) for dim, size in self.layout.sizes.items() if dim in _NUMBERED}
         names = [f"{variable}{suffix}" for suffix in ("", GRADIENT) for variable in self.layout.variables]
         return xr.Dataset({name: self._arrays[name] for name in names if name in self._arrays}, numbered | coords)
-
-
-def label_values(name: str, values: list[Any]) -> np.ndarray:
-    texts = [value for value in values if isinstance(value, str)]
-    if len(texts) == len(values):
-        return np.array(values, object)
-    if texts:
-        number = next(value for value in values if not isinstance(value, str))
-        raise TypeError(
-            f"The label {name!r} mixes text and numbers, such as {texts[0]!r} and {number!r}. Use one kind."
-        )
-    return exact_array(values)

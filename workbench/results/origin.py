@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..anatomy.models import transformer_in
 from ..anatomy.parallel import is_split, whole
 from ..digests.simple import digest
-from ..hooks.scope import active_wiring
+from ..hooks.wiring import Wiring
 from ..versions import library_versions
 from ..weights.hashing import hash_of, is_plain
 from ..weights.report import offloading_of
@@ -32,8 +32,8 @@ def origin_of_model(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def origin(model: nn.Module, layout: Layout, **settings: Any) -> dict[str, Any]:
-    hooks = dict.fromkeys(hook for _, hook in active_wiring(model).hooks())
+def origin(model: nn.Module, wiring: Wiring, layout: Layout, **settings: Any) -> dict[str, Any]:
+    hooks = {id(hook): hook for _, hook in wiring.hooks()}.values()
     return {
         **origin_of_model(model),
         "variables": list(map(str, layout.variables)),

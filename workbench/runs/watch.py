@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from ..anatomy import anatomy_of
 from ..anatomy.overrides import wrapped
 from ..anatomy.parallel import whole
-from ..hooks.context import HookContext, PrecomputeContext
-from ..hooks.hook import Edit
-from ..hooks.scope import Hooks, as_context, attached
-from ..variables.names import PER_HEAD, V
+from ..hooks.context import HookContext
+from ..hooks.hook import InternalHook
+from ..hooks.scope import Hooks, PrecomputeContext, as_context, attached
+from ..variables.names import V
 from .attempt import Attempt
 from .history import REPEAT
 from .resumes import NON_FINITE
@@ -79,12 +79,14 @@ class Watcher:
         self._is_marked, self._pctx, anatomy = False, as_context(self._hooks, model), anatomy_of(model)
         self._model, self._place = model, cache(partial(_place, blocks=anatomy.blocks))
         readers = [
-            Edit(V.POST_MLP if name == ACTIVATIONS else name, partial(self._summarise, name), text=f"watch({name!r})")
+            InternalHook(
+                V.POST_MLP if name == ACTIVATIONS else name, partial(self._summarise, name), text=f"watch({name!r})"
+            )
             for name in self._stats
             if name not in (WEIGHTS, GRADIENTS)
         ]
         if anatomy.has(V.POST_MLP):
-            readers.append(Edit(V.POST_MLP, self._note_extremes, text="watch()"))
+            readers.append(InternalHook(V.POST_MLP, self._note_extremes, text="watch()"))
         with ExitStack() as stack:
             stack.callback(setattr, self._pctx, "logs", self._pctx.logs)
             stack.callback(setattr, self._pctx, "is_logging", self._pctx.is_logging)
@@ -130,8 +132,8 @@ class Watcher:
 
     def _summarise(self, name: str, x: Tensor, ctx: HookContext) -> None:
         if self._is_due and self._is_training_pass:
-            if isinstance(ctx.variable, V) and not ctx.tokens.mask.all():
-                x = (x.transpose(1, 2) if ctx.variable in PER_HEAD else x).detach()[ctx.mask]
+            if ctx.variable.dims is not None and not ctx.tokens.mask.all():
+                x = x.movedim(ctx.variable.token_axis, 1).detach()[ctx.mask]
             self._summaries[name][ctx.layer].add(x)
 
     def _note_extremes(self, x: Tensor, ctx: HookContext) -> None:

@@ -47,7 +47,7 @@ def selected_rows(
 
 
 def _holds_each_end(acts: xr.Dataset | xr.DataArray, samples: Samples, held_ends: np.ndarray) -> bool:
-    kept = acts["position"].encoding.get(TOKENS_HELD, "all")
+    kept = acts["position"].encoding.get(TOKENS_HELD) or acts.attrs.get("tokens", "all")
     if kept == "all":
         return bool((samples.counts >= held_ends).all())
     return kept == "last" or (kept.startswith("[") and -1 in json.loads(kept))

@@ -2,12 +2,29 @@
 
 import difflib
 from collections.abc import Iterable
-from enum import StrEnum, auto
-from typing import Any, NamedTuple
+from enum import ReprEnum, auto
+from functools import cached_property
+from typing import Any
+
+from .variable import Layers, ModulePath, Places, Point, Variable
 
 
-class HookVariableNames(StrEnum):
-    """A tensor that means the same on every architecture, in the order in which a model computes them."""
+class HookVariableNames(Variable, ReprEnum):
+    """The variables that mean the same tensor on every architecture, in the order in which a model computes them.
+
+    Each member is its name in lower case, and either may be given. docs/variables.md says what they mean.
+
+    Examples
+    --------
+    >>> wb.HookVariableNames.POST_MLP == "post_mlp"
+    True
+    >>> wb.HookVariableNames.ATTN_PROBS.dims
+    ('head', 'key')
+    """
+
+    @staticmethod
+    def _generate_next_value_(name: str, *_: Any) -> str:
+        return name.lower()
 
     POST_TOK_EMBEDDINGS = auto()
     POST_POS_EMBEDDINGS = auto()
@@ -32,20 +49,35 @@ class HookVariableNames(StrEnum):
     LOGITS = auto()
     UNREDUCED_LOSS = auto()
 
+    @cached_property
+    def dims(self) -> tuple[str, ...]:
+        return _DIMS.get(self, ("hidden",))
+
+    @cached_property
+    def is_in_blocks(self) -> bool:
+        return not self.is_after_blocks and self not in (V.POST_TOK_EMBEDDINGS, V.POST_POS_EMBEDDINGS)
+
+    @cached_property
+    def is_after_blocks(self) -> bool:
+        return self in (V.POST_FINAL_LAYER_NORM, V.LOGITS, V.UNREDUCED_LOSS)
+
+    @property
+    def looks_ahead(self) -> int:
+        return int(self is V.UNREDUCED_LOSS)
+
+    @property
+    def past_end(self) -> float:
+        return 0.0 if self is V.ATTN_PROBS else float("nan")
+
+    def sites(self, places: Places, layers: Layers) -> dict[Point, Any]:
+        return places.of_name(self, layers)
+
 
 V = HookVariableNames
 
-BEFORE_BLOCKS = (V.POST_TOK_EMBEDDINGS, V.POST_POS_EMBEDDINGS)
-AFTER_BLOCKS = (V.POST_FINAL_LAYER_NORM, V.LOGITS, V.UNREDUCED_LOSS)
-IN_BLOCKS = tuple(variable for variable in V if variable not in BEFORE_BLOCKS + AFTER_BLOCKS)
 SCORES = (V.PRE_MASK_ATTN_WEIGHTS, V.POST_MASK_ATTN_WEIGHTS, V.ATTN_PROBS)
 KEYS_AND_VALUES = (V.KEY_STATES, V.VALUE_STATES)
-# These reach a hook as (batch, head, position, ...); all others as (batch, position, ...).
-PER_HEAD = (V.QUERY_STATES, *KEYS_AND_VALUES, *SCORES, V.ATTN_WEIGHTED_VALUES)
-
-# The axes besides batch and position.
-DIMS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(V, ("hidden",)),
+_DIMS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys((V.QUERY_STATES, V.ATTN_WEIGHTED_VALUES), ("head", "head_dim")),
     **dict.fromkeys(KEYS_AND_VALUES, ("kv_head", "head_dim")),
     **dict.fromkeys(SCORES, ("head", "key")),
@@ -54,6 +86,9 @@ DIMS: dict[str, tuple[str, ...]] = {
     V.LOGITS: ("vocab",),
     V.UNREDUCED_LOSS: (),
 }
+# For the code that finds them in a model.
+IN_BLOCKS = tuple(variable for variable in V if variable.is_in_blocks)
+PER_HEAD = tuple(variable for variable in V if variable.has_heads)
 
 TRANSFORMER_LENS = {
     "embed": V.POST_TOK_EMBEDDINGS,
@@ -77,21 +112,6 @@ TRANSFORMER_LENS = {
 }
 
 
-class Point(NamedTuple):
-    """One variable at one layer. `layer` is None outside the blocks, and where the variable is a module path."""
-
-    variable: str
-    layer: int | None = None
-
-    def __str__(self) -> str:
-        return str(self.variable) if self.layer is None else f"{self.variable} at layer {self.layer}"
-
-
-def named(name: str) -> V | None:
-    """The variable with this name, in either letter case, if there is one."""
-    return V.__members__.get(name.upper())
-
-
 def unknown_variable(name: str, module_paths: Iterable[str]) -> ValueError:
     """The error for a name that is neither a variable nor a module of the model."""
     ours = TRANSFORMER_LENS.get(name.rpartition(".")[2].removeprefix("hook_"))
@@ -103,7 +123,8 @@ def unknown_variable(name: str, module_paths: Iterable[str]) -> ValueError:
     return ValueError(f"Unknown variable {name!r}: the model has no module at that path either. {advice}")
 
 
-def variable_name(variable: Any) -> str:
-    if not isinstance(variable, str):
-        raise TypeError(f"A variable is a name such as 'post_mlp', or a module's path; got {variable!r}.")
-    return named(variable) or variable
+def as_variable(given: Any) -> Variable:
+    """A variable's name, in either letter case, or else a module's path."""
+    if not isinstance(given, str):
+        raise TypeError(f"A variable is a name such as 'post_mlp', or a module's path; got {given!r}.")
+    return given if isinstance(given, Variable) else V.__members__.get(given.upper()) or ModulePath(given)

@@ -2,9 +2,18 @@
 
 import operator
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor
+
+from .names import as_variable
+from .variable import Layers, Variable
 
 Indices = int | Iterable[int] | None
+TokenChoice = Indices | Literal["prompt", "response"]
+PARTS = ("prompt", "response")
 
 
 def integers(values: Indices, what: str) -> tuple[int, ...] | None:
@@ -31,3 +40,93 @@ def in_range(indices: Iterable[int], size: int, what: str) -> list[int]:
         if not -size <= index < size:
             raise ValueError(f"There is no {what} {index}: there are {size}, numbered 0 to {size - 1}.")
     return list(dict.fromkeys(index % size for index in indices))
+
+
+@dataclass(frozen=True)
+class Positions:
+    """Some tokens of each sample: all (None), those at integer positions, its "prompt" or its "response"."""
+
+    given: tuple[int, ...] | str | None = None
+
+    @classmethod
+    def of(cls, given: Any, what: str = "positions") -> "Positions":
+        if isinstance(given, str) and given not in PARTS:
+            raise ValueError(f"`{what}` takes None, integers, 'prompt' or 'response', not {given!r}.")
+        return cls(given if isinstance(given, str) else integers(given, what))
+
+    @property
+    def listed(self) -> tuple[int, ...]:
+        return self.given if isinstance(self.given, tuple) else ()
+
+    @property
+    def differ_by_sample(self) -> bool:
+        """Whether a token at one position may be chosen in one sample and not in another."""
+        return isinstance(self.given, str) or min(self.listed, default=0) < 0
+
+    def absolute(self, lengths: Any) -> Any:
+        """(..., listed): where each lies in prompts of these lengths, an array or a tensor. It may lie outside."""
+        wanted = lengths.new_tensor(self.listed) if isinstance(lengths, Tensor) else np.array(self.listed, int)
+        return wanted + lengths[..., None] * (wanted < 0)
+
+    def mask(self, positions: Any, lengths: Any, reply_starts: Any) -> Any:
+        """Which of the tokens at `positions` are chosen. The three broadcast together, as arrays or as tensors."""
+        if self.listed:
+            return (positions[..., None] == self.absolute(lengths)).any(-1)
+        if self.given == "prompt":
+            return positions < reply_starts
+        return positions >= (0 if self.given is None else reply_starts - 1)
+
+    def lacking_in(self, length: int) -> int | None:
+        """The first listed position that a prompt of this length does not have."""
+        return next((position for position in self.listed if not -length <= position < length), None)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A part of a variable. `units` are its heads or neurons, each with its layer or with None for every layer."""
+
+    variable: Variable
+    layers: Layers = None
+    positions: Positions = Positions()
+    units: tuple[tuple[int | None, int], ...] = ()
+
+    @classmethod
+    def of(
+        cls, variable: Any, layers: Indices = None, positions: Any = None, heads: Any = None, neurons: Any = None
+    ) -> "Selection":
+        variable, chosen = as_variable(variable), integers(layers, "layers")
+        for unit, given in (("head", heads), ("neuron", neurons)):
+            if given is not None:
+                require_unit(variable, unit)
+        unit, given = variable.unit, heads if neurons is None else neurons
+        given = list(given) if isinstance(given, Iterable) and getattr(given, "ndim", None) != 0 else given
+        if not (isinstance(given, list) and any(np.ndim(item) for item in given)):
+            units = tuple((None, index) for index in integers(given, f"{unit}s") or ())
+            return cls(variable, chosen, Positions.of(positions), units)
+        if chosen is not None or any(np.shape(item) != (2,) or item[0] < 0 for item in given):
+            raise ValueError(
+                f"Give either `layers` and plain `{unit}s`, or only (layer, {unit}) pairs with layers from 0."
+            )
+        pairs = tuple((int(layer), int(index)) for layer, index in given)
+        return cls(variable, tuple(dict.fromkeys(layer for layer, _ in pairs)), Positions.of(positions), pairs)
+
+    def units_at(self, layer: int | None, size: int) -> list[int]:
+        """The chosen ones among a layer's `size` units, counted from 0."""
+        own = [index for at, index in self.units if at in (None, layer)]
+        return in_range(own, size, self.variable.unit) if self.units else list(range(size))
+
+    def arguments(self) -> dict[str, Any]:
+        """What `of` takes, besides the variable, to make this selection again. Defaults are left out."""
+        has_pairs = any(layer is not None for layer, _ in self.units)
+        found = {
+            "layers": None if has_pairs else self.layers,
+            f"{self.variable.unit}s": tuple(unit if has_pairs else unit[1] for unit in self.units) or None,
+            "positions": self.positions.given,
+        }
+        return {name: list(x) if isinstance(x, tuple) else x for name, x in found.items() if x is not None}
+
+
+def require_unit(variable: Variable, unit: str) -> None:
+    if unit != variable.unit or variable.dims == ():
+        usual = "attn_weighted_values" if unit == "head" else "post_act"
+        raise ValueError(f"{variable} has no {unit}s. For {unit}s, use '{usual}'.")

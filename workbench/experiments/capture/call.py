@@ -1,7 +1,9 @@
 """Capture activations, into memory or into a store."""
 
+import itertools
 from collections.abc import Iterable
 from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -9,28 +11,22 @@ import xarray as xr
 from torch import nn
 
 from ... import store
-from ...anatomy.parallel import failing_together, is_split, keep_in_step
-from ...anatomy.running import evaluating
-from ...engine.engine import Engine
-from ...engine.reading import Reader
-from ...execution.shared_writer import shared_writer
-from ...hooks.scope import Hooks, for_this_call, hooks_of_call
+from ...execution.session import Session, Work, count_tokens
+from ...hooks.scope import Hooks
 from ...inputs.samples import Inputs, Labels
 from ...progress import Progress
 from ...results.layout import Layout
-from ...results.origin import as_attrs, origin, weights_digest
+from ...results.origin import as_attrs, weights_digest
 from ...room import require_memory
 from ...store.selection import LENGTH
-from ...variables.selection import Indices
+from ...variables.names import V
+from ...variables.selection import PARTS, Indices, Positions, TokenChoice
 from ..metrics import AnyMetric, scorer_for
-from .on_workers import OnWorkers
 from .resuming import State
-from .windows import TO_DISK, Choice, Job, Target
+from .windows import TO_DISK, InputsDigest, Plan, Window
 
 if TYPE_CHECKING:
     from distributed import Client
-
-_BATCH_BYTES = 256 << 20  # of values read in one pass
 
 
 def capture(
@@ -39,7 +35,7 @@ def capture(
     variables: str | Iterable[str],
     layers: Indices = None,
     *,
-    tokens: Literal["all", "last", "mean"] | Indices = "all",
+    tokens: Literal["all", "last", "mean"] | TokenChoice = "all",
     hooks: Hooks = None,
     metric: AnyMetric | None = None,
     column: str = "text",
@@ -53,72 +49,141 @@ def capture(
     batch_tokens: int | None = None,
     progress: Progress = True,
 ) -> xr.Dataset:
-    """The values of `variables` for every token of `inputs`, with dims (layer, token, ...).
+    """Run the model over inputs, and return the values of variables for each token.
 
-        acts = capture(model, texts, ["post_mlp", "attn_probs"], layers=[4, 5])
-        acts = capture(model, dataset, "post_mlp", layers=6, to="acts")     # streams to disk; opens lazily
+    Parameters
+    ----------
+    model : torch.nn.Module
+        A model from `load`, or any other.
+    inputs : str, list, table or iterable
+        A text, a chat, token ids, a tokenizer's output, a table of these, or many of them (docs/capture.md).
+    variables : str or list of str
+        Names such as "post_mlp", or modules' paths.
+    layers : int or list of int, optional
+        By default, all that have each variable.
+    tokens : "all", "last", "mean", "prompt", "response", int or list of int
+        The tokens that are kept of each sample, or their mean. Negative positions count from its end.
+    hooks : Hook, list of Hook or PrecomputeContext, optional
+        They hold for this call.
+    metric : Metric or callable, optional
+        With one, each variable comes with the metric's gradient, as `<variable>_grad`.
+    column : str
+        The column of a table that holds the prompts.
+    labels : dict or list of str, optional
+        One value for each sample by name, or the columns of the table to take. By default, a DataFrame's other columns.
+    max_length : int, optional
+        Only so many first tokens of each sample are run.
+    dtype : str or torch.dtype, optional
+        The precision to store. Values always read as float32 or wider.
+    to : path or Run, optional
+        A store to write while computing, in constant memory.
+    resume, overwrite : bool
+        Whether to go on in a store that exists, or to replace it.
+    client : distributed.Client, optional
+        Its workers do the work (docs/clusters.md).
+    batch_tokens : int, optional
+        The tokens in one forward pass, in place of the engine's own choice.
+    progress : bool or callable
+        Whether a bar appears after a second, or a function to call with the fraction that is done.
 
-    `inputs` is a text, a chat, token ids, a table with a `column` of these, or any iterable of them. `labels` maps
-    names to one value a sample, or lists columns of the table. `tokens` keeps all tokens, the last, chosen positions
-    or each sample's mean. `dtype` is the precision to store; values always read as float32 or wider. `to` is a
-    folder or a `Run`. An existing store needs `resume=True` or `overwrite=True`. `batch_tokens` replaces the engine's
-    own choice of batch size. With a Dask `client`, its workers compute the values and write the shards.
+    Returns
+    -------
+    Dataset
+        Each variable has the dims (layer, token, ...), as in docs/data-layout.md. A store is opened lazily.
 
-    With a `metric`, such as `logit_diff(correct, wrong)`, each variable comes with its gradient, `<variable>_grad`.
+    Examples
+    --------
+    >>> model = wb.load("openai-community/gpt2")
+    >>> acts = wb.capture(model, ["The cat sat", "Hello"], ["post_mlp", "attn_probs"], layers=[4, 5])
+    >>> acts.post_mlp.shape
+    (2, 4, 768)
     """
     if to is None and (resume or overwrite):
         raise ValueError("resume= and overwrite= are about a store. Name one with to=.")
-    layout, choice = Layout(model, variables, layers), Choice.of(tokens)
-    if split := is_split(model):
-        keep_in_step(destinations=(to is None, resume, overwrite))
-    on_all_ranks = failing_together if split else nullcontext
-    source = Inputs(model, inputs, column=column, labels=labels, max_length=max_length)
-    layout.check_labels(source.label_names)
-    if choice.is_mean and layout.has_keys:
-        raise ValueError("tokens='mean' does not apply to attention scores, whose keys differ from token to token.")
-    dtype = _storage_dtype(model, dtype)
-    scorer = (
-        None
-        if metric is None
-        else scorer_for(metric, model, sum(1 for _ in source) if source.can_be_read_twice else None)
-    )
-    if scorer is not None and (scorer.needs_clean or "unreduced_loss" in layout.variables):
-        raise ValueError("A gradient needs a metric of this run's logits, and variables that come no later than those.")
-
-    with for_this_call(hooks, model), evaluating(model):
-        engine = Engine(model, layout.sites, batch_tokens)
-        if scorer is None and any(hook.backward for hook in hooks_of_call()):
-            raise ValueError("A backward hook fires only if there is a backward pass. Pass metric= to capture.")
-        if batch_tokens is None and engine.streamer is None:
-            engine.batch_tokens = max(1, min(engine.batch_tokens, _BATCH_BYTES // (4 * layout.values_per_token(256))))
-        job = Job(Reader(engine, layout.sites, scorer), layout, choice, source, progress)
-        settings = origin(model, layout, tokens=choice.text, max_length=max_length, labels=source.label_names)
-        settings |= {} if scorer is None else {"metric": scorer.fingerprint}
-        workers = None if client is None else OnWorkers(client, job, metric)
+    with Session(model, hooks, client, batch_tokens, progress) as session:
+        layout, dtype = Layout(model, variables, layers), _storage_dtype(model, dtype)
+        session.require_same(destinations=(to is None, resume, overwrite))
+        source = Inputs(model, inputs, column=column, labels=labels, max_length=max_length)
+        layout.check_labels(source.label_names)
+        plan = _plan(session, layout, tokens, metric, source)
+        shown = tokens if isinstance(tokens, str) else str(list(plan.positions.listed) or "all")
+        settings = session.origin(layout, tokens=shown, max_length=max_length, labels=source.label_names)
+        settings |= {} if plan.scorer is None else {"metric": plan.scorer.fingerprint}
         if to is None:
-            with on_all_ranks():
-                job.survey(dtype, workers is None)
-            pieces = workers.pieces() if workers else (x for x, _ in job.pieces(at_once=source.can_be_read_twice))
-            return _joined(pieces, dtype).assign_attrs(as_attrs(settings))
-        to = to.store(resume=resume) if hasattr(to, "store") else to
-        state = State(model, metric)
+            return _into_memory(session, plan, source, metric, dtype).assign_attrs(as_attrs(settings))
+        state, to = State(model, session.engine.wiring, metric), to.store(resume=resume) if hasattr(to, "store") else to
         settings |= {"weights": weights_digest(model), "state": state.digests}
-        writing: Any = shared_writer if split else store.StoreWriter
-        with (
-            writing(to, settings, dtype=dtype, resume=resume, overwrite=overwrite) as writer,
-            state.watching(writer.path),
-        ):
-            with on_all_ranks():
-                job.survey(dtype, workers is None, writer.path, writer.samples)
-                stored = store.open_store(writer.path) if writer.samples else None
-            target = Target(writer.path, state, resume, writer.samples, writer.digest, stored)
-            layout.has_lengths = stored is None or LENGTH in stored.coords
-            if workers:
-                workers.write(writer, target)
-            else:
-                for piece, digest in job.pieces(target):
-                    writer.append(piece, digest)
+        writing = session.writer(to, settings, dtype=dtype, resume=resume, overwrite=overwrite)
+        with writing as writer, state.watching(writer.path):
+            _into_store(session, plan, source, metric, dtype, writer, state if resume else None)
     return store.open_store(writer.path)
+
+
+def _plan(session: Session, layout: Layout, tokens: Any, metric: AnyMetric | None, source: Inputs) -> Plan:
+    word = tokens if isinstance(tokens, str) else None
+    if word not in (None, "all", "last", "mean", *PARTS):
+        raise ValueError(f"`tokens` takes 'prompt', 'response', 'all', 'last', 'mean' or positions, not {tokens!r}.")
+    if word == "mean" and layout.has_keys:
+        raise ValueError("tokens='mean' does not apply to attention scores, whose keys differ from token to token.")
+    positions = Positions.of({"all": None, "mean": None, "last": -1}.get(word or "", tokens), "tokens")
+    if metric is None:
+        if any(hook.backward for hook in session.own_hooks):
+            raise ValueError("A backward hook fires only if there is a backward pass. Pass metric= to capture.")
+        return Plan(layout, positions, word == "mean", None)
+    scorer = scorer_for(metric, session.model, sum(1 for _ in source) if source.can_be_read_twice else None)
+    if scorer.needs_clean or V.UNREDUCED_LOSS in layout.variables:
+        raise ValueError("A gradient needs a metric of this run's logits, and variables that come no later than those.")
+    return Plan(layout, positions, word == "mean", scorer)
+
+
+def _into_memory(session: Session, plan: Plan, source: Inputs, metric: AnyMetric | None, dtype: str) -> xr.Dataset:
+    with session.on_all_ranks():
+        total = plan.survey(session, source, dtype) if source.can_be_read_twice else None
+    windows = [list(source)] if total and session.is_local else plan.windows(session, source, total)
+    with session.map("capture", plan.begin, windows, count_tokens, total, metric) as pieces:
+        return _joined(pieces, dtype)
+
+
+def _into_store(
+    session: Session,
+    plan: Plan,
+    source: Inputs,
+    metric: AnyMetric | None,
+    dtype: str,
+    writer: Any,
+    resumed: State | None,
+) -> None:
+    """Workers write their shards into a drop box, and this process commits them in order."""
+    with session.on_all_ranks():
+        left = itertools.islice(source, writer.samples, None)
+        total = plan.survey(session, left, dtype, writer.path) if source.can_be_read_twice else None
+        stored = store.open_store(writer.path) if writer.samples else None
+    plan.layout.has_lengths = stored is None or LENGTH in stored.coords
+    samples, seen = iter(source), InputsDigest()
+    if stored is not None and seen.add(itertools.islice(samples, writer.samples)) != writer.digest:
+        raise ValueError(
+            f"Cannot resume: the store holds {writer.samples} samples, and the first {writer.samples} of these inputs, "
+            "or their labels, are not the same. Pass the same inputs in the same order, or overwrite=True."
+        )
+    if resumed is not None:
+        compute = plan.begin(session)
+        with session.on_all_ranks():
+            resumed.require_same(writer.path, stored, seen.ends, lambda sample: compute([sample], lambda _: None))
+
+    with nullcontext() if session.is_local else writer.drop_box() as box:
+
+        def begin(session: Session) -> Work[Window, tuple[Any, str]]:
+            compute = plan.begin(session)
+            if box is None:
+                return lambda window, advance: (compute(window[0], advance), window[1])
+            box.check()
+            return lambda window, advance: (box.write(compute(window[0], advance)), window[1])
+
+        windows = ((window, seen.add(window)) for window in plan.windows(session, samples, total))
+        commit = writer.append if box is None else partial(writer.adopt, box)
+        with session.map("capture", begin, windows, lambda window: count_tokens(window[0]), total, metric) as pieces:
+            for piece, digest in pieces:
+                commit(piece, digest)
 
 
 def _joined(pieces: Iterable[xr.Dataset], dtype: str) -> xr.Dataset:

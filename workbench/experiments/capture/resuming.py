@@ -22,8 +22,7 @@ from ...anatomy.overrides import own_method
 from ...anatomy.rounding import agree, tolerance
 from ...digests.users_code import is_users
 from ...digests.values import ValueDigests
-from ...hooks.hook import Edit
-from ...hooks.scope import active_wiring
+from ...hooks.wiring import Wiring
 from ...inputs.samples import Sample
 from ...ranks import is_follower
 from ...store.manifest import Manifest
@@ -38,15 +37,17 @@ _INCIDENTAL = {
     *("gradient_checkpointing", "max_seq_len_cached"),
 }
 
-# By store: the values that its hooks were seen to change themselves, such as a list that they add to.
-_changed_by_hooks: dict[Path, set[str]] = defaultdict(set)
+_READING_ANY = ("getattr", "vars", "asdict", "astuple", "__dict__")  # code that names these may read any attribute
+
+# By store: the values that its hooks changed themselves, such as a list that they add to, as they left them.
+_left_by_hooks: dict[Path, dict[str, str | None]] = defaultdict(dict)
 
 
 class State:
     """`digests` are those of the values as a capture begins, by name."""
 
-    def __init__(self, model: nn.Module, metric: AnyMetric | None) -> None:
-        self._model, self._metric = model, metric
+    def __init__(self, model: nn.Module, wiring: Wiring, metric: AnyMetric | None) -> None:
+        self._model, self._wiring, self._metric = model, wiring, metric
         self._of_model = _state_of_model(model)
         self._of_functions = self._state_of_functions()
         self.digests = self._of_model | self._of_functions
@@ -63,18 +64,24 @@ class State:
         self, path: Path, stored: xr.Dataset | None, samples: Sequence[Sample], compute: Callable[[Sample], xr.Dataset]
     ) -> None:
         """Raise unless the store was begun in this state. It holds `samples`, if it holds any."""
-        for sample in samples if stored is not None else ():
-            self._require_same_values(sample, stored, compute)
-            self._note_changes(path)
+        left = dict(_left_by_hooks[path])
+        are_checked = [self._has_same_values(sample, stored, compute) for sample in samples if stored is not None]
+        self._note_changes(path)
+        # What the hooks change themselves may be as they left it. In a new process that is not known, and the values
+        # that were just computed must vouch for it.
+        own = {name for name, digest in left.items() if self.digests.get(name) == digest}
+        own |= _left_by_hooks[path].keys() - left.keys() if all(are_checked) else set()
         before = Manifest.read(path).origin.get("state", self.digests)  # format 1 has none
-        changed = sorted(_differing(before, self.digests) - _changed_by_hooks[path])
+        changed = sorted(_differing(before, self.digests) - own)
         if changed and not is_follower():
+            self._of_functions, _left_by_hooks[path] = self._state_of_functions(), left
             raise ValueError(
                 f"Cannot resume {path}: since it was begun, these have changed: {', '.join(changed[:_NAMES_SHOWN])}"
                 f"{', and others' * (len(changed) > _NAMES_SHOWN)}. Set them as they were, or pass overwrite=True."
             )
 
-    def _require_same_values(self, sample: Sample, stored: Any, compute: Callable[[Sample], xr.Dataset]) -> None:
+    def _has_same_values(self, sample: Sample, stored: Any, compute: Callable[[Sample], xr.Dataset]) -> bool:
+        """False if they are random, so that nothing can be told. Other values raise an error."""
         dtype = getattr(torch, stored.attrs["storage_dtype"])
         tipped = _TIPPED_NEURONS * ("approximate" in stored.attrs)
         limit = max(5 * tolerance(self._model), 2 * torch.finfo(dtype).eps, tipped)
@@ -91,17 +98,19 @@ class State:
                 f"Cannot resume: sample {sample.number} now gives other values than the store holds, so the model, "
                 "the hooks or the metric do something else than before. Use the same, or overwrite=True."
             )
+        return not is_random
 
     def _note_changes(self, path: Path) -> None:
-        _changed_by_hooks[path] |= _differing(self._of_functions, self._state_of_functions())
+        now = self._state_of_functions()
+        _left_by_hooks[path] |= {name: now.get(name) for name in _differing(self._of_functions, now)}
 
     def _state_of_functions(self) -> dict[str, str]:
         """All that is the user's code, and so may read anything and keep anything."""
         model = self._model
-        links = dict.fromkeys(link for chain in active_wiring(model).chains.values() for link in chain)
+        links = dict.fromkeys(link for chain in self._wiring.chains.values() for link in chain)
         reached: dict[str, Any] = {}
         for number, (hook, pctx) in enumerate(links):
-            if not isinstance(hook, Edit):
+            if hook.is_users:
                 context = {key: value for key, value in tuple(pctx.context.items()) if key != "layer"}
                 reached |= {f"hook {number}": hook.fn, f"hook {number}: ctx.context": context}
         reached |= {f"torch hook {number}": table[key] for number, (table, key) in enumerate(users_hooks(model))}
@@ -113,8 +122,16 @@ class State:
                 reached |= {f"{path}.{name}": value for name, value in own_attributes(module).items()}
             if (method := own_method(module, "forward")) and is_users(getattr(method, "func", method)):
                 reached[f"{path}.forward"] = method
-        values = ValueDigests(_parts_of(model))
-        return {key: digest for name, value in reached.items() for key, digest in values.by_name(name, value).items()}
+        # Only the attributes count that the code names. Those may hold more code, which names others.
+        names: set[str] = set()
+        while True:
+            values = ValueDigests(_parts_of(model), names if names.isdisjoint(_READING_ANY) else None)
+            for path, module in model.named_modules() if names else ():
+                reached |= {f"model.{path}.{name}": x for name, x in own_attributes(module).items() if name in names}
+            found = {key: digest for name, x in reached.items() for key, digest in values.by_name(name, x).items()}
+            if values.names <= names:
+                return found
+            names = names | values.names
 
 
 def _state_of_model(model: nn.Module) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""From the arguments of a patching sweep to its pairs and cells, and from its scores to a labelled array."""
+"""From the arguments of a patching call to its pairs and cells, and from its scores to a labelled array."""
 
 import math
 from collections.abc import Sequence
@@ -11,16 +11,19 @@ import xarray as xr
 from torch import nn
 
 from ...anatomy import anatomy_of
+from ...anatomy.places import sites_of
+from ...anatomy.sites import Sites
 from ...engine.cells import Cells
-from ...engine.reruns import Pair, Sites
+from ...engine.reruns import Pair
 from ...engine.scoring import Scorer
-from ...execution.footprint import require_pass
+from ...execution.session import Session
 from ...inputs.samples import Inputs, Sample
 from ...inputs.token_text import TokenTexts
 from ...prompts.table import PAIR_NAMES
 from ...results.labels import label_coords
-from ...variables.names import IN_BLOCKS, PER_HEAD, V
-from ...variables.selection import Indices, in_range, integers
+from ...variables.names import V
+from ...variables.selection import Positions, Selection, in_range, require_unit
+from ...variables.variable import Variable
 from ..metrics import AnyMetric, scorer_for
 
 _AXES = ("layer", "position", "head", "neuron")
@@ -28,8 +31,8 @@ _TAKEN = (*_AXES, *PAIR_NAMES, "token_id", "token_text", "corrupt_token_id", "co
 
 
 @dataclass(frozen=True)
-class Sweep:
-    variable: str
+class Grid:
+    variable: Variable
     over: list[str]
     pairs: list[Pair]
     metric: AnyMetric
@@ -41,46 +44,37 @@ class Sweep:
 
     @classmethod
     def plan(
-        cls,
-        model: nn.Module,
-        clean: Any,
-        corrupt: Any,
-        sites: Sites,
-        over: list[str],
-        metric: AnyMetric,
-        positions: Indices,
-        heads: Indices,
-        neurons: Indices,
-    ) -> "Sweep":
-        variable = next(iter(sites)).variable
+        cls, session: Session, clean: Any, corrupt: Any, selection: Selection, over: list[str], metric: AnyMetric
+    ) -> "Grid":
+        model, variable = session.model, selection.variable
+        sites = sites_of(model, variable, selection.layers)
         if variable == V.UNREDUCED_LOSS:
             raise ValueError(
                 "Metrics read the logits, which come before unreduced_loss, so patching it changes nothing."
             )
         if len(set(over)) < len(over) or not set(over) <= set(_AXES):
             raise ValueError(f"`over` lists some of {', '.join(_AXES)}, each once; got {over}.")
-        if "layer" in over and variable not in IN_BLOCKS:
+        if "layer" in over and not variable.is_in_blocks:
             raise ValueError(f"{variable} is not a variable of each block. Leave 'layer' out: over=['position'].")
         texts = TokenTexts(getattr(model, "tokenizer", None))
         if clean is corrupt and isinstance(clean, pd.DataFrame):
             raise ValueError("`clean` and `corrupt` are one table. Pass its other prompts as a column: pairs.corrupt.")
         sides = [list(Inputs(model, source)) for source in (clean, corrupt)]
         pairs, labels = _pairs(sides, texts), label_coords(list(map(_without_prompts, sides[0])), _TAKEN)
-        chosen = integers(positions, "positions")
-        longest = max(len(pair.clean.ids) for pair in pairs)
-        in_range(chosen or (), longest, "position")
-        units, unit_axis = _units(model, sites, over, heads, neurons)
-        cells = Cells(
-            chosen or tuple(range(longest)), "position" in over, units, "head" in over or "neuron" in over, unit_axis
-        )
+        longest = max((pair.clean for pair in pairs), key=lambda row: len(row.ids))
+        chosen, by_unit = selection.positions, not {"head", "neuron"}.isdisjoint(over)
+        in_range(chosen.listed, len(longest.ids), "position")
+        positions = Positions(chosen.listed or tuple(range(len(longest.ids))))
+        units = _units(model, sites, selection, over) if by_unit or selection.units else None
+        cells = Cells(positions, chosen, "position" in over, units, by_unit, variable.unit_axis)
         layer_cells = [{point: site} for point, site in sites.items()] if "layer" in over else [sites]
-        scorer = scorer_for(metric, model, len(pairs))
-        sweep = cls(variable, over, pairs, metric, scorer, cells, layer_cells, texts, labels)
-        count = math.prod(sweep.shape)
-        what = f"A sweep of {count:,} scores, on prompts of up to {longest:,} tokens,"
-        remedy = "Narrow layers, positions, heads or neurons, or pass fewer or shorter pairs."
-        require_pass(model, anatomy_of(model), sites, longest, what, remedy, copies=2, result=4 * count)  # both runs
-        return sweep
+        grid = cls(
+            variable, over, pairs, metric, scorer_for(metric, model, len(pairs)), cells, layer_cells, texts, labels
+        )
+        count = math.prod(grid.shape)
+        remedy = f"It has {count:,} scores. Narrow layers, positions, heads or neurons, or pass fewer or shorter pairs."
+        session.require_pass(sites, longest, remedy, 4 * count, copies=2)  # both runs
+        return grid
 
     @property
     def sites(self) -> Sites:
@@ -90,21 +84,21 @@ class Sweep:
     def coords(self) -> dict[str, list[Any]]:
         return {
             "layer": [next(iter(sites)).layer for sites in self.layer_cells],
-            "position": list(self.cells.positions),
-            "head" if self.cells.unit_axis == 1 else "neuron": list(self.cells.units or ()),
+            "position": list(self.cells.positions.listed),
+            self.variable.unit: list(self.cells.units or ()),
         }
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the scores: (layer, position, unit, pair), with one cell along an axis that is not swept."""
+        """Of the scores: (layer, position, unit, pair), with one cell along an axis that is not in `over`."""
         return *(len(values) if dim in self.over else 1 for dim, values in self.coords.items()), len(self.pairs)
 
-    def part(self, indices: Sequence[np.ndarray]) -> "Sweep":
-        """The sweep whose scores are those at `np.ix_(*indices)`."""
+    def part(self, indices: Sequence[np.ndarray]) -> "Grid":
+        """The grid whose scores are those at `np.ix_(*indices)`."""
         layers, positions, units, pairs = indices
         cells = self.cells
         if cells.by_position:
-            cells = replace(cells, positions=tuple(cells.positions[i] for i in positions))
+            cells = replace(cells, positions=Positions(tuple(cells.positions.listed[i] for i in positions)))
         if cells.by_unit and cells.units is not None:
             cells = replace(cells, units=tuple(cells.units[i] for i in units))
         return replace(
@@ -131,7 +125,7 @@ class Sweep:
         for prefix, side in (("", "clean"), ("corrupt_", "corrupt")):
             rows = [getattr(pair, side).ids for pair in self.pairs]
             ids = np.array(
-                [[row[at] if -len(row) <= at < len(row) else -1 for row in rows] for at in self.cells.positions]
+                [[row[at] if -len(row) <= at < len(row) else -1 for row in rows] for at in self.cells.positions.listed]
             )
             texts = self.token_texts.padded(ids)
             found |= {
@@ -160,27 +154,20 @@ def _pairs(sides: list[list[Sample]], texts: TokenTexts) -> list[Pair]:
     return [Pair(clean.row, corrupt.row) for clean, corrupt in zip(*sides, strict=True)]
 
 
-def _units(
-    model: nn.Module, sites: Sites, over: Sequence[str], heads: Indices, neurons: Indices
-) -> tuple[tuple[int, ...] | None, int]:
-    """The heads or neurons to patch (None: all of the value), and their axis in a variable's token rows."""
-    variable = next(iter(sites)).variable
-    by_head, by_neuron = "head" in over or heads is not None, "neuron" in over or neurons is not None
-    if by_head and variable not in PER_HEAD:
-        raise ValueError(f"{variable} has no heads. To patch heads, use 'attn_weighted_values'.")
-    if by_neuron and variable in PER_HEAD:
-        raise ValueError(f"{variable} has no neurons. To patch neurons, use 'post_act'.")
-    if not (by_head or by_neuron):
-        return None, -1
-    what = "head" if by_head else "neuron"
-    chosen, axis = integers(heads if by_head else neurons, f"{what}s"), 1 if by_head else -1
-    if not isinstance(variable, V):
-        if chosen is None or min(chosen) < 0:
-            raise ValueError("For a module path, name the entries of its last axis: neurons=range(width).")
-        return chosen, axis
-    widths = {anatomy_of(model).widths[point][0] for point in sites}
-    if len(widths) > 1 and (chosen is None or min(chosen) < 0):
+def _units(model: nn.Module, sites: Sites, selection: Selection, over: Sequence[str]) -> tuple[int, ...]:
+    """The heads or neurons to patch, which are the same in every layer."""
+    variable, chosen = selection.variable, [index for _, index in selection.units]
+    for unit in {"head", "neuron"} & set(over):
+        require_unit(variable, unit)
+    if any(layer is not None for layer, _ in selection.units):
         raise ValueError(
-            f"These layers have different numbers of {what}s ({sorted(widths)}). Narrow `layers` to equal ones."
+            f"A grid has the same {variable.unit}s in each layer. Give `layers` and plain numbers, not pairs."
         )
-    return tuple(in_range(chosen or range(min(widths)), min(widths), what)), axis
+    widths = {anatomy_of(model).widths[point][0] for point in sites if variable.dims}
+    if len(widths) != 1 and min(chosen, default=-1) < 0:
+        raise ValueError(
+            f"The layers have different numbers of {variable.unit}s ({sorted(widths)}). Narrow `layers` to equal ones."
+            if widths
+            else "For a module path, name the entries of its last axis: neurons=range(width)."
+        )
+    return tuple(selection.units_at(None, min(widths)) if widths else chosen)

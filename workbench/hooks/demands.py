@@ -1,0 +1,46 @@
+"""What a model's hooks could tell, were it run in another way than plainly. Every shortcut asks here."""
+
+from functools import cached_property
+
+from torch import nn
+
+from ..anatomy.internals import has_torch_hooks
+from ..anatomy.models import has_users_module
+from ..digests.reach import Reach
+from .wiring import Wiring
+
+
+class Demands:
+    """Edits and `tokenwise` functions can tell nothing. The user's other code might do anything."""
+
+    def __init__(self, model: nn.Module, wiring: Wiring) -> None:
+        self._hooks = wiring.hooks()
+        self._functions = [(point, hook) for point, hook in self._hooks if not hook.tokenwise]
+        self.has_torch_hooks = has_torch_hooks(model)
+        # Nothing can come between this code and the model, so it gets plain batches.
+        self.has_code_inside = self.has_torch_hooks or has_users_module(model)
+        # These get whole rows, and are called whether or not a result depends on them.
+        self.function_points = {point for point, _ in self._functions}
+
+    @property
+    def sees_every_pass(self) -> bool:
+        """Whether any code would notice a pass that is left out, made in addition, or made beside another."""
+        return self.has_code_inside or bool(self.function_points)
+
+    @cached_property
+    def allows_row_by_row(self) -> bool:
+        """In a packed batch, a function gets all rows at one point before any at the next.
+
+        So it must not hand anything from one point to another, where it would be given to the wrong row.
+        """
+        hooks = {hook for _, hook in self._functions} if len(self.function_points) > 1 else ()
+        return not any(Reach.of(hook.fn).may_keep_state for hook in hooks)
+
+    @cached_property
+    def allows_shared_tokens(self) -> bool:
+        return not any(hook.differs_by_sample() for hook in {id(hook): hook for _, hook in self._hooks}.values())
+
+    @property
+    def may_lift_the_mask(self) -> bool:
+        """Whether a hook could let a token see later ones, or padding."""
+        return any(hook.may_lift_the_mask() for _, hook in self._hooks)
