@@ -21,6 +21,7 @@ dependencies:
   - filelock>=3.16
   - psutil>=5.9
   - python-xxhash>=3.4
+  - cloudpickle>=3.1
   - tqdm>=4.66
   - lazy-loader>=0.4
   - jupyterlab>=4.3

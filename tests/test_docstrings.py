@@ -15,13 +15,6 @@ import workbench_widgets
 from workbench import store
 from workbench.runs.saved import SavedRun
 
-PENDING = {
-    *("Hook", "PrecomputeContext", "PrecomputeContext.add_hooks", "PrecomputeContext.attach", "HookVariableNames"),
-    *("isolated", "steer", "ablate", "Metric", "kl_divergence", "log_prob", "logit", "logit_diff"),
-    *("capture", "generate", "Generation", "score", "patch", "path_patch", "logit_lens", "attribute_logits"),
-    *("difference_of_means", "steering_sweep"),
-}
-
 
 def names_in(module, prefix=""):
     return {prefix + name: getattr(module, name) for name in module.__all__ if callable(getattr(module, name))}
@@ -34,11 +27,11 @@ def methods_of(*kinds):
 
 PANELS = names_in(workbench_widgets)
 NAMES = names_in(store, "store.") | names_in(wb.views, "views.") | names_in(wb) | PANELS
-NAMES |= methods_of(store.WorkbenchAccessor, wb.Run, SavedRun, wb.PrecomputeContext)
+NAMES |= methods_of(store.WorkbenchAccessor, wb.Run, SavedRun, wb.PrecomputeContext, wb.Generation)
+NAMES |= {"Edit.to_json": wb.Edit.to_json, "Edit.from_json": wb.Edit.from_json}
 del NAMES["store.StoreError"]  # users catch it, and never call it
 # A value with two names is tested under the shorter.
 WITH_EXAMPLES = {name: value for value, name in {value: name for name, value in NAMES.items()}.items()}
-WITH_EXAMPLES = {name: value for name, value in WITH_EXAMPLES.items() if name not in PENDING}
 # These classes show their use in one example of their own.
 PUBLIC = WITH_EXAMPLES | methods_of(store.StoreWriter, wb.views.Visualizer, *PANELS.values())
 

@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 from transformers import LlamaConfig
 
 import workbench as wb
-from tests.experiments.test_capture import count_tokens
+from tests.experiments.capture.test_capture import count_tokens
 from tests.tiny import random_ids, tiny_model
 from workbench import room
 
@@ -76,19 +76,18 @@ def test_a_long_prompt_is_refused_before_the_short_ones_are_stored(llama, free, 
     assert not (tmp_path / "acts").exists()
 
 
-def test_short_samples_do_not_count_as_long_on_disk(llama, free_disk, tmp_path, monkeypatch):
-    monkeypatch.setattr("workbench.experiments.capture.windows._WINDOW_TOKENS", 250)
+def test_short_samples_do_not_count_as_long_on_disk(llama, free, free_disk, tmp_path):
+    free(4_000_000)  # so that the long sample fills a shard
     rows = [LONG, *random_ids(250, 4).tolist()]
-    wb.capture(llama, rows, "attn_probs", 1, to=tmp_path / "first")
+    wb.capture(llama, rows, "attn_probs", 1, to=tmp_path / "first", batch_tokens=250)
     free_disk(sum(file.stat().st_size for file in (tmp_path / "first").iterdir()))
-    assert wb.capture(llama, rows, "attn_probs", 1, to=tmp_path / "second").sizes["token"] == 1250
+    assert wb.capture(llama, rows, "attn_probs", 1, to=tmp_path / "second", batch_tokens=250).sizes["token"] == 1250
 
 
-def test_an_endless_stream_into_memory_is_stopped(llama, free, monkeypatch):
-    monkeypatch.setattr("workbench.experiments.capture.windows._WINDOW_TOKENS", 250)
+def test_an_endless_stream_into_memory_is_stopped(llama, free):
     free(1_000_000)
     with pytest.raises(MemoryError, match=r"so far needs 1\.\d MB.*to="):
-        wb.capture(llama, iter(lambda: LONG, None), "post_mlp")
+        wb.capture(llama, iter(lambda: LONG, None), "post_mlp", batch_tokens=250)
 
 
 def test_pieces_that_grow_when_they_are_joined(llama, free):

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import time
 
@@ -6,14 +7,13 @@ import pytest
 import xarray as xr
 
 import workbench as wb
-from workbench.experiments.capture import windows as capture_job
 from workbench.store import StoreError
 from workbench.store.drop_box import DropBox
 
 
 @pytest.fixture(autouse=True)
 def _small_windows(monkeypatch):
-    monkeypatch.setattr(capture_job, "_WINDOW_TOKENS", 60)
+    monkeypatch.setattr(wb, "capture", functools.partial(wb.capture, batch_tokens=60))  # a task is about a batch
 
 
 def assert_same(actual, expected):

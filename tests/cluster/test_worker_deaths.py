@@ -8,7 +8,6 @@ import pytest
 
 import workbench as wb
 from tests.cluster.test_capture import assert_same, assert_tidy
-from workbench.experiments.capture import windows as capture_job
 from workbench.store.drop_box import DropBox
 
 
@@ -22,9 +21,8 @@ def test_a_killed_worker_costs_only_its_shards_in_progress(client, model, rows, 
             os.kill(os.getpid(), signal.SIGKILL)
         return written
 
-    monkeypatch.setattr(capture_job, "_WINDOW_TOKENS", 60)
     monkeypatch.setattr("workbench.store.writer.DropBox", type("FatalBox", (DropBox,), {"write": write_and_die}))
-    acts = wb.capture(model, rows, "post_mlp", to=tmp_path / "acts", client=client)
+    acts = wb.capture(model, rows, "post_mlp", to=tmp_path / "acts", client=client, batch_tokens=60)
     assert_same(acts, wb.capture(model, rows, "post_mlp"))
     assert_tidy(tmp_path / "acts")
     written = (tmp_path / "written").read_text().split()

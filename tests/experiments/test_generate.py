@@ -100,7 +100,7 @@ def test_activations_that_cannot_fit_are_refused_with_their_size(llama, monkeypa
 def test_the_result_of_an_approximate_model_says_so(llama, monkeypatch):
     exact = wb.generate(llama, PROMPTS, max_new_tokens=2)
     assert (exact.approximate, exact.to_xarray().attrs) == (None, {})
-    monkeypatch.setattr("workbench.experiments.generate.approximation", lambda _: {"approximate": "rounded"})
+    monkeypatch.setattr("workbench.execution.session.approximation", lambda _: {"approximate": "rounded"})
     out = wb.generate(llama, PROMPTS, max_new_tokens=2)
     assert (out.approximate, out.to_xarray().attrs) == ("rounded", {"approximate": "rounded"})
 

@@ -15,9 +15,8 @@ def _no_gradients():
         yield
 
 
-def test_each_layer_gets_its_own_norm_statistics(llama, monkeypatch):
-    monkeypatch.setattr("workbench.experiments.lens._LOGITS_AT_ONCE", 128 * 7)
-    lens = wb.logit_lens(llama, ROWS, RIGHT, top_k=3)
+def test_each_layer_gets_its_own_norm_statistics(llama):
+    lens = wb.logit_lens(llama, ROWS, RIGHT, top_k=3, batch_tokens=7)
     for sample, row in enumerate(ROWS):
         streams = torch.cat([variables_by_hand(llama, row)["post_mlp", layer] for layer in range(4)])
         probs, own = llama.lm_head(llama.model.norm(streams)).softmax(-1), lens.wb.select(sample=sample)
@@ -77,3 +76,12 @@ def test_what_cannot_be_split_or_read_is_refused(llama):
             wb.attribute_logits(tiny_model(kind), ROWS, wb.logit(3))
     with pytest.raises(ValueError, match="residual stream"):
         wb.logit_lens(llama, ROWS, variable="post_act")
+
+
+def test_a_masked_row_of_a_capture_has_no_likeliest_token(llama):
+    acts = wb.capture(llama, ROWS, "post_mlp")
+    whole, masked = (wb.logit_lens(llama, x, 5) for x in (acts, acts.where(acts["position"] > 0)))
+    first = masked.wb.select(position=0)
+    assert first["top_prob"].isnull().all()
+    assert ((first["top_id"] == -1) & (first["top_text"] == "") & (first["target_rank"] == -1)).all()
+    assert masked.wb.select(position=slice(1, None)).equals(whole.wb.select(position=slice(1, None)))

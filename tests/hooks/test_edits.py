@@ -1,3 +1,6 @@
+import dataclasses
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -189,3 +192,40 @@ def test_a_sample_that_is_its_whole_reference_cannot_be_resampled(llama):
     hook = wb.ablate("post_mlp", 1, method="resample", reference=wb.capture(llama, IDS[0], "post_mlp", 1))
     with pytest.raises(ValueError, match="no sample but sample 0 itself"):
         wb.capture(llama, IDS[0], "post_mlp", hooks=hook)
+
+
+def test_edits_are_data(llama, tmp_path):
+    stored = wb.capture(
+        llama, random_ids(3, 9, seed=1), ["post_mlp", "unreduced_loss"], to=tmp_path, labels={"y": [*"abc"]}
+    )
+    by_layer = stored["post_mlp"].sel(layer=[1, 3]).mean("token")
+    makers = [
+        lambda: wb.steer("post_mlp", VECTOR, 1, 2.0, "response"),
+        lambda: wb.steer("post_mlp", VECTOR.bfloat16(), 1, 2.0, "response"),
+        lambda: wb.steer("post_mlp", by_layer, strength=[1, 2, 3]),
+        lambda: wb.steer("model.layers.1.mlp", VECTOR, positions=[0, -1]),
+        lambda: wb.ablate("attn_weighted_values", heads=[(1, 0), (2, 3)]),
+        lambda: wb.ablate("post_mlp", 2, neurons=[3, 4], method="mean", reference=stored),
+        *(
+            lambda seed=seed: wb.ablate("post_mlp", 2, method="resample", reference=stored, seed=seed)
+            for seed in (0, 1)
+        ),
+    ]
+    assert len({make() for make in makers * 2}) == len(makers)
+    for make in makers:
+        edit = make()
+        for twin in (pickle.loads(pickle.dumps(edit)), wb.Edit.from_json(edit.to_json())):
+            assert (twin, repr(twin)) == (edit, repr(edit))
+            assert torch.equal(logits_with(llama, twin), logits_with(llama, edit))
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            edit.layers = (0,)
+    assert "NaN" not in wb.ablate("unreduced_loss", method="mean", reference=stored).to_json()
+    with pytest.raises(ValueError, match="one of steer, ablate"):
+        wb.Edit.from_json('{"edit": "exec"}')
+
+
+def test_an_edit_keeps_its_own_vector_and_counts_twice_if_given_twice(llama):
+    vector = VECTOR.clone()
+    edits = [wb.steer("post_mlp", vector, 1) for _ in range(2)]
+    vector.zero_()
+    close(logits_with(llama, edits), logits_with(llama, wb.steer("post_mlp", VECTOR, 1, strength=2)))

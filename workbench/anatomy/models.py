@@ -71,3 +71,14 @@ def context_length(model: nn.Module) -> int | None:
 
 def float_size(model: nn.Module) -> int:
     return next((weight.element_size() for weight in model.parameters() if weight.is_floating_point()), 4)
+
+
+def parts_by_name(model: nn.Module) -> dict[str, Any]:
+    """The model's config, tokenizer, modules and tensors, which a user's function may refer to."""
+    own = {name: getattr(model, name, None) for name in ("config", "tokenizer")}
+    parts = [*model.named_modules(), *model.named_parameters(), *model.named_buffers()]
+    return {name: x for name, x in own.items() if x is not None} | {f".{name}": part for name, part in parts}
+
+
+def names_of_parts(model: nn.Module) -> dict[int, str]:
+    return {id(part): name for name, part in parts_by_name(model).items()}

@@ -11,7 +11,7 @@ from distributed import Client
 from torch import Tensor, nn
 
 from ..anatomy.internals import has_torch_hooks, users_hooks, write_count
-from ..anatomy.models import input_device
+from ..anatomy.models import input_device, names_of_parts, parts_by_name
 from ..anatomy.randomness import forked_random_state
 from ..hooks.scope import active_scopes
 from ..weights.offload import streamer_of
@@ -62,7 +62,7 @@ class Workers:
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
             int(torch.randint(1 << 62, ())) if is_watched or draws else None,
         )
-        names = _names_in(model)
+        names = names_of_parts(model)
         pickled = Pickled.of(job, "the hooks and the metric", lambda value: names.get(id(value)))
         on_worker = _JobOnWorker(self._sender.description, pickled)
 
@@ -105,7 +105,7 @@ class _Job:
             reached.append(
                 [[x for x in vars(part).values() if isinstance(x, Tensor | list)] for part in model.modules()]
             )
-        return WorkerDigests(_names_in(model), self.on_disk).of(reached)
+        return WorkerDigests(names_of_parts(model), self.on_disk).of(reached)
 
 
 class _JobOnWorker:
@@ -135,15 +135,5 @@ class _JobOnWorker:
 
     def _unpack(self, call: Call) -> tuple[nn.Module, _Job, str]:
         model = _worker_model.model_for(self._description, call)
-        job = self._pickled.load(_parts_of(model).__getitem__)
+        job = self._pickled.load(parts_by_name(model).__getitem__)
         return model, job, job.state(model)
-
-
-def _parts_of(model: nn.Module) -> dict[str, Any]:
-    own = {name: getattr(model, name, None) for name in ("config", "tokenizer")}
-    parts = [*model.named_modules(), *model.named_parameters(), *model.named_buffers()]
-    return {name: x for name, x in own.items() if x is not None} | {f".{name}": part for name, part in parts}
-
-
-def _names_in(model: nn.Module) -> dict[int, str]:
-    return {id(part): name for name, part in _parts_of(model).items()}

@@ -6,7 +6,6 @@ Pickles will not do: those of functions hold file names and line numbers, and al
 import dis
 import enum
 import functools
-import pickle
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -14,6 +13,7 @@ from pathlib import PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 import xarray as xr
@@ -91,7 +91,7 @@ class ValueDigests:
         if isinstance(value, torch.device | torch.Generator):  # a job may go on elsewhere, and later in the stream
             return str(isinstance(value, torch.Generator) and value.initial_seed())
         try:
-            pickle.Pickler(_Nowhere(), pickle.HIGHEST_PROTOCOL).dump(value)
+            cloudpickle.dump(value, _Nowhere())
             reduced = value.__reduce_ex__(4)
         except Exception:
             return type(value).__qualname__

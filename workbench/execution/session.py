@@ -171,10 +171,18 @@ class Session:
     def of_first_rank(self, value: Item) -> Item:
         return from_all(value)[0] if self._is_split else value
 
-    def require_pass(self, points: Collection[Point], row: Row, remedy: str, result: int = 0, **options: Any) -> None:
+    def require_pass(
+        self,
+        points: Collection[Point],
+        row: Row,
+        remedy: str,
+        result: int = 0,
+        what: str = "The result",
+        **options: Any,
+    ) -> None:
         """Refuse a pass over this row, beside a `result` of so many bytes, if it cannot fit. See `pass_bytes`."""
         needed = pass_bytes(self.model, points, len(row.ids), result, **options) if self.is_local else result
-        require_memory(needed, f"The result, with the pass over sample {row.sample} ({len(row.ids):,} tokens),", remedy)
+        require_memory(needed, f"{what}, with the pass over sample {row.sample} ({len(row.ids):,} tokens),", remedy)
 
     def writer(self, to: Any, settings: dict[str, Any], **options: Any) -> AbstractContextManager[Any]:
         """A `StoreWriter`, or what stands in for rank 0's."""

@@ -48,7 +48,7 @@ class Timing:
 class Generation:
     """What `generate` returns. Each list has an entry for each prompt, or for each of its returned sequences.
 
-    Parameters
+    Attributes
     ----------
     texts : list of str
         The new text, without special tokens.

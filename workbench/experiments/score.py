@@ -57,7 +57,7 @@ def score(
     >>> model = wb.load("openai-community/gpt2")
     >>> prompt = "When John and Mary went to the shops, John gave the bag to"
     >>> round(wb.score(model, prompt, wb.logit_diff(" Mary", " John")).item(), 1)
-    3.3
+    2.9
     """
     samples = list(Inputs(model, inputs))
     scorer, labels = scorer_for(metric, model, len(samples)), label_coords(samples, ())

@@ -88,10 +88,12 @@ def steering_sweep(
     ----------
     model, prompts
         As in `generate`.
-    variable, vector, layers, positions
+    variable, vector
         As in `steer`.
     strengths : list of float
         The strengths to try.
+    layers, positions : optional
+        As in `steer`.
     hooks : Hook, list of Hook or PrecomputeContext, optional
         Others, which hold at every strength.
     **options

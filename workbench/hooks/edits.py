@@ -22,7 +22,7 @@ from .references import Reference
 class Edit(Hook):
     """What `steer` and `ablate` return: a hook that cannot change, and can be compared, pickled and written as JSON.
 
-    Parameters
+    Attributes
     ----------
     selection : Selection
         The part of a variable that is edited. Make an edit with `steer`, `ablate` or `Edit.from_json`.

@@ -17,7 +17,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ...anatomy.internals import own_attributes, users_hooks
-from ...anatomy.models import input_device, transformer_in
+from ...anatomy.models import input_device, names_of_parts, transformer_in
 from ...anatomy.overrides import own_method
 from ...anatomy.rounding import agree, tolerance
 from ...digests.users_code import is_users
@@ -125,7 +125,7 @@ class State:
         # Only the attributes count that the code names. Those may hold more code, which names others.
         names: set[str] = set()
         while True:
-            values = ValueDigests(_parts_of(model), names if names.isdisjoint(_READING_ANY) else None)
+            values = ValueDigests(names_of_parts(model), names if names.isdisjoint(_READING_ANY) else None)
             for path, module in model.named_modules() if names else ():
                 reached |= {f"model.{path}.{name}": x for name, x in own_attributes(module).items() if name in names}
             found = {key: digest for name, x in reached.items() for key, digest in values.by_name(name, x).items()}
@@ -135,7 +135,7 @@ class State:
 
 
 def _state_of_model(model: nn.Module) -> dict[str, str]:
-    values, device = ValueDigests(_parts_of(model)), input_device(model).type
+    values, device = ValueDigests(names_of_parts(model)), input_device(model).type
     attributes = {path: _plain_attributes(module) for path, module in model.named_modules()}
     return {
         "the model's config": values.of(_settings(getattr(transformer_in(model), "config", None))),
@@ -166,13 +166,6 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return isinstance(value, bool | int | float | str | None)
-
-
-def _parts_of(model: nn.Module) -> dict[int, str]:
-    """They are covered by the weights' digest and the model's state."""
-    own = [(name, getattr(model, name, None)) for name in ("config", "tokenizer")]
-    parts = (*own, *model.named_modules(), *model.named_parameters(), *model.named_buffers())
-    return {id(part): f"model.{name}" for name, part in parts if part is not None}
 
 
 def _differing(first: dict[str, str], second: dict[str, str]) -> set[str]:

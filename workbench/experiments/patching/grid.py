@@ -72,8 +72,8 @@ class Grid:
             variable, over, pairs, metric, scorer_for(metric, model, len(pairs)), cells, layer_cells, texts, labels
         )
         count = math.prod(grid.shape)
-        remedy = f"It has {count:,} scores. Narrow layers, positions, heads or neurons, or pass fewer or shorter pairs."
-        session.require_pass(sites, longest, remedy, 4 * count, copies=2)  # both runs
+        remedy = "Narrow layers, positions, heads or neurons, or pass fewer or shorter pairs."
+        session.require_pass(sites, longest, remedy, 4 * count, f"A sweep of {count:,} scores", copies=2)  # both runs
         return grid
 
     @property

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.by_hand import close, variables_by_hand
 from tests.tiny import random_ids, tiny_model
-from workbench.experiments.capture import windows as capturing
 
 ROWS = [random_ids(1, length, seed)[0].tolist() for seed, length in enumerate([5, 11, 1, 5, 8])]
 # Few tokens, so that rows share prefixes, repeat, and contain one another.
@@ -22,14 +21,16 @@ shared_model = functools.cache(tiny_model)
 
 @pytest.fixture
 def small_windows(monkeypatch):
-    monkeypatch.setattr(capturing, "_WINDOW_TOKENS", 12)
+    """A window ends once it holds a batch, and an eighth of the free memory."""
+    monkeypatch.setenv("WORKBENCH_FREE_MEMORY", "160kB")
+    monkeypatch.setattr(wb, "capture", functools.partial(wb.capture, batch_tokens=12))
 
 
 def expected(model, rows, variable, layer):
     return torch.cat([variables_by_hand(model, row)[variable, layer][0] for row in rows])
 
 
-def test_every_variable_has_a_row_for_each_token(family, small_windows):
+def test_every_variable_has_a_row_for_each_token(family):
     by_hand = [variables_by_hand(family, row) for row in ROWS]
     for variable, layers in wb.describe(family).layers.items():
         acts = wb.capture(family, ROWS, variable)[variable]
@@ -49,7 +50,7 @@ def test_every_variable_has_a_row_for_each_token(family, small_windows):
 @given(
     rows=rows_of_ids, batch_tokens=st.integers(1, 40), kind=st.sampled_from(["gpt2", "mistral", "gemma2", "gpt_oss"])
 )
-def test_a_row_reads_the_same_in_any_company(small_windows, rows, batch_tokens, kind):
+def test_a_row_reads_the_same_in_any_company(rows, batch_tokens, kind):
     model = shared_model(kind)
     assert wb.describe(model).shortcuts["packing"] is None
     acts = wb.capture(model, rows, "logits", batch_tokens=batch_tokens)
@@ -98,7 +99,7 @@ def count_tokens(model, monkeypatch):
 def test_no_work_on_padding_shared_prefixes_or_later_layers(llama, monkeypatch):
     rows, counts = [[9, 8, 7, 6, 10 + i, *row] for i, row in enumerate(ROWS)], count_tokens(llama, monkeypatch)
     acts = wb.capture(llama, rows, "post_mlp", layers=1, batch_tokens=7)
-    checked = len(rows[1])  # one sample is computed again, the plain way
+    checked = len(rows[2]) - 4  # the shortest sample is computed twice, but for what all share
     assert counts == [4 + sum(len(row) - 4 for row in rows) + checked] * 2 + [0, 0]
     close(acts["post_mlp"][0], expected(llama, rows, "post_mlp", 1))
 
@@ -158,8 +159,9 @@ def test_a_store_a_saved_file_and_memory_agree(llama, tmp_path, small_windows, d
         "variables": ["post_mlp", "attn_probs", "logits"],
         "labels": {"note": ["", "é\n", "$", "x" * 300, "\0"]},
     }
-    acts = wb.capture(llama, ROWS, dtype=dtype, **arguments)
+    acts = wb.capture(llama, iter(ROWS), dtype=dtype, **arguments)
     stored = wb.capture(llama, iter(ROWS), dtype=dtype, to=tmp_path / "acts", **arguments)
+    assert len(list((tmp_path / "acts").glob("*.h5"))) > 1
     acts.to_netcdf(tmp_path / "acts.nc")
     for other in (
         stored,
@@ -168,7 +170,7 @@ def test_a_store_a_saved_file_and_memory_agree(llama, tmp_path, small_windows, d
     ):
         xr.testing.assert_equal(other, acts)
     narrow = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-    exact = wb.capture(llama, ROWS, **arguments)["logits"].values
+    exact = wb.capture(llama, iter(ROWS), **arguments)["logits"].values
     assert torch.equal(torch.tensor(acts["logits"].values), torch.tensor(exact).to(narrow).float())
     assert acts["logits"].dtype == np.float32
 
@@ -215,7 +217,7 @@ def test_a_store_is_resumed_only_with_the_same_model_settings_and_inputs(llama, 
 
 
 def test_memory_stays_flat_on_a_long_stream(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(capturing, "_WINDOW_TOKENS", 2000)
+    monkeypatch.setenv("WORKBENCH_FREE_MEMORY", "6MB")
 
     def peak(count):
         tracemalloc.start()

@@ -178,7 +178,7 @@ def test_what_a_hook_keeps_for_itself_does_not_stop_a_resume(tmp_path):
 SCRIPT = """
 import sys, torch, workbench as wb
 from tests.tiny import tiny_model
-from tests.experiments.test_resuming import ROWS, Callable
+from tests.experiments.capture.test_resuming import ROWS, Callable
 names, seen, model = {"a", "b", "c"}, list(sys.argv), tiny_model("llama")
 def hook(x, ctx):
     seen.append(1)
