@@ -5,6 +5,7 @@ one whose Python `WORKBENCH_PEERS` names. Run as a script, this file is such a p
 """
 
 import importlib
+import itertools
 import os
 import pickle
 import statistics
@@ -81,13 +82,11 @@ def check_equal(results: Mapping[Any, Result], tolerance: float) -> None:
 
 
 def print_table(title: str, header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
+    """Each row is printed as soon as `rows` gives it."""
     header = list(header)
-    print(
-        f"\n{title}\n",
-        *(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)),
-        sep="\n",
-        flush=True,
-    )
+    print(f"\n{title}\n", flush=True)
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
+        print(f"| {' | '.join(row)} |", flush=True)
 
 
 def serve(module: str, *arguments: str) -> None:

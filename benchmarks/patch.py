@@ -4,6 +4,7 @@ Every library gets the same cells. Where a whole sweep would take a peer many mi
 """
 
 import argparse
+from collections.abc import Iterator
 from contextlib import ExitStack
 
 import numpy as np
@@ -40,8 +41,7 @@ def unrelated(ours: Worker, pairs: int, length: int) -> dict[str, np.ndarray]:
 
 def compare(
     title: str, workers: dict[str, Worker], task: dict, layers: range, sweeps: dict[str, range]
-) -> list[list[str]]:
-    rows = []
+) -> Iterator[list[str]]:
     for axis, indices in sweeps.items():
         calls = {name: worker.patch for name, worker in workers.items()} | {"tuned": workers["nnsight"].patch_tuned}
         race({name: call(axis, layers[-1:], indices[:2], **task) for name, call in calls.items()}, 1)
@@ -50,8 +50,7 @@ def compare(
         for name, result in results.items():
             assert np.abs(result.value - ours.value).max() < 1e-3, name
         times = [f"{result.seconds:.1f} s ({result.seconds / ours.seconds:.1f}x)" for result in results.values()]
-        rows.append([title, f"{len(layers)} layers x {len(indices)} {axis}s", f"{ours.seconds:.2f} s", *times])
-    return rows
+        yield [title, f"{len(layers)} layers x {len(indices)} {axis}s", f"{ours.seconds:.2f} s", *times]
 
 
 def strengths(title: str, ours: Worker) -> list[str]:
@@ -64,10 +63,7 @@ def strengths(title: str, ours: Worker) -> list[str]:
     return [title, f"{together.seconds:.2f} s", f"{apart.seconds:.2f} s ({apart.seconds / together.seconds:.1f}x)"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="run the rows whose title holds this text")
-    only, rows, steering = parser.parse_args().only, [], []
+def all_sweeps(only: str) -> Iterator[list[str]]:
     for name, model in MODELS.items():
         with ExitStack() as stack:
             workers = {library: stack.enter_context(Worker(library, model)) for library in ("workbench", *PEERS)}
@@ -81,17 +77,30 @@ def main() -> None:
                 cases = {"8 indirect-object pairs of 15 tokens": (indirect_objects(ours), range(15), heads)} | cases
             for case, (task, positions, some_heads) in cases.items():
                 if only in (title := f"{name}, {case}"):
-                    rows += compare(
+                    yield from compare(
                         title,
                         workers,
                         task,
                         range(12) if "indirect" in case else layers,
                         {"position": positions, "head": some_heads},
                     )
-            if only in f"{name}, strengths":
-                steering.append(strengths(name, ours))
-    print_table("Patching", ["prompts", "sweep", "workbench", *PEERS, "nnsight, hand-tuned"], rows)
-    print_table("Eight steering strengths, 32 new tokens", ["model", "at once", "one after another"], steering)
+
+
+def all_strengths(only: str) -> Iterator[list[str]]:
+    for name, model in MODELS.items():
+        if only in f"{name}, strengths":
+            with Worker("workbench", model) as ours:
+                yield strengths(name, ours)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="run the rows whose title holds this text")
+    only = parser.parse_args().only
+    print_table("Patching", ["prompts", "sweep", "workbench", *PEERS, "nnsight, hand-tuned"], all_sweeps(only))
+    print_table(
+        "Eight steering strengths, 32 new tokens", ["model", "at once", "one after another"], all_strengths(only)
+    )
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from ..variables.variable import Point
 from .batches import Batch, plain_batch
 from .engine import Engine
 from .packing import Bank
+from .products import KeptProducts
 from .scoring import Scorer
 
 _WHOLE_LOGITS_TOKENS = 4096  # a user's function gets all samples of one length at once, up to this many tokens
@@ -66,10 +67,12 @@ class Baseline:
         if corrupt.packing is not None:
             corrupt.packing.keep = np.arange(self.lengths.sum())
         first, last = self.reading(entries, self._streams), self.reading(sites | also_corrupt, self.corrupt)
+        self._products = KeptProducts(engine, sites if packed else ())
+        keeping = self._products.keeping(self.corrupt)
         clean_logits, corrupt_logits = engine.together(
             [
                 partial(scorer.logits, engine, clean, last=self.reading(sites, self.clean), last_mlp=True),
-                partial(scorer.logits, engine, corrupt, first, last, last_mlp=True),
+                partial(scorer.logits, engine, corrupt, first, last, last_mlp=True, wrappers=keeping),
             ]
         )
         self._clean_logits = clean_logits if scorer.needs_clean else None
@@ -147,9 +150,12 @@ class Baseline:
         entrance = Point(V.PRE_BLOCK, layer)
         return layer, self.restoring({entrance: anatomy.sites[entrance]}, rerun, self._streams)
 
+    def _logits(self, rerun: Rerun, edits: Wiring, first_edit: Point) -> Tensor:
+        (start, entry), kept = self.entry(rerun, first_edit), self._products.giving(first_edit, rerun.token_of)
+        return self.scorer.logits(self.engine, rerun.batch, entry, edits, last_mlp=True, start=start, wrappers=kept)
+
     def score(self, rerun: Rerun, edits: Wiring, first_edit: Point) -> Tensor:
-        start, entry = self.entry(rerun, first_edit)
-        logits = self.scorer.logits(self.engine, rerun.batch, entry, edits, last_mlp=True, start=start)
+        logits = self._logits(rerun, edits, first_edit)
         return self.scorer.of(
             logits, rerun.batch, None if self._clean_logits is None else self._clean_logits[rerun.pairs]
         )
@@ -160,8 +166,7 @@ class Baseline:
         row = self.pairs[index].corrupt
 
         def again(rerun: Rerun) -> Tensor:
-            start, entry = self.entry(rerun, first_edit)
-            return self.scorer.logits(engine, rerun.batch, entry, last_mlp=True, start=start)
+            return self._logits(rerun, Wiring(), first_edit)
 
         def rerun_in_company() -> Tensor:
             firsts = np.maximum(self.scorer.position(row) - np.array([0, 1, 0] if self.packed else [0]), 0)

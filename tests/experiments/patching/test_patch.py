@@ -329,3 +329,13 @@ def test_early_positions_matter_where_an_edit_lifts_the_causal_mask(llama, metho
         assert effect[0, at, 0] != effect["corrupt"][0]
         if method == "exact":
             close(effect[0, at, 0], expected)
+
+
+def test_a_heads_patch_does_not_compute_its_layers_projections_again(llama, monkeypatch):
+    wb.describe(llama)
+    watched, counts, forward = llama.model.layers[2].self_attn.q_proj, [], torch.nn.Linear.forward
+    monkeypatch.setattr(
+        torch.nn.Linear, "forward", lambda m, x: counts.extend([x.shape[1]] * (m is watched)) or forward(m, x)
+    )
+    wb.patch(llama, CLEAN[0], CORRUPT[0], "attn_weighted_values", "head", layers=2, metric=wb.logit(1))
+    assert counts == [9] * 3  # the two first runs, and the plain one that confirms them
