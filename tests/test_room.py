@@ -128,7 +128,7 @@ def test_sweeps_and_attribution(llama, free):
     free(700_000)
     with pytest.raises(MemoryError, match=r"192,000 scores.*needs 798\.7 kB"):
         wb.patch(llama, *pairs, "post_act", over, metric=wb.logit(3), method="attribution")
-    with pytest.raises(MemoryError, match=r"sample 1 \(250 tokens\) needs 1\.2 MB"):
+    with pytest.raises(MemoryError, match=r"sample 1 \(250 tokens\), needs 1\.2 MB"):
         wb.attribute_logits(llama, [[3], LONG], wb.logit(3))
 
 
