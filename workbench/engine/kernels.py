@@ -21,6 +21,7 @@ _CPU = torch.cpu.get_capabilities()
 _HAS_FASTER_PRODUCTS = torch.backends.mkldnn.is_available() and "AMD" in _CPU.get("cpu_name", "")
 # Below so many weights, setting oneDNN up costs more than it saves.
 _LEAST_WEIGHTS, _MOST_ROWS = (1 << 16, math.inf) if _CPU.get("avx512_f") else (1 << 19, 32)
+_GELU_SCALE = 2 * math.sqrt(2 / math.pi)
 
 
 def faster_products(model: nn.Module) -> AbstractContextManager[Any]:
@@ -85,10 +86,13 @@ def _is_drafted(weight: Tensor) -> TypeGuard[Streamed]:
 
 
 def fused_activations(model: nn.Module) -> dict[str, Wrapper]:
-    """For the modules that spell GELU's tanh form out in eight operations: torch's one kernel for it."""
+    """For the modules that spell GELU's tanh form out in eight operations: a faster way to the same."""
     spelled_out = (NewGELUActivation, FastGELUActivation)
     return {path: _gelu for path, module in model.named_modules() if type(module) in spelled_out}
 
 
 def _gelu(_: Any, x: Tensor) -> Tensor:
-    return F.gelu(x, approximate="tanh")
+    if x.requires_grad or not x.is_cpu or x.dtype != torch.float32:
+        return F.gelu(x, approximate="tanh")
+    # Half of 1 + tanh(u) is sigmoid(2u), which a CPU computes three times as fast.
+    return (x * x).mul_(_GELU_SCALE * 0.044715).add_(_GELU_SCALE).mul_(x).sigmoid_().mul_(x)
