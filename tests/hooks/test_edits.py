@@ -229,3 +229,11 @@ def test_an_edit_keeps_its_own_vector_and_counts_twice_if_given_twice(llama):
     edits = [wb.steer("post_mlp", vector, 1) for _ in range(2)]
     vector.zero_()
     close(logits_with(llama, edits), logits_with(llama, wb.steer("post_mlp", VECTOR, 1, strength=2)))
+
+
+def test_edits_have_the_fingerprints_that_stores_of_format_1_hold():
+    edits = [wb.steer("post_mlp", np.ones(4), 6, 2, "response"), wb.ablate("attn_probs", heads=[(9, 9)], positions=-1)]
+    assert [edit.fingerprint() for edit in edits] == [
+        "steer('post_mlp', layers=[6], strength=2.0, positions='response') c914e8188e43fff1",
+        "ablate('attn_probs', layers=[9], heads=[(9, 9)], positions=[-1])",
+    ]

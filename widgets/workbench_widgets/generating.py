@@ -231,7 +231,7 @@ class Generating(Tab):
     def _token_card(self, acts: xr.Dataset | None) -> Node | None:
         if acts is None or (at := self.viewer.token) is None or at >= acts.sizes["token"]:
             return None
-        text, token_id = (acts[name].values[at] for name in ("token_text", "token_id"))
+        text, token_id = wb.views.readable_tokens(acts["token_id"])[at], acts["token_id"].values[at]
         parts = [node("span.wb-chip", visible(text)), node("span.wb-muted", f"position {at}, id {token_id}")]
         if self._lens is not None and self._lens.is_loaded:
             lens = self._lens.load().isel(token=at, layer=-1)

@@ -1,5 +1,6 @@
 """Edits: hooks that are plain data. Each treats every token alone, so the engine keeps all its shortcuts."""
 
+import inspect
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from ..digests.simple import digest_of_array
+from ..digests.simple import digest, digest_of_array
 from ..variables.names import V
 from ..variables.selection import Indices, Selection, TokenChoice
 from .context import HookContext
@@ -83,15 +84,28 @@ class Edit(Hook):
         return self.selection.positions.differ_by_sample
 
     def __repr__(self) -> str:
-        shown = {name: value for name, value in self._options().items() if not isinstance(value, xr.DataArray)}
-        return call_text(self.kind, repr(str(self.variable)), **self.selection.arguments(), **shown)
+        return self._as_call({})
+
+    def _as_call(self, also: dict[str, Any]) -> str:
+        given = also | self.selection.arguments() | self._options()
+        names = [name for name in inspect.signature(_MAKERS[self.kind]).parameters if name in given]
+        shown = {name: given[name] for name in names if not isinstance(given[name], xr.DataArray)}
+        return call_text(self.kind, repr(str(self.variable)), **shown)
+
+    def _arrays(self) -> list[xr.DataArray]:
+        return [value for value in self._options().values() if isinstance(value, xr.DataArray)]
+
+    def _digests(self) -> list[str]:
+        return list(map(digest_of_array, self._arrays()))
 
     def fingerprint(self) -> str:
-        arrays = (value for value in self._options().values() if isinstance(value, xr.DataArray))
-        return " ".join([repr(self), *map(digest_of_array, arrays)])
+        """Stores keep this text, and resume only with the same, so it must not change."""
+        return " ".join([self._as_call({"layers": list(self.layers)} if self.layers else {}), *self._digests()])
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Edit) and self.fingerprint() == other.fingerprint())
+        if not isinstance(other, Edit) or repr(self) != repr(other):
+            return False
+        return all(a is b or a.equals(b) for a, b in zip(self._arrays(), other._arrays(), strict=True))
 
     def __hash__(self) -> int:
         return hash((self.kind, self.selection))
@@ -164,6 +178,9 @@ class Steering(Edit):
         )
         return {"strength": self.strength.tolist(), "vector": vector}
 
+    def _digests(self) -> list[str]:
+        return [digest(*(part.detach().cpu().double().numpy().tobytes() for part in self.vectors.values()))]
+
     def differs_by_sample(self) -> bool:
         return super().differs_by_sample() or self.strength.ndim > 0
 
@@ -230,7 +247,7 @@ def steer(
     --------
     >>> import torch
     >>> wb.steer("post_mlp", torch.ones(768), layers=6, strength=4.0, positions="response")
-    steer('post_mlp', layers=[6], positions='response', strength=4.0)
+    steer('post_mlp', layers=[6], strength=4.0, positions='response')
     """
     parts: dict[int | None, Any] = {None: vector}
     if isinstance(vector, xr.DataArray):
