@@ -81,12 +81,16 @@ def check_equal(results: Mapping[Any, Result], tolerance: float) -> None:
         assert error.max() <= tolerance, f"{name} differs by {error.max()}"
 
 
-def print_table(title: str, header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
-    """Each row is printed as soon as `rows` gives it."""
+def print_table(title: str, header: Iterable[str], rows: Iterable[Iterable[str]] = ()) -> None:
+    """Each row is printed as soon as `rows` gives it, and `print_row` adds more."""
     header = list(header)
     print(f"\n{title}\n", flush=True)
     for row in itertools.chain([header, ["---"] * len(header)], rows):
-        print(f"| {' | '.join(row)} |", flush=True)
+        print_row(row)
+
+
+def print_row(row: Iterable[str]) -> None:
+    print(f"| {' | '.join(row)} |", flush=True)
 
 
 def serve(module: str, *arguments: str) -> None:

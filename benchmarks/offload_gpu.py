@@ -14,7 +14,7 @@ from typing import Any
 import accelerate
 import disk
 import torch
-from harness import Result, print_table, race
+from harness import Result, print_row, print_table, race
 from prose import passages
 from transformers import AutoModelForCausalLM, OlmoeConfig, OPTConfig
 
@@ -72,15 +72,15 @@ def fewer_bytes(folder: Path) -> None:
         "64 experts": (wb.offload(load(folder), size // 4), folder, None),
         "neurons, approximate": (wb.offload(load(medium), "900MB", neurons=neurons), medium, None),
     }
-    rows, prompt = [], list(range(100, 108))
+    print_table("Fewer bytes", ["", "s/token", "over cpu_offload", "over it with the same draft"])
+    prompt = list(range(100, 108))
     for title, (ours, name, draft) in cases.items():
         peer = accelerate.cpu_offload(load(name), torch.device("cuda"))
         own = partial(wb.generate, ours, prompt, draft=draft, max_new_tokens=64, eos_token_id=None)
         calls = [own, partial(decode, peer, 64), partial(decode, peer, 64, assistant_model=draft)]
         first, *others = race(dict(enumerate(partial(timed, call) for call in calls)), 3).values()
         assert first.value.approximate or prompt + first.value.token_ids[0] == others[0].value
-        rows.append([title, f"{first.seconds / 64:.3f}", *(f"{r.seconds / first.seconds:.1f}x" for r in others)])
-    print_table("Fewer bytes", ["", "s/token", "over cpu_offload", "over it with the same draft"], rows)
+        print_row([title, f"{first.seconds / 64:.3f}", *(f"{r.seconds / first.seconds:.1f}x" for r in others)])
 
 
 def largest(folder: Path) -> None:

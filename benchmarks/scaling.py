@@ -21,7 +21,7 @@ import prose
 import torch
 import transformers
 import xarray as xr
-from harness import print_table
+from harness import print_row, print_table
 
 import workbench as wb
 from workbench.runs.saved import SavedRun
@@ -29,7 +29,7 @@ from workbench.runs.saved import SavedRun
 TOKENIZER = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
 WORDS = " ".join(prose.passages(400)).split()
 # These only name or hold something. Their work is timed in the calls that take or return them.
-NOT_CALLS = {"views", "HookVariableNames", "HookedOPTForCausalLM", "Generation", "isolated", "visualizer"}
+NOT_CALLS = {"views", "Edit", "HookVariableNames", "HookedOPTForCausalLM", "Generation", "isolated", "visualizer"}
 Case = tuple[str, Callable[[], Any]]  # what is timed, with its public names in backticks
 
 _numbers = itertools.count()
@@ -304,13 +304,12 @@ def compare(groups: Iterable[Callable[[Inputs], Iterator[Case]]], folder: Path, 
     transformers.logging.disable_progress_bar()
     small, large, covered = Inputs(1, folder / "small"), Inputs(10, folder / "large"), set[str]()
     for group in groups:
-        rows = []
+        print_table(group.__name__.capitalize(), ["Call, and the small input", "ms", "ten times, ms", "ratio"])
         for (name, call), (_, larger) in zip(group(small), group(large), strict=True):
             covered.update(name.split("`")[1::2])
             if not wanted or any(part in name for part in wanted):
                 first, second = seconds(call), seconds(larger)
-                rows.append([name, f"{1000 * first:,.1f}", f"{1000 * second:,.1f}", f"{second / first:.1f}"])
-        print_table(group.__name__.capitalize(), ["Call, and the small input", "ms", "ten times, ms", "ratio"], rows)
+                print_row([name, f"{1000 * first:,.1f}", f"{1000 * second:,.1f}", f"{second / first:.1f}"])
     return covered
 
 

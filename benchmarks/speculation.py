@@ -3,7 +3,7 @@
 import tempfile
 
 import disk
-from harness import Worker, print_table, race
+from harness import Worker, print_row, print_table, race
 
 MODELS = {  # with a budget, and the smallest assistant that has its vocabulary
     "GPT-2 medium": ("openai-community/gpt2-medium", 567_000_000, "distilbert/distilgpt2"),
@@ -18,7 +18,7 @@ NEW_TOKENS = 64
 
 
 def main() -> None:
-    rows = []
+    print_table("Seconds a token", ["model", "prompt", "workbench", "accelerate", "accelerate, assisted"])
     for title, (name, budget, assistant) in MODELS.items():
         with tempfile.TemporaryDirectory() as parent:
             checkpoint = disk.downloaded(name, parent)
@@ -33,8 +33,7 @@ def main() -> None:
                     own, *others = race({k: w.decode(prompt, NEW_TOKENS, True) for k, w in workers.items()}, 1).values()
                     assert all(other.value == own.value for other in others)
                     times = (f"{r.seconds / NEW_TOKENS:.3f} ({r.seconds / own.seconds:.1f}x)" for r in others)
-                    rows.append([title, kind, f"{own.seconds / NEW_TOKENS:.3f}", *times])
-    print_table("Seconds a token", ["model", "prompt", "workbench", "accelerate", "accelerate, assisted"], rows)
+                    print_row([title, kind, f"{own.seconds / NEW_TOKENS:.3f}", *times])
 
 
 if __name__ == "__main__":

@@ -102,7 +102,10 @@ def draw_edit(rng, model, plain, samples):
     where = {"layers": layer, "positions": positions}
     if kind == "function":
         hook = wb.Hook(
-            variable, lambda x, ctx: x + vector * (ctx.positions + ctx.samples[:, None])[..., None] / 9, layer
+            variable,
+            lambda x, ctx: x + vector * (ctx.positions + ctx.samples[:, None])[..., None] / 9,
+            layer,
+            tokenwise=rng.random() < 0.5,
         )
         return Edit(
             variable, layer, None, lambda sample, x: x + vector * (torch.arange(len(x)) + sample)[:, None] / 9, hook

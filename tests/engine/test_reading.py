@@ -189,3 +189,11 @@ def test_patching_with_a_metric_of_one_position_and_a_tokenwise_hook(llama, monk
 def test_a_hook_on_the_unembeddings_path_gets_every_logit(llama):
     hook = wb.steer("lm_head", torch.arange(128.0), positions=-1)
     close(wb.score(llama, ROWS, wb.logit(5), hooks=hook), wb.score(llama, ROWS, wb.logit(5)) + 5)
+
+
+def test_a_prefix_is_carried_through_windows_of_one_sample(llama, widths, monkeypatch, tmp_path):
+    monkeypatch.setenv("WORKBENCH_FREE_MEMORY", "100kB")
+    acts = wb.capture(llama, ROWS, "post_mlp", to=tmp_path, batch_tokens=13)
+    assert len(list(tmp_path.glob("*.h5"))) == len(ROWS)
+    assert max(widths[-3:]) <= 4
+    close(acts["post_mlp"][3], torch.cat([variables_by_hand(llama, row)["post_mlp", 3][0] for row in ROWS]))

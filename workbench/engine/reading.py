@@ -65,7 +65,7 @@ class Reader:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._prefix = _Prefix()
+        self._prefix, self._rows_met = _Prefix(), 0
 
     def measure(self, engine: Engine, batch: Batch) -> Reading:
         raise NotImplementedError
@@ -78,7 +78,8 @@ class Reader:
         """Every row once, in any order."""
         engine = self.engine
         packs = engine.packs(rows, self.points) if self.may_pack else [False] * len(rows)
-        if not engine.is_confirmed and sum(packs) < 3:  # with its check, packing would be the slower way
+        self._rows_met += sum(packs)
+        if not engine.is_confirmed and self._rows_met < 3:  # with its check, packing would be the slower way
             packs = [False] * len(rows)
         packed = sorted(
             itertools.compress(rows, packs), key=lambda row: row.ids.tobytes() if self._shares else row.form
@@ -109,8 +110,9 @@ class Reader:
         batches, so an offloaded model brings no weight again for it.
         """
         engine, shortest = self.engine, min(rows, key=lambda row: len(row.ids))
-        has_functions, check = bool(engine.demands.function_points), replace(shortest, is_check=True)
-        others = rows if has_functions else [row for row in rows if row is not shortest]
+        # Without the user's functions, the check cannot stand in for the row itself.
+        check, is_extra = replace(shortest, is_check=True), bool(engine.demands.function_points) or len(rows) == 1
+        others = rows if is_extra else [row for row in rows if row is not shortest]
         carried = min(self._carried(check.ids, others[0]), self._carried(others[0].ids, check))
         # What goes wrong at either end of a packed batch, or leaks along it, shows in a row that starts elsewhere
         # than it would alone, and is not the last.
@@ -135,7 +137,7 @@ class Reader:
                 if not engine.confirm(_side_by_side(reading, index, plain)):
                     return
                 reading = reading.without(index)
-                held += [] if has_functions else [plain]
+                held += [] if is_extra else [plain]
             held += [reading] * bool(reading.rows)
             while engine.is_confirmed and held:
                 yield held.pop(0)
