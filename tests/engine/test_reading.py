@@ -118,6 +118,17 @@ def through_tensor():
     return hook
 
 
+def through_module():
+    module = torch.nn.Identity()
+    module.kept = []
+    return lambda x, ctx: module.kept.append(x.mean(1, keepdim=True)) if ctx.layer == 0 else x + module.kept.pop()
+
+
+def through_buffer():
+    module = torch.nn.Identity()
+    return lambda x, ctx: module.register_buffer("kept", x.mean(1, keepdim=True)) if ctx.layer == 0 else x + module.kept
+
+
 class ThroughAttribute(torch.nn.Module):
     def forward(self, x, ctx):
         self.kept = x.mean(1, keepdim=True) if ctx.layer == 0 else self.kept
@@ -125,7 +136,16 @@ class ThroughAttribute(torch.nn.Module):
 
 
 @pytest.mark.parametrize(
-    "fn", [through_context, through_list(), through_variable(), through_tensor(), ThroughAttribute()]
+    "fn",
+    [
+        through_context,
+        through_list(),
+        through_variable(),
+        through_tensor(),
+        through_module(),
+        through_buffer(),
+        ThroughAttribute(),
+    ],
 )
 def test_a_function_may_hand_a_value_from_one_layer_to_another(llama, fn):
     def expected(row):
@@ -197,3 +217,48 @@ def test_a_prefix_is_carried_through_windows_of_one_sample(llama, widths, monkey
     assert len(list(tmp_path.glob("*.h5"))) == len(ROWS)
     assert max(widths[-3:]) <= 4
     close(acts["post_mlp"][3], torch.cat([variables_by_hand(llama, row)["post_mlp", 3][0] for row in ROWS]))
+
+
+def test_two_functions_at_one_point_hand_each_other_their_own_sample(llama):
+    def save(x, ctx):
+        ctx.context["kept"] = x
+
+    hooks = [
+        wb.Hook("post_mlp", save, 1),
+        wb.ablate("post_mlp", 1),
+        wb.Hook("post_mlp", lambda x, ctx: x + ctx.context["kept"], 1),
+    ]
+    close(wb.score(llama, ROWS, wb.logit(5), hooks=hooks), wb.score(llama, ROWS, wb.logit(5)))
+
+
+def test_a_tokenwise_function_may_call_an_edit_that_differs_by_sample(llama):
+    edit = wb.steer("post_mlp", VECTOR, 1, strength=list(range(len(ROWS))))
+    hook = wb.Hook("post_mlp", lambda x, ctx: edit(x, ctx), 1, tokenwise=True)
+    close(wb.score(llama, ROWS, wb.logit(5), hooks=hook), wb.score(llama, ROWS, wb.logit(5), hooks=edit))
+
+
+def test_a_metric_of_one_position_gets_samples_if_it_names_them(llama):
+    plain = wb.score(llama, ROWS, wb.logit(5))
+    close(
+        wb.score(llama, ROWS, wb.Metric(lambda x, samples=0: x[:, 5] + samples, position=-1)), plain + plain["sample"]
+    )
+    close(wb.score(llama, ROWS, wb.Metric(lambda x: x.div_(2)[:, 5], position=-1)), plain / 2)
+
+
+@torch.no_grad()
+def test_the_parts_of_a_model_that_adds_its_branches_in_place():
+    model, outputs = tiny_model("falcon"), []
+    norm, ids = model.transformer.ln_f, torch.tensor(ROWS[:1])
+    with (
+        model.transformer.h[1].mlp.register_forward_hook(lambda _, __, x: outputs.append(x[0, -1].clone())),
+        norm.register_forward_pre_hook(lambda _, args: outputs.append(args[0][0, -1])),
+    ):
+        model(ids)
+    written, stream = outputs
+    expected = (
+        (written - written.mean())
+        / (stream.var(correction=0) + norm.eps).sqrt()
+        * norm.weight
+        @ model.lm_head.weight[5]
+    )
+    close(wb.attribute_logits(model, ids, wb.logit(5))["mlps"][1, 0], expected)

@@ -135,7 +135,7 @@ class _PartsReader(ScoreReader):
         answers, layout = batch.tokens_at(self.scorer.position), (batch.tokens.shape, engine.anatomy.token_axes)
 
         def cut(x: Tensor, ctx: HookContext) -> Tensor:
-            leaf = leaves[Point(ctx.variable, ctx.layer)] = x.detach().requires_grad_()
+            leaf = leaves[Point(ctx.variable, ctx.layer)] = x.detach().clone().requires_grad_()  # models write over x
             return leaf.clone()
 
         # A gate on attention's output reads the stream too; it is no direct path.

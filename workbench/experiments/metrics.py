@@ -70,8 +70,10 @@ class Metric:
 
 
 def _needs_samples(fn: Callable[..., Tensor]) -> bool:
-    required = (each for each in inspect.signature(fn).parameters.values() if each.default is each.empty)
-    return sum(each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) for each in required) > 1
+    """Whether it has a parameter of that name, or a second one that must be given."""
+    parameters = inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn).parameters
+    positional = (each for each in parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD)
+    return "samples" in parameters or sum(each.default is each.empty for each in positional) > 1
 
 
 def _position_in(position: Positions, row: Row) -> int:
@@ -225,7 +227,7 @@ def _for_any_rows(metric: Callable[[Tensor], Tensor], count: int | None) -> Call
         nonlocal is_tried
         if not is_tried and samples.tolist() != list(range(count or -1)):
             is_tried = True
-            same = metric(logits[:1].detach().expand(min(count or 16, 16), *logits.shape[1:]))
+            same = metric(logits[:1].detach().expand(min(count or 16, 16), *logits.shape[1:]).clone())
             if isinstance(same, Tensor) and same.ndim == 1 and not torch.allclose(same, same[0], equal_nan=True):
                 raise ValueError(
                     "The metric treats each row differently, but samples of different lengths, or very many, are "

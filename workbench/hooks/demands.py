@@ -6,7 +6,6 @@ from torch import nn
 
 from ..anatomy.internals import has_torch_hooks
 from ..anatomy.models import has_users_module
-from ..digests.reach import Reach
 from .wiring import Wiring
 
 
@@ -29,12 +28,12 @@ class Demands:
 
     @cached_property
     def allows_row_by_row(self) -> bool:
-        """In a packed batch, a function gets all rows at one point before any at the next.
+        """In a packed batch, a function gets all rows before the next function, or the next point, gets any.
 
-        So it must not hand anything from one point to another, where it would be given to the wrong row.
+        So unless there is just one, none must hand anything on, which would be given to the wrong row.
         """
-        hooks = {hook for _, hook in self._functions} if len(self.function_points) > 1 else ()
-        return not any(Reach.of(hook.fn).may_keep_state for hook in hooks)
+        hooks = {hook for _, hook in self._functions} if len(self._functions) > 1 else ()
+        return not any(hook.reach().may_keep_state for hook in hooks)
 
     @cached_property
     def allows_shared_tokens(self) -> bool:

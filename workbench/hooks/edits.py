@@ -309,7 +309,7 @@ def ablate(
         raise ValueError(
             f"method='mean' and 'resample', and only they, take reference=wb.capture(model, texts, '{variable}')."
         )
-    source = None if reference is None else Reference(reference, selection.variable, seed)
+    source = None if reference is None else Reference(reference, selection.variable, int(seed))
     if source is not None and method == "mean" and source.has_only_first_tokens and selection.positions.given != (0,):
         raise ValueError(
             "The reference holds only first tokens, whose mean is unlike that of any others. Capture later tokens too, "

@@ -12,6 +12,7 @@ from ..variables.selection import Indices, integers
 from .context import HookContext
 
 HookFunction = Callable[[Tensor, HookContext], Tensor | None]
+_ABOUT_SAMPLES = ("samples", "tokens", "steer", "ablate")  # names in code that may tell one sample from another
 
 
 class Hook:
@@ -67,7 +68,11 @@ class Hook:
 
     def differs_by_sample(self) -> bool:
         """Whether it may treat a token differently from one sample to the next, so that samples cannot share it."""
-        return not self.tokenwise or not Reach.of(self.fn).names.isdisjoint(("samples", "tokens"))
+        reach = self.reach()
+        return not self.tokenwise or reach.holds_state or not reach.names.isdisjoint(_ABOUT_SAMPLES)
+
+    def reach(self) -> Reach:
+        return Reach.of(self.fn if type(self) is Hook else self)
 
     def may_lift_the_mask(self) -> bool:
         return self.variable in (V.POST_MASK_ATTN_WEIGHTS, V.ATTN_PROBS)
