@@ -26,7 +26,7 @@ _LENS_AT_ONCE = 1 << 26  # logits; beyond so many, the lens waits until it is as
 _PROMPT = "lamp fig rope drum wool ink. lamp fig"  # it repeats itself, as induction heads need
 _MESSAGE = "Describe the sea in one sentence."
 _REMEDIES = {
-    r"Split it, or cut it with max_length=\d+": "Shorten the prompt",
+    r"Split it, or have capture cut it with max_length=\d+": "Shorten the prompt",
     r"ask for max_new_tokens=(\d+) at most": r"set New tokens to \1 at most",
     r"Lower max_new_tokens, capture fewer layers, or [^\n]* the texts": "Lower New tokens, or capture fewer layers",
     r"\bmax_new_tokens\b": "New tokens",

@@ -191,7 +191,7 @@ class Engine:
         if len(rows) == 1:
             raise MemoryError(
                 f"Sample {rows[0].sample} ({len(rows[0].ids)} tokens) alone runs out of memory. "
-                "Ask for fewer variables or layers, or cut it with max_length=."
+                "Ask for fewer variables or layers, or have capture cut it with max_length=."
             ) from error
         self.has_shrunk = True
         if passes > 1:

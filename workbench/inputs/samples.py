@@ -212,7 +212,7 @@ class Inputs:
         if self.context is not None and len(ids) > self.context:
             raise ValueError(
                 f"Sample {number} has {len(ids)} tokens, and the model's context holds {self.context}. "
-                f"Split it, or cut it with max_length={self.context}."
+                f"Split it, or have capture cut it with max_length={self.context}."
             )
         if ids.min() < 0 or (self.vocabulary is not None and ids.max() >= self.vocabulary):
             wrong = ids.min() if ids.min() < 0 else ids.max()
