@@ -22,7 +22,7 @@ def test_a_steered_chat_goes_on_and_says_when_it_is_out_of_date(page, lab):
     panel = run_cell(page, 0, ".wb-panel")
     press("+ Add a hook")
     panel.get_by_label("Action").select_option(label="steer")
-    panel.get_by_label("Layers").fill("15")
+    panel.get_by_label("Layers", exact=True).fill("15")
     press("Attach")
     panel.get_by_label("New tokens").fill("2")
     press("Generate")

@@ -146,7 +146,7 @@ def test_a_notebooks_function_is_attached_from_the_map_and_switched_off(panel):
     press(panel, "+ Add a hook")
     choose(panel, "Action", "function")
     press(panel, "mlp_residual, layer 0")
-    expect(panel.get_by_label("Layers")).to_have_value("0")
+    expect(panel.get_by_label("Layers", exact=True)).to_have_value("0")
     press(panel, "Attach")
     switch = panel.get_by_role("checkbox", name="function mlp_residual, layer 0, silence")
     expect(switch).to_be_checked()
