@@ -237,6 +237,23 @@ def test_an_overlay_breaks_at_a_logged_nan_and_not_at_other_runs_steps(browser, 
     assert f"From {dense.label}, out of 2 ticked" in text_of(browser.footer)
 
 
+@pytest.mark.parametrize("name", ["log: loss", "curve"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_export_and_the_code_break_where_the_chart_does(browser, tmp_path, name, count):
+    values, made = [{0: 1, 1: 1, 2: np.nan, 3: 1, 4: 1}, {0: 2, 2: 2, 4: 2}][:count], []
+    for own in values:
+        with wb.Run({"points": len(own)}, tmp_path) as run:
+            for step, loss in own.items():
+                run.log(step, loss=loss)
+            run.save("curve", xr.DataArray([*own.values()], {"frequency": [*own]}).astype(float))
+        made.append(run)
+    browser.choose(*made)
+    browser.viewer.choose(name)
+    for figure in (browser.viewer.figure, run_code(browser.code)[1]):
+        lines = [line.get_ydata().tolist() for line in figure.axes[0].lines]
+        np.testing.assert_equal(lines, [[*own.values()] for own in values])
+
+
 @pytest.mark.parametrize("harm", ["deleted", "cut log", "changed value", "bad index line"])
 def test_harm_to_one_ticked_run_leaves_the_others(browser, runs, harm, shown_errors):
     browser.viewer.choose("curve")

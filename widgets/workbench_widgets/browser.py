@@ -202,7 +202,7 @@ class ArtifactBrowser(Part):
 
     def _code(self) -> str:
         code = self.viewer.code
-        return code and program(code).replace("\n", "\nimport xarray as xr\n", code.count("xr.concat(["))
+        return code and program(code, imports=["import xarray as xr"] * ("xr.concat(" in code))
 
     def _switch_code(self) -> None:
         self._shows_code = not self._shows_code

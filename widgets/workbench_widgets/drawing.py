@@ -24,7 +24,7 @@ def drawn(sketch: "wb.views.Sketch", marked: Mapping[str, int], can_ablate: bool
     """`marked` has the chosen index along some dims."""
     array = sketch.array
     if sketch.form == "lines":
-        rows, along = scales.unpadded(array)
+        rows, along = wb.views.unpadded(array)
         return lines(line_styles(array), rows, str(array.dims[-1]), sketch.label, sketch.log, along)
     if sketch.form == "tokens":
         limit = wb.views.scale_limit(array.values, sketch.limit)
@@ -126,16 +126,15 @@ def lines(
     x_title: str,
     y_title: str,
     log: bool,
-    along: np.ndarray | Sequence[np.ndarray],
+    xs: Sequence[np.ndarray],
     height: int = 280,
     with_legend: bool = True,
 ) -> list[Node]:
-    """`along` is the x of all lines, or a list with each line's own."""
-    xs = [along] * len(values) if isinstance(along, np.ndarray) else along
+    """`xs` has each line's own x."""
     words = None if not xs or xs[0].dtype.kind in "iuf" else [visible(str(x)) for x in xs[0]]
     found, most = [], max(200, _MOST_POINTS // max(1, len(values) // 4))
     for style, x, y in zip(styles, xs, values, strict=True):
-        x, y = scales.points(np.arange(len(x)) if words else x, y, log, most)
+        x, y = wb.views.line_points(np.arange(len(x)) if words else x, y, log, most)
         found.append(style | {"x": x.astype("<f8").tobytes(), "y": y.astype("<f8").tobytes()})
     plot: Node = {"kind": "lines", "lines": found, "xTitle": sendable(x_title), "yTitle": y_title, "xLabels": words}
     plot |= {"log": log, "height": height, "whole": all(x.dtype.kind != "f" for x in xs)}

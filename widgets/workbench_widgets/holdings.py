@@ -10,7 +10,6 @@ import xarray as xr
 import workbench as wb
 
 from .catalogue import Item
-from .scales import PRESENT
 from .viewer import Source
 
 _MOST_OVERLAID = 1 << 24  # values, which are read to line them up
@@ -57,7 +56,7 @@ def _own_sources(item: Item) -> Iterator[tuple[str, Source]]:
         return
     try:
         for name, _ in sorted(run.series.items(), key=lambda pair: pair[1] != "number"):
-            yield _LOG + name, Source(partial(_series, run, name), f"{code}.history({name!r})[{name!r}]")
+            yield _LOG + name, _logged(run, code, name)
     except OSError as error:
         yield _damaged("the log", error)
     artifacts = run.intact_artifacts
@@ -65,6 +64,12 @@ def _own_sources(item: Item) -> Iterator[tuple[str, Source]]:
     for name, version in sorted(zip(artifacts["name"], artifacts["version"], strict=True), key=lambda x: (x[0], -x[1])):
         label = name if version == latest[name] else f"{name} (version {version})"
         yield from _opened(label, partial(run.load, name, version), f"{code}.load({name!r}, {version})")
+
+
+def _logged(run: Any, code: str, name: str) -> Source:
+    """A series that is read alone has no gaps, so each NaN in it was logged."""
+    series = f"{code}.history({name!r})[{name!r}]"
+    return Source(lambda: wb.views.mark_present(_series(run, name)), f"wb.views.mark_present({series})")
 
 
 def _series(run: Any, name: str) -> xr.DataArray:
@@ -105,20 +110,22 @@ def _overlaid(name: str, own: list[tuple[Item, Source]]) -> Source:
 
     def histories() -> xr.DataArray:
         joined = wb.histories(paths, series)[series]
-        # Read again, as a live run has gone on. One whose values a resume has all hidden is not among the histories.
-        arrays = [array for path in paths if (array := _series(wb.open_run(path), series)).sizes["step"]]
-        return _with_presence(joined, arrays, "step")
+        # They are read again, as a live run has gone on.
+        return wb.views.mark_present(joined, [_series(wb.open_run(path), series) for path in paths])
 
     def artifacts() -> xr.DataArray:
         arrays = [source.load() for _, source in own]
         _check_alike(name, arrays)
         joined = xr.concat(arrays, "run", **_JOINING).assign_coords(run=labels)
-        return _with_presence(joined, arrays, joined.dims[-1])
+        return wb.views.mark_present(joined, arrays)
 
     if name.startswith(_LOG):
-        return Source(histories, f"wb.histories({paths!r}, {series!r})[{series!r}]")
+        own_series = f"[wb.open_run(path).history({series!r})[{series!r}] for path in paths]"
+        joined = f"wb.histories(paths, {series!r})[{series!r}]"
+        return Source(histories, f"wb.views.mark_present({joined}, {own_series})", set_up=f"paths = {paths!r}")
+    joined = f"xr.concat(arrays, 'run', **{_JOINING}).assign_coords(run={labels!r})"
     listed = ", ".join(source.code for _, source in own)
-    return Source(artifacts, f"xr.concat([{listed}], 'run', **{_JOINING}).assign_coords(run={labels!r})")
+    return Source(artifacts, f"wb.views.mark_present({joined}, arrays)", set_up=f"arrays = [{listed}]")
 
 
 def _check_alike(name: str, arrays: Sequence[Any]) -> None:
@@ -133,13 +140,3 @@ def _check_alike(name: str, arrays: Sequence[Any]) -> None:
                 f"{name!r} cannot be overlaid: its length along {dim} differs, and there are no labels to line it "
                 "up by. Choose one run."
             )
-
-
-def _with_presence(joined: xr.DataArray, arrays: Sequence[xr.DataArray], along: Any) -> xr.DataArray:
-    """Marks the steps and layers that only other runs have, since there a NaN is no value of this run."""
-    if "run" not in joined.dims:
-        return joined
-    present = xr.Variable("run", [True] * len(arrays))
-    for dim in {along, "layer"} & set(arrays[0].dims):
-        present = present & xr.Variable(("run", dim), [joined[dim].isin(array[dim]).values for array in arrays])
-    return joined if present.all() else joined.assign_coords({PRESENT: present})

@@ -27,10 +27,10 @@ Heads = list[list[int]]
 
 
 class Source:
-    """An array that is made when it is first shown, and the code that gives it."""
+    """An array that is made when it is first shown, and the expression that gives it after the line `set_up`."""
 
-    def __init__(self, load: Callable[[], Any], code: str, waiting: str = "") -> None:
-        self.load, self.code, self.waiting = functools.cache(load), code, waiting
+    def __init__(self, load: Callable[[], Any], code: str, waiting: str = "", set_up: str = "") -> None:
+        self.load, self.code, self.waiting, self.set_up = functools.cache(load), code, waiting, set_up
 
     @property
     def is_loaded(self) -> bool:
@@ -161,14 +161,15 @@ class Viewer(Part):
 
     @property
     def code(self) -> str:
-        """An expression for what is on show."""
+        """Code whose last line is an expression for what is on show."""
         if (shown := self._shown) is None:  # read once: the viewer's thread clears it as it starts to draw
             return ""
         source, visualizer, part = shown
+        set_up = source.set_up and f"{source.set_up}\n"
         if visualizer is None:
-            return source.code
+            return set_up + source.code
         call = f"wb.views.{visualizer.name}" if _is_ours(visualizer) else f"wb.views.named({visualizer.name!r})"
-        return f"{call}({source.code}{part.code})"
+        return f"{set_up}{call}({source.code}{part.code})"
 
     def close(self) -> None:
         if hasattr(self, "_sources"):

@@ -3,6 +3,7 @@
 from .activations import activation_heatmap
 from .attention import attention_pattern
 from .attribution import logit_attribution
+from .breaks import line_points, mark_present, thinned, unpadded
 from .characters import readable_tokens
 from .figures import LINE_COLOURS, new_figure, to_png
 from .grids import array_heatmap, histogram_over_time
@@ -10,7 +11,7 @@ from .heads import head_overview, head_scores
 from .heatmaps import heatmap, keep_peaks, peak_places, scale_limit
 from .labels import label_axis, token_label
 from .lens import logit_lens
-from .lines import history_lines, line_plot, thinned
+from .lines import history_lines, line_plot
 from .patching import patching_effect
 from .probes import probe_scores
 from .profile import generation_profile
@@ -38,8 +39,10 @@ __all__ = [
     "keep_peaks",
     "label_axis",
     "line_plot",
+    "line_points",
     "logit_attribution",
     "logit_lens",
+    "mark_present",
     "named",
     "new_figure",
     "patching_effect",
@@ -57,6 +60,7 @@ __all__ = [
     "token_norms",
     "token_values",
     "top_tokens",
+    "unpadded",
     "visualizer",
     "visualizers",
 ]

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import MaxNLocator
 
+from .breaks import PRESENT
 from .characters import readable_tokens
 from .rows import jumps
 
@@ -125,7 +126,7 @@ def samples_title(result: xr.DataArray | xr.Dataset) -> str:
 
 def slice_title(array: xr.DataArray) -> str:
     """What `array` is a slice of, such as "attn_probs · layer 5 · head 1"."""
-    scalars = [f"{name} {coord.values}" for name, coord in array.coords.items() if coord.ndim == 0]
+    scalars = [f"{name} {coord.values}" for name, coord in array.coords.items() if coord.ndim == 0 and name != PRESENT]
     return " · ".join(scalars if array.name is None else [str(array.name), *scalars])
 
 

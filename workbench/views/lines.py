@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
+from .breaks import PRESENT, line_points, unpadded
 from .figures import LINE_COLOURS, new_figure
 from .heatmaps import read_values
 from .labels import label_axis, plain_text, running_text, set_title, slice_title
@@ -17,37 +18,6 @@ from .sketches import Sketch
 
 _MOST_IN_LEGEND = 16
 _MOST_POINTS = 2000
-
-
-def thinned(values: np.ndarray, most: int) -> np.ndarray:
-    """Choose fewer points that draw the same line: the least and the greatest of each stretch, and no NaN.
-
-    Parameters
-    ----------
-    values
-        A 1-D array.
-    most
-        About how many points to keep.
-
-    Returns
-    -------
-    numpy.ndarray
-        The indices of those points, in ascending order.
-
-    Examples
-    --------
-    >>> import numpy as np
-    >>> wb.views.thinned(np.array([0.0, 1, 9, 1, 0, -5, 0, 1]), 2).tolist()
-    [0, 2, 5, 7]
-    """
-    present = np.flatnonzero(~np.isnan(values))
-    if len(present) <= most:
-        return present
-    width = -(-2 * len(present) // most)
-    stretches = np.pad(present, (0, -len(present) % width), "edge").reshape(-1, width)
-    found = values[stretches]
-    extremes = np.take_along_axis(stretches, np.stack([found.argmin(1), found.argmax(1)], 1), 1)
-    return np.union1d(extremes, present[[0, -1]])
 
 
 def run_labels(array: xr.DataArray) -> list[str]:
@@ -65,6 +35,9 @@ def _as_lines(array: xr.DataArray) -> Sketch:
 @visualizer(dims=["step"], optional=["run", "layer"], sketch=_as_lines)
 def history_lines(array: xr.DataArray, *, log: bool = False) -> Figure:
     """Draw a line for each run and layer, through the steps at which it has a value.
+
+    A history has NaN at the steps where only other series or runs were logged, so a line goes on across NaN. To break
+    it where a NaN was logged, pass the series through `mark_present`.
 
     Parameters
     ----------
@@ -90,7 +63,9 @@ def history_lines(array: xr.DataArray, *, log: bool = False) -> Figure:
 
 @visualizer(dims=["*"], optional=["run"], sketch=_as_lines, is_general=True)
 def line_plot(array: xr.DataArray, *, log: bool = False) -> Figure:
-    """Draw any array along its last dim, with a line for each run.
+    """Draw any array along its last dim, with a line for each run, which breaks at NaN.
+
+    Along `step`, NaN is treated as in `history_lines`.
 
     Parameters
     ----------
@@ -114,18 +89,23 @@ def line_plot(array: xr.DataArray, *, log: bool = False) -> Figure:
 
 def _lines(array: xr.DataArray, log: bool) -> Figure:
     figure, (*named, along), title = new_figure(), map(str, array.dims), slice_title(array)
-    array = with_dims(_as_lines(array).array.rename({along: "x"}), "run", "layer").transpose("run", "layer", "x")
+    array = _as_lines(array).array
+    if along == "step" and PRESENT not in array.coords:
+        array = array.assign_coords({PRESENT: array.notnull().variable})
+    array = with_dims(array.rename({along: "x"}), "run", "layer").transpose("run", "layer", "x")
     axes, runs, layers = figure.subplots(), array["run"].values, array["layer"].values
     is_numeric = array["x"].dtype.kind in "iuf"
-    x = array["x"].values if is_numeric else np.arange(array.sizes["x"])
     shades = mpl.colormaps["viridis"](np.linspace(0, 0.9, len(layers)))
-    for run, layer in itertools.product(range(len(runs)), range(len(layers))):
-        line, turn = array.values[run, layer], run if len(layers) > 1 else run // len(LINE_COLOURS)
+    places = itertools.product(range(len(runs)), range(len(layers)))
+    for (run, layer), values, labels in zip(places, *unpadded(array), strict=True):
+        turn = run if len(layers) > 1 else run // len(LINE_COLOURS)
         label = ", ".join(running_text(runs[run])[:60] if dim == "run" else f"layer {layers[layer]}" for dim in named)
         colour = shades[layer] if len(layers) > 1 else LINE_COLOURS[run % len(LINE_COLOURS)]
-        kept = thinned(line, _MOST_POINTS)
-        style: dict[str, Any] = {"linestyle": ("-", "--", ":", "-.")[turn % 4], "marker": "." if len(kept) < 30 else ""}
-        axes.plot(x[kept], line[kept], color=colour, label=label, linewidth=1.4, **style)
+        x, y = line_points(labels if is_numeric else np.arange(len(labels)), values, log, _MOST_POINTS)
+        is_break = np.pad(np.isnan(y), 1, constant_values=True)
+        dotted = (is_break[:-2] & is_break[2:]) | (len(y) < 30)  # a point between two breaks has no line to show it
+        style: dict[str, Any] = {"linestyle": ("-", "--", ":", "-.")[turn % 4], "marker": "." * bool(dotted.any())}
+        axes.plot(x, y, color=colour, label=label, linewidth=1.4, markevery=dotted.tolist(), **style)
     if named:
         shown = axes.lines[:: -(-len(axes.lines) // _MOST_IN_LEGEND)]
         legend = figure.legend(
