@@ -12,6 +12,8 @@ import xarray as xr
 import workbench as wb
 from tests.tiny import tiny_model
 from tests.widgets.trees import click, eventually, run_code, text_of
+from tests.widgets.workbenches import attach
+from workbench import progress
 from workbench_widgets import Workbench
 
 TEXTS = [f"<b>{number}</b> cats" for number in range(10)]
@@ -228,6 +230,39 @@ def test_a_file_of_pairs_is_told_what_it_lacks_and_its_columns_can_be_named(pane
     panel.patch()
     np.testing.assert_allclose(panel.wait()["corrupt"], wb.score(model, "The keys", wb.log_prob(" is")), 1e-5)
     assert text_of(tab.table).endswith("The keyThe keys␣is")
+
+
+def test_naming_the_corrupt_column_is_enough(panel, model, shown_errors):
+    Path("pairs.csv").write_text("Clean,other,correct\nThe key,The keys, is\n")
+    panel.show_tab("Patching")
+    panel.patching.path.value = "pairs.csv"
+    refused(panel, "needs the column corrupt beside 'Clean'", "column", "corrupt")
+    panel.patching.options.controls["corrupt"].value = "other"
+    panel.patch()
+    np.testing.assert_allclose(panel.wait()["clean"], wb.score(model, "The key", wb.log_prob(" is")), 1e-5)
+
+
+def test_progress_is_shown_in_the_tab_and_no_tab_prints_a_bar(panel, monkeypatch):
+    def bar(**options):
+        printed.extend([options["desc"]] * (not options["disable"]))
+        return real(**options)
+
+    printed, statuses, real, tab = [], [], progress.tqdm, panel.from_file
+    monkeypatch.setattr(progress, "tqdm", bar)
+    tab.status.observe(lambda _: statuses.append(tab.status.text), "spans")
+    Path("many.txt").write_text("A cat\n" * 40)
+    attach(panel, "steer", "post_mlp", vector="", layers="0")
+    for press in (
+        lambda: panel.run_file("many.txt"),
+        lambda: panel.run_file(capture=True),
+        panel.generate,
+        panel.patch,
+    ):
+        press()
+        panel.wait()
+    assert printed == []
+    for what in ("Generating", "Generating without the hooks"):
+        assert {f"{what}… 32 of 40 prompts, 64 tokens", f"{what}… 40 of 40 prompts, 80 tokens"} <= set(statuses)
 
 
 @pytest.mark.parametrize(

@@ -193,6 +193,34 @@ def test_results_that_differ_are_saved_under_different_configs(panel, model, cel
     assert len(set(configs)) == len({path.name for path in Path("runs").iterdir() if path.is_dir()}) == 5
 
 
+def test_two_equal_edits_are_two_entries(panel, model, cell):
+    first, second = (wb.steer("post_mlp", cell("v"), layers=1, strength=0.01) for _ in range(2))
+    hooks = panel.hook_form.list
+    for edit in (first, second):
+        panel.attach(edit)
+    assert first == second
+    assert panel.hooks[0] is first
+    assert panel.hooks[1] is second
+    generated(panel)
+    assert run_code(panel.code)[0]["out"].texts == panel.result.texts == texts_with(model, first, second)
+    assert "hooks=[hook, hook_2]" in panel.code
+    click(hooks, hooks.entries[0].label)
+    assert [entry.is_on for entry in hooks.entries] == [False, True]
+    assert "Out of date" in panel.generating.notice.text
+    click(hooks, f"Remove {hooks.entries[0].label}")
+    assert [edit is second for edit in panel.hooks] == [True]
+
+
+def test_editing_one_of_two_equal_edits_leaves_the_other(panel, cell):
+    attach(panel, "steer", "post_mlp", vector="v", layers="1")
+    panel.attach(given := wb.steer("post_mlp", cell("v"), layers=[1], strength=1.0))
+    assert panel.hooks == [given, given]
+    click(panel.hook_form.list, f"Edit {panel.hook_form.list.entries[0].label}")
+    panel.hook_form.strength.value = 2
+    panel.hook_form.attach_button.click()
+    assert panel.hooks == [wb.steer("post_mlp", cell("v"), layers=[1], strength=2.0), given]
+
+
 def test_a_double_click_saves_once(panel):
     generated(panel)
     for wait in (False, True, True):

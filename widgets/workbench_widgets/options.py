@@ -102,6 +102,7 @@ class Options(Part):
         self.add_class("wb-row").add_class("wb-options")
         self._unset = {name: control.value for name, control in self.controls.items()}
         self._needed: set[str] = set()
+        self._clean = ""  # the column of a file's clean prompts, if a message has missed the corrupt ones
         self._on_change, self._shows_all, self._is_resetting = on_change, False, False
         for name, control in self.controls.items():
             control.observe(partial(self._changed, name), "value")
@@ -123,7 +124,7 @@ class Options(Part):
         self._is_resetting = True
         for name, control in self.controls.items():
             control.value = self._unset[name]
-        self._is_resetting, self._needed = False, set()
+        self._is_resetting, self._needed, self._clean = False, set(), ""
         self.suggest(())
         self._show()
 
@@ -140,6 +141,7 @@ class Options(Part):
             named = [name for name in self.controls if re.search(_OPTIONS[name].named or rf"\b{name}=", str(error))]
             if columns := getattr(error, "columns", ()):
                 self.suggest(columns)
+                self._clean = next((name for name in columns if f"corrupt beside {name!r}" in str(error)), "")
             if named:
                 error.add_note(f"Here, set {' or '.join(f'“{_OPTIONS[name].label}”' for name in named)}, above.")
                 self._needed |= set(named)
@@ -148,6 +150,8 @@ class Options(Part):
 
     def _changed(self, name: str, _: object) -> None:
         if not self._is_resetting:
+            if name == "corrupt" and not self.controls["column"].value:
+                self.controls["column"].value = self._clean  # `read_prompts` finds it only beside a column corrupt
             self._needed.add(name)
             self._show()
             self._on_change()

@@ -221,8 +221,6 @@ class Workbench(Part):
             raise ValueError(f"The tabs are {list(self._named_tabs)}, and none is {name!r}.")
         self._tab = self._tab and name
         shown, tabs = self.tab, self._named_tabs
-        if shown is self.from_file:
-            self.from_file.list_files()
         for tab in tabs.values():
             set_visible(tab, tab is shown)
         buttons = (button(each, "tab", each, style="wb-tab", role="tab", aria_selected=each == name) for each in tabs)
