@@ -65,7 +65,30 @@ def test_capturing_keeps_the_labels_and_its_code_runs(panel, model, tokens, fold
     if tokens == "all":
         assert set(panel.viewer.array["code"].values) == {"002"}
     assert panel.save().load("activations")["code"].values[-1] == "002"
-    xr.testing.assert_allclose(run_code(panel.code.replace("'acts'", "'again'"), model=model)[0]["acts"], expected)
+    xr.testing.assert_allclose(run_code(panel.code, model=model)[0]["acts"], expected)
+
+
+def test_the_code_of_a_hooked_capture_runs_while_its_store_exists(panel):
+    attach(panel, "steer", "post_mlp", vector="", layers="0")
+    panel.attach(wb.ablate("mlp_residual", layers=1))
+    panel.from_file.store.value = "acts"
+    panel.run_file("it's.csv", capture=True)
+    acts = panel.wait().compute()
+    xr.testing.assert_allclose(run_code(panel.save().load("code").item())[0]["acts"], acts)
+    xr.testing.assert_identical(wb.open_store("acts"), acts)
+
+
+def test_saved_code_keeps_its_file_and_a_changed_file_marks_the_result(panel):
+    panel.run_file("it's.csv")
+    texts, first = panel.wait().texts, panel.save()
+    Path("it's.csv").write_text("text\nAnother\n")
+    panel.from_file.compare()
+    assert "Out of date: the file has changed." in panel.from_file.notice.text
+    assert "has changed since this result was made" in panel.code.splitlines()[0]
+    assert run_code(first.load("code").item())[0]["out"].texts == texts
+    panel.run_file()
+    assert panel.save().config != first.config
+    assert panel.from_file.notice.text == ""
 
 
 def test_prompts_go_as_a_users_messages_if_asked(panel, model):

@@ -193,6 +193,20 @@ def test_results_that_differ_are_saved_under_different_configs(panel, model, cel
     assert len(set(configs)) == len({path.name for path in Path("runs").iterdir() if path.is_dir()}) == 5
 
 
+def test_copying_and_loading_a_model_print_no_bar(panel, capsys):
+    generated(panel)
+    (copied,) = (panel.save().path / "inputs").iterdir()
+    other = Workbench()
+    other.loader.name.value = str(copied)
+    other.loader.button.click()
+    other.wait()
+    assert other.model.name_or_path == str(copied)
+    other.close()
+    assert capsys.readouterr().err == ""
+    wb.load(copied)
+    assert "Loading weights" in capsys.readouterr().err
+
+
 def test_two_equal_edits_are_two_entries(panel, model, cell):
     first, second = (wb.steer("post_mlp", cell("v"), layers=1, strength=0.01) for _ in range(2))
     hooks = panel.hook_form.list

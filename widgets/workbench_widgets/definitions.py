@@ -20,6 +20,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from .bars import without_bars
 from .calls import Call, program
 from .inputs import (
     SMALL,
@@ -34,7 +35,7 @@ from .inputs import (
 )
 
 _MODULES = {"wb": "workbench", "np": "numpy", "xr": "xarray", "torch": "torch", "pickle": "pickle"}
-_OWN_NAMES = (*_MODULES, "model", "prompt", "out", "plain", "effect", "patterns", "prompts", "pairs", "acts")
+_OWN_NAMES = (*_MODULES, "model", "prompt", "out", "plain", "effect", "patterns", "prompts", "pairs", "acts", "folder")
 _LONGEST_LITERAL = 200
 
 
@@ -201,7 +202,8 @@ def _loading(model: Any, has_changed: bool) -> str | _Stored:
             raise _ChangedError
         contents = list(model.parameters()), model.config.to_json_string(), model.tokenizer.chat_template
         if not (path := folder / f"model-{digest(contents)}").exists():
-            with tempfile.TemporaryDirectory(dir=folder) as scratch:  # so that no half of a model is found later
+            # It is written elsewhere first, so that no half of a model is found later.
+            with tempfile.TemporaryDirectory(dir=folder) as scratch, without_bars():
                 for part in (model, model.tokenizer):
                     part.save_pretrained(Path(scratch, "model"))
                 Path(scratch, "model").rename(path)

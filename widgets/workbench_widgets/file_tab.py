@@ -6,6 +6,7 @@ The preview has its own thread, so choosing another file neither stops the model
 import contextlib
 import itertools
 import re
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ import pandas as pd
 
 from .background import Worker
 from .calls import Call
+from .inputs import file_version
 from .options import READING, Options
 from .parts import PlainText, field, row, sendable
 from .preparing import Reading, Step, first_rows, piped, renamed, shortened
@@ -112,6 +114,20 @@ class FileTab(Tab):
             self._previewer.close()
         super().close()
         self.previewed = None
+
+    def _code(self, folder: Path, with_large: bool) -> str:
+        """Saved code reads a copy of the file, since the user's own may change or move."""
+        code, request = super()._code(folder, with_large), self._request
+        if not code or request is None or not (path := request.settings.get("file")):
+            return code
+        if file_version(path) != request.file_version:
+            return f"# The file {path!r} has changed since this result was made.\n{code}"
+        if not with_large:
+            return code
+        copy = folder.absolute() / f"file-{request.file_version}" / Path(path).name
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(Path(path).expanduser(), copy)
+        return re.sub(rf"(?<=wb\.read_prompts\()\s*{re.escape(repr(path))}", lambda _: repr(str(copy)), code)
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:

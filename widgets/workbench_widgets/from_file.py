@@ -196,12 +196,24 @@ class FromFile(FileTab):
             if options["to"] == self.store.value.strip() and self.is_on_show(reading):
                 self._if_it_exists("resume")
             raise
-        self.result, self._lines = acts, lambda: [*reading.lines, f"acts = {call}"]
+        lines = _into_a_new_store(call) if options["to"] else [f"acts = {call}"]
+        self.result, self._lines = acts, lambda: [*reading.lines, *lines]
         self.viewer.show(self.bench.sources(acts, "acts", captures))
         set_visible(self._viewer_section, True)
         self.show_tables()
         where = f" into {options['to']}" if options["to"] else ""
         self.status.text = f"Captured {counted(len(prompts.value), 'prompt')}{where}"
+
+
+def _into_a_new_store(capture: Call) -> list[str]:
+    """Code for a capture whose store exists by now. It can be run any number of times, and leaves that store alone."""
+    store = Path(capture.kwargs["to"]).expanduser().absolute()
+    options = capture.kwargs | {"to": Given(None, "folder"), "resume": None, "overwrite": None}
+    return [
+        f"# To read the panel's own store instead: acts = wb.open_store({str(store)!r})",
+        f"import tempfile\nfolder = tempfile.mkdtemp(prefix={store.name + '-'!r}, dir={str(store.parent)!r})",
+        f"acts = {Call('capture', *capture.args, **options)}",
+    ]
 
 
 def _new_text(texts: list[str], style: str, at: int) -> Node:

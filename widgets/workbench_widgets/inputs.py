@@ -9,6 +9,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, is_dataclass
 from functools import partial
+from pathlib import Path
 from types import CodeType, SimpleNamespace
 from typing import Any
 
@@ -107,6 +108,15 @@ def digest(value: Any) -> str:
     for part in _parts(value, _DEEPEST):
         hashed.update(ascii(part).encode() if isinstance(part, str) else part)
     return hashed.hexdigest()[:10]
+
+
+def file_version(path: str) -> str:
+    """A digest of a file's size and the time of its last change. It is empty if the file cannot be reached."""
+    try:
+        found = Path(path).expanduser().stat()
+    except (OSError, ValueError, RuntimeError):  # any text may be typed as a path
+        return ""
+    return digest((found.st_size, found.st_mtime_ns))
 
 
 def edits_of_weights(model: Any) -> int:

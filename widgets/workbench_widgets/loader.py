@@ -8,6 +8,7 @@ import ipywidgets
 import workbench as wb
 
 from .background import Worker
+from .bars import without_bars
 from .parts import Part, PlainText, field, row
 from .remedies import reworded
 
@@ -77,7 +78,7 @@ class Loader(Part):
             name: getattr(self, name).value.strip() or None for name in ("device", "dtype", "memory")
         }
         try:
-            with reworded(_REMEDIES):
+            with reworded(_REMEDIES), without_bars():
                 model = wb.load(self.name.value.strip(), progress=progress, **options)
             if model.tokenizer is None:
                 raise ValueError("The panel needs a model with a tokenizer, and this folder has none.")

@@ -12,15 +12,18 @@ class Request:
     """`settings` come from a tab's controls, and `hooks` has a full description of each edit.
 
     `inputs` has a digest of the model's weights, and one of each object of the notebook that the edits depend on.
+    `file_version` changes whenever the file that the tab reads is written, and is empty without one.
     """
 
     settings: dict[str, Any]
     hooks: list[str]
     inputs: dict[str, str]
+    file_version: str
 
     @property
     def config(self) -> dict[str, Any]:
-        return self.settings | {"hooks": self.hooks, "inputs": self.inputs}
+        file = {"file_version": self.file_version} if self.file_version else {}
+        return self.settings | file | {"hooks": self.hooks, "inputs": self.inputs}
 
     def without(self, names: Collection[str]) -> "Request":
         """The same request, but independent of these inputs."""
@@ -32,6 +35,8 @@ class Request:
         phrases = [f"{name.replace('_', ' ')} was {_short(self.settings[name])}" for name in changed]
         if not changed and now.settings != self.settings:
             phrases.append("the settings have changed")
+        if now.file_version != self.file_version and now.settings.get("file") == self.settings.get("file"):
+            phrases.append("the file has changed")
         if now.hooks != self.hooks:
             phrases.append(f"it ran with {' and '.join(map(_cut, self.hooks)) or 'no edits'}")
         elif inputs := self.changed_inputs(now):

@@ -21,7 +21,7 @@ from .background import StoppedError, Worker
 from .calls import Given
 from .definitions import Definitions
 from .hook_list import Entry, HookList
-from .inputs import model_digest, records_among
+from .inputs import file_version, model_digest, records_among
 from .markup import Markup, button, code_box, node
 from .parts import ErrorBox, Part, PlainText, section, set_visible
 from .request import Request
@@ -204,7 +204,9 @@ class Tab(Part):
         super().close()
 
     def _request_now(self) -> Request:
-        return Request(self.settings(), self.bench.hooks.edit_labels, self.bench.digests)
+        settings = self.settings()
+        version = file_version(settings["file"]) if settings.get("file") else ""
+        return Request(settings, self.bench.hooks.edit_labels, self.bench.digests, version)
 
     def _run(self, work: Callable[[], object], request: Request, definitions: Definitions) -> None:
         self.result, self._request, self._definitions, self._saved = None, request, definitions, None

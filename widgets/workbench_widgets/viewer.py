@@ -311,7 +311,7 @@ class Viewer(Part):
         exports = (button(kind.upper(), "export", kind, tip="Download this figure") for kind in ("png", "svg"))
         if self._drawn is not None and (title := self._drawn[0].title):
             tools.append(node("span.wb-strong", title))
-        return node("div.wb-wrap.wb-tools", *tools, node("span.wb-spacer"), *exports)
+        return node("div.wb-wrap.wb-tools", *tools, node("span.wb-spacer"), node("span.wb-wrap", *exports))
 
     def _offer(self, fitting: Sequence[Any], visualizer: Any, part: Slice | None) -> None:
         offer(self.visualizer, [(each.title, each.name) for each in fitting], visualizer and visualizer.name)
