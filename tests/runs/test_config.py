@@ -142,3 +142,10 @@ def test_functions_that_share_a_name_and_differ_are_refused():
         with pytest.raises(TypeError, match=r"config\['f'\]"):
             name({"f": function})
     assert name({"f": torch.nn.functional.gelu}) != name({"f": torch.nn.functional.relu})
+
+
+def test_a_seed_is_named_in_full_and_its_rounded_folder_is_still_found(tmp_path):
+    identity = Identity.of({"seed": 1234567, "tokens": 1_000_000})
+    assert identity.home(tmp_path).name == "seed_1234567-tokens_1e06-e50b458603"
+    (released := tmp_path / "seed_1.23457e06-tokens_1e06-e50b458603").mkdir()
+    assert identity.home(tmp_path) == released

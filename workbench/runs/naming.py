@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,10 +36,13 @@ class Identity:
         digest = hashlib.sha256(json.dumps(counted, sort_keys=True).encode()).hexdigest()[:10]
         settings, shown = flattened(counted), flattened(stored)
         readable = {key: value for key, value in settings.items() if shown.get(key) == value and _is_plain(key, value)}
-        return cls(stored, _name(readable, digest), hider.secrets, _name(settings, digest))
+        return cls(stored, _name(readable, digest, _number), hider.secrets, _name(settings, digest, "{:g}".format))
 
     def home(self, root: Path) -> Path:
-        """The folder of the config's attempts. Runs of format 1 were named by all values, and stay where they are."""
+        """The folder of the config's attempts. Runs of format 1 stay where they are.
+
+        They were named by all values, with every number rounded to six digits.
+        """
         return root / (self._unfiltered_name if (root / self._unfiltered_name).is_dir() else self.name)
 
 
@@ -56,12 +59,19 @@ def _is_plain(key: str, value: Any) -> bool:
     return not looks_random(label, 16) and not re.search("[a-z]{25}|[A-Z]{20}", label)
 
 
-def _name(settings: Mapping[str, Any], digest: str) -> str:
+def _number(value: float) -> str:
+    """A whole number, such as a seed, is not rounded."""
+    return (
+        str(value) if isinstance(value, int) and abs(value) < 2**64 and float(f"{value:g}") != value else f"{value:g}"
+    )
+
+
+def _name(settings: Mapping[str, Any], digest: str, number: Callable[[float], str]) -> str:
     parts: list[str] = []
     for key in sorted(settings, key=lambda key: (key not in _FIRST, key.count("."), key)):
         part = slug(_label(key, value := settings[key]))
         if not isinstance(value, str):
-            part = f"{part}_{value:g}" if type(value) in (int, float) else ""
+            part = f"{part}_{number(value)}" if type(value) in (int, float) else ""
         if part and len("-".join([*parts, part])) <= _PREFIX:
             parts.append(part.replace("+", ""))
     return "-".join([*(parts or ["run"]), digest])
