@@ -193,7 +193,7 @@ def actions(x: scaling.Inputs) -> Iterator[scaling.Case]:
     panel.show_tab("Patching")
     pairs = {"clean": "John gave it to", "corrupt": "Mary gave it to", "correct": " Mary", "wrong": " John"}
     pd.DataFrame([pairs] * 4 * x.times).to_csv(file := x.path().with_suffix(".csv"), index=False)
-    panel.patching.file.value = str(file)
+    panel.patching.path.value = str(file)
     yield "Patch, a file of 4 pairs", lambda: done(panel.patch)
     panel.close()
     yield "open the browser on 100 runs", lambda: browse(x.runs)
