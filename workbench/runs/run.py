@@ -135,8 +135,8 @@ class Run(Attempt):
 
     def _store(self, name: str, resume: bool) -> Path:
         with self.writer.mutex:
-            stores = [each for each in self._artifacts.versions(name) if each.kind == "store"]
-            if not (resume and stores):
+            stores = [each for each in self._artifacts.versions(name) if each.kind == "store"] if resume else []
+            if not stores:
                 stores = [self._artifacts.planned(name, "store")]
                 self._artifacts.commit(stores[-1])
             return self._artifacts.path(stores[-1])
