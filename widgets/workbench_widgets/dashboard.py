@@ -98,19 +98,6 @@ class Dashboard(Part):
         self._changed()
         self._worker.submit(self._follow)
 
-    def switch_chart(self, name: str) -> None:
-        """Add a chart, or remove it if it is shown.
-
-        Parameters
-        ----------
-        name
-            The name of a logged series.
-        """
-        if name in self._shown_charts:
-            self._remove_chart(name)
-        else:
-            self._show_charts([*self._shown_charts, name])
-
     def save(self) -> None:
         """Keep the ticks, the choice of charts, their scales, the smoothing and the layer in `file`."""
         self.charts = self._shown_charts or self.charts
