@@ -1,8 +1,8 @@
 from . import views as views
 from .describing import describe as describe
 from .experiments.capture.call import capture as capture
-from .experiments.generate import Generation as Generation
 from .experiments.generate import generate as generate
+from .experiments.generation import Generation as Generation
 from .experiments.lens import logit_lens as logit_lens
 from .experiments.logit_parts import attribute_logits as attribute_logits
 from .experiments.metrics import Metric as Metric

@@ -8,6 +8,7 @@ import functools
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -29,6 +30,16 @@ def free_memory(limit_files: tuple[str | Path, ...] = _CONTAINER_LIMITS) -> int:
         return available
     own = psutil.Process().memory_info()
     return max(0, min(available, limit - (own.rss - own.shared)))  # mapped files give way
+
+
+def free_memory_on(device: Any) -> int:
+    """The same for a torch device. What torch's allocator holds there and does not use counts as free."""
+    if device.type == "cpu":
+        return free_memory()
+    from torch import accelerator  # here, so that browsing a store does not load torch
+
+    unused = accelerator.memory_reserved(device) - accelerator.memory_allocated(device)
+    return accelerator.get_memory_info(device)[0] + unused
 
 
 def require_memory(needed: int, what: str, remedy: str, free: int | None = None) -> None:

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -11,6 +12,7 @@ from transformers import NoRepeatNGramLogitsProcessor
 import workbench as wb
 from tests.by_hand import close
 from tests.tiny import random_ids, tiny_model
+from workbench.decoding.continuation import stream_of
 
 ROWS = [[5, 50, 51, 7], [8, 50, 51, 9, 4], [11, 12, 13], [5, 50, 9]]
 CORRUPT = [[3, *row[1:]] for row in ROWS]
@@ -139,11 +141,12 @@ def test_generation_under_options_that_would_count_padding(llama, options):
     assert_texts_are_those_of_each_prompt_alone(llama, **options)
 
 
-def test_prompts_share_a_batch_where_padding_does_no_harm_and_keep_their_numbers(llama):
-    rows, allowed = [], lambda prompt, _: [10 + prompt]
-    hook = wb.Hook("logits", lambda x, _: rows.append(len(x)))
-    out = wb.generate(llama, RAGGED, hook, batch_size=4, max_new_tokens=1, prefix_allowed_tokens_fn=allowed, top_k=None)
-    assert (rows, out.token_ids) == ([4, 2], [[10 + prompt] for prompt in range(6)])
+@pytest.mark.parametrize("loop", [{}, {"cache_implementation": "static"}], ids=["ours", "transformers"])
+def test_prompts_share_a_batch_where_padding_does_no_harm_and_keep_their_numbers(llama, loop):
+    rows, options = [], {"max_new_tokens": 2, "prefix_allowed_tokens_fn": lambda prompt, _: [10 + prompt]}
+    hook = wb.Hook("logits", lambda x, ctx: rows.append(len(x)) if ctx.positions.min() else None)
+    out = wb.generate(llama, RAGGED, hook, batch_size=4, top_k=None, **options, **loop)
+    assert (rows, out.token_ids) == ([4, 2], [[10 + prompt] * 2 for prompt in range(6)])
 
 
 def test_padding_is_no_part_of_a_stop_string(gpt2):
@@ -170,8 +173,8 @@ def test_a_seed_gives_torchs_own_numbers_whatever_other_threads_draw(llama):
         x = torch.dropout(x + torch.randn_like(x), 0.2, True) + torch.nn.Linear(64, 64)(x)
         return torch.nn.functional.dropout(x, 0.2)
 
-    hook, options, others, drawn = wb.Hook("post_mlp", noise, 0), {"do_sample": True, "max_new_tokens": 6}, [], []
-    torch.manual_seed(3)
+    hook, options, others, drawn = wb.Hook("post_mlp", noise, 0), {"max_new_tokens": 6}, [], []
+    torch.manual_seed(stream_of(3, np.array(ROWS[0])))
     expected = llama.generate(torch.tensor(ROWS[:1]), pctx=wb.PrecomputeContext(hooks=hook), **options)[:, 4:].tolist()
     others.append(1)
     torch.manual_seed(4)

@@ -47,6 +47,13 @@ class Attention:
         if self.soft_cap is not None or self.sinks is not None or self.bias is not None:
             return self.weigh(self.pattern())
         grouped = self.key.shape[1] != self.query.shape[1]
+        if grouped and self.query.shape[2] == 1 and not self.causal and (self.mask is None or self.mask.shape[1] == 1):
+            # The heads of a group pass for several queries of one, so their keys are read once.
+            query = self.by_kv_head(self.query)
+            weighted = F.scaled_dot_product_attention(
+                query, self.key, self.value, self.mask, self.dropout, scale=self.scale
+            )
+            return weighted.reshape(*self.query.shape[:-1], -1)
         return F.scaled_dot_product_attention(
             self.query, self.key, self.value, self.mask, self.dropout, self.causal, scale=self.scale, enable_gqa=grouped
         )
@@ -55,7 +62,7 @@ class Attention:
         """The attention pattern (b h n keys), step by step, with each step passed through `visit`."""
         scale = self.query.shape[-1] ** -0.5 if self.scale is None else self.scale
         dtype = torch.promote_types(self.query.dtype, torch.float32) if self.scores_in_float32 else self.query.dtype
-        scores = self.query.to(dtype) @ self._for_each_head(self.key).to(dtype).mT * scale
+        scores = self.products(dtype) * scale
         if self.soft_cap is not None:
             scores = torch.tanh(scores / self.soft_cap) * self.soft_cap
         if self.bias is not None:
@@ -68,11 +75,16 @@ class Attention:
         return visit(V.ATTN_PROBS, probs[..., :keys].to(self.value.dtype))
 
     def weigh(self, probs: Tensor) -> Tensor:
-        return F.dropout(probs, self.dropout) @ self._for_each_head(self.value)
+        probs = F.dropout(probs, self.dropout) if self.dropout else probs
+        return (self.by_kv_head(probs) @ self.value).view(*probs.shape[:-1], -1)
 
-    def _for_each_head(self, states: Tensor) -> Tensor:
-        group = self.query.shape[1] // states.shape[1]
-        return states if group == 1 else states.repeat_interleave(group, dim=1)
+    def products(self, dtype: torch.dtype) -> Tensor:
+        """Of each query with each key (b h n keys)."""
+        return (self.by_kv_head(self.query).to(dtype) @ self.key.to(dtype).mT).view(*self.query.shape[:-1], -1)
+
+    def by_kv_head(self, x: Tensor) -> Tensor:
+        """(b h n ...) as (b, kv_heads, group * n, ...), so that keys and values need not be repeated."""
+        return x.reshape(x.shape[0], self.key.shape[1], -1, x.shape[3])
 
     def _masked(self, scores: Tensor) -> Tensor:
         mask = self.mask
@@ -114,17 +126,22 @@ class InterfaceCall:
         return function(self.module, self.query, self.key, self.value, self.mask, **self.options)
 
     def unmasked(self) -> Attention:
-        options = self.options if self.implementation != "sdpa" else self.options | {"softcap": None, "s_aux": None}
+        return self.over(self.query, self.key, self.value, None)
+
+    def over(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Attention:
+        """What this call would compute of other tensors."""
+        options, implementation = self.options, self.implementation
         return Attention(
-            self.query,
-            self.key,
-            self.value,
+            query,
+            key,
+            value,
+            mask,
             scale=options.get("scaling"),
             dropout=options.get("dropout") or 0.0,
-            soft_cap=options.get("softcap"),
-            sinks=options.get("s_aux"),
+            soft_cap=None if implementation == "sdpa" else options.get("softcap"),
+            sinks=None if implementation == "sdpa" else options.get("s_aux"),
             bias=options.get("position_bias"),
-            scores_in_float32=self.implementation != "eager",
+            scores_in_float32=implementation != "eager",
         )
 
     def attention(self) -> Attention:

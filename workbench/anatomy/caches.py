@@ -3,10 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
 from transformers import DynamicCache, DynamicLayer
-
-States = list[tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -23,11 +20,8 @@ class PlainCache:
     def length(self) -> int:
         return int(self.cache.get_seq_length())
 
-    def states(self) -> States:
-        return [(layer.keys, layer.values) for layer in self.cache.layers]
-
-    def cut(self, length: int, states: States | None = None) -> None:
-        """Hold the first positions of these states, or of its own. Nothing is copied."""
-        for layer, (keys, values) in zip(self.cache.layers, states or self.states(), strict=True):
-            if keys is not None and keys.ndim == 4:
-                layer.keys, layer.values = keys[:, :, :length], values[:, :, :length]
+    def cut(self, length: int) -> None:
+        """Hold only the first positions. Nothing is copied."""
+        for layer in self.cache.layers:
+            if layer.keys is not None and layer.keys.ndim == 4:
+                layer.keys, layer.values = layer.keys[:, :, :length], layer.values[:, :, :length]

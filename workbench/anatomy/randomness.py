@@ -8,7 +8,6 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from types import FunctionType
 from typing import Any
 
@@ -21,24 +20,13 @@ from .internals import argument_names
 from .operations import tensors_in
 
 _lock = threading.RLock()
-_current: ContextVar["_OwnGenerators | None"] = ContextVar("own_generators", default=None)
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Inside, this thread draws the numbers that it would after `torch.manual_seed(seed)`."""
-    with _OwnGenerators(seed) as generators:
-        token = _current.set(generators)
-        try:
-            yield
-        finally:
-            _current.reset(token)
-
-
-def copy_of_generator(device: torch.device) -> torch.Generator:
-    """A generator that gives the numbers which this thread is about to draw on a device."""
-    own = _current.get()
-    return torch.Generator(device).set_state(_global_state(device) if own is None else own.on(device).get_state())
+    with _OwnGenerators(seed):
+        yield
 
 
 class _OwnGenerators(TorchFunctionMode):

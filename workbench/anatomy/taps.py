@@ -31,6 +31,8 @@ current: ContextVar["Taps | None"] = ContextVar("taps", default=None)
 
 _ORDER: dict[str, int] = {variable: index for index, variable in enumerate(V)}
 
+_BEFORE_SCORES = (V.QUERY_STATES, *KEYS_AND_VALUES)
+
 Points = dict[str, Point]  # of one attention module, by variable
 Steps = Callable[[Any], tuple[Tensor | None, Tensor]]  # `Taps.by_steps` for one module
 Kernel = Callable[[InterfaceCall, Collection[str], Steps], Tensor]  # the second are the scores that `Steps` shows
@@ -61,11 +63,24 @@ class Taps:
 
     @contextmanager
     def installed(self, under: str = "") -> Iterator[None]:
-        """Tap the sites in the module at path `under`."""
+        """Tap the sites in the module at path `under`, for this thread."""
+        with self.answering(), self.standing(under):
+            yield
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        token = current.set(self)
+        try:
+            yield
+        finally:
+            current.reset(token)
+
+    @contextmanager
+    def standing(self, under: str = "") -> Iterator[None]:
+        """Put the taps on. They are idle but for the passes that a thread runs while `answering`."""
         self._frames = {}
         attention: dict[str, Points] = defaultdict(dict, {path: {} for path in self.kernels})
         with ExitStack() as stack:
-            stack.callback(current.reset, current.set(self))
             for point, site in self.sites.items():
                 if under and not f"{site.path}.".startswith(f"{under}."):
                     continue
@@ -87,18 +102,18 @@ class Taps:
                     stack.enter_context(callee.register_forward_pre_hook(frame.step_out, prepend=True))
                     stack.enter_context(callee.register_forward_hook(frame.step_in))
             for path, points in attention.items():
-                stack.enter_context(self.around(path, "forward", partial(self._attention_module, path, points)))
+                stack.enter_context(self.around(path, "forward", self._attention_wrapper(path, points)))
             for path, wrapper in self.wrappers.items():
                 stack.enter_context(self.around(path, "forward", wrapper))
             yield
 
-    def around(self, path: str, method: str, wrapper: Wrapper) -> Any:
+    def around(self, path: str, method: str, wrapper: Wrapper, outermost: bool = False) -> Any:
         """A context in which a module's method is wrapped, for this pass alone."""
 
         def ours_only(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            return wrapper(call, *args, **kwargs) if self.is_running else call(*args, **kwargs)
+            return wrapper(call, *args, **kwargs) if current.get() is self else call(*args, **kwargs)
 
-        return wrapped(self.model.get_submodule(path), method, ours_only)
+        return wrapped(self.model.get_submodule(path), method, ours_only, outermost=outermost)
 
     def rerun(self, path: str, body: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run a module's code again after the pass has ended, as gradient checkpointing does."""
@@ -148,35 +163,38 @@ class Taps:
         key = site.item if site.item in tensors else next(iter(tensors))
         return ops.with_item(output, key, self.visit(point, tensors[key]))
 
-    def _attention_module(
-        self, path: str, points: Points, forward: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        module, cache = self.model.get_submodule(path), cache_among(args, kwargs)
+    def _attention_wrapper(self, path: str, points: Points) -> Wrapper:
+        module = self.model.get_submodule(path)
         entries = {name: site for name, point in points.items() if isinstance(site := self.sites[point], CacheEntry)}
-        stand_in = next((site.stand_in for site in entries.values()), None)
-        unvisited = dict(points)
+        stand_in, has_interface = next((site.stand_in for site in entries.values()), None), uses_interface(module)
 
-        def update(store: Callable[..., Any], key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Any:
-            states = dict(zip(KEYS_AND_VALUES, (key, value), strict=True))
-            edited = (self.visit(unvisited.pop(name), x) if name in entries else x for name, x in states.items())
-            return store(*edited, *rest, **options)
+        def attend(unvisited: Points, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if not has_interface:
+                return forward(*args, **kwargs)
+            with intercepted(module, partial(self._interface, path, unvisited)):
+                return forward(*args, **kwargs)
 
-        with ExitStack() as stack:
+        def with_cache(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            cache, unvisited = cache_among(args, kwargs), dict(points)
+
+            def update(store: Callable[..., Any], key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Any:
+                states = dict(zip(KEYS_AND_VALUES, (key, value), strict=True))
+                edited = (self.visit(unvisited.pop(name), x) if name in entries else x for name, x in states.items())
+                return store(*edited, *rest, **options)
+
             if cache is None and stand_in is not None:
                 cache = DynamicCache()
                 args, kwargs = _with_argument(stand_in, cache, args, kwargs)
-            if cache is not None and entries:
-                stack.enter_context(wrapped(cache, "update", update))
-            if uses_interface(module):
-                stack.enter_context(intercepted(module, partial(self._interface, path, unvisited)))
-            return forward(*args, **kwargs)
+            with nullcontext() if cache is None else wrapped(cache, "update", update):
+                return attend(unvisited, forward, *args, **kwargs)
+
+        return with_cache if entries else partial(attend, points)
 
     def _interface(self, path: str, points: Points, call: InterfaceCall) -> tuple[Tensor, Tensor | None]:
         visit = partial(self.visit_among, points)
-        key, value = (
-            self._newest(points, name, x) for name, x in zip(KEYS_AND_VALUES, (call.key, call.value), strict=True)
-        )
-        call = replace(call, query=visit(V.QUERY_STATES, call.query), key=key, value=value)
+        if not points.keys().isdisjoint(_BEFORE_SCORES):
+            key, value = map(partial(self._newest, points), KEYS_AND_VALUES, (call.key, call.value))
+            call = replace(call, query=visit(V.QUERY_STATES, call.query), key=key, value=value)
         weighted, probs = None, None
         if path in self.kernels:
             weighted = self.kernels[path](call, points.keys() & SCORES, partial(self.by_steps, points))

@@ -1,1 +1,1 @@
-"""Generation: its settings, its batches, drafts, and capture while it runs."""
+"""Generation: our token loop with its cache and drafts, and the way to transformers' loop for what ours does not do."""

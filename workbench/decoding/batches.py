@@ -1,7 +1,8 @@
-"""Which prompts are generated from together. A prompt's text must be the one that it would get alone."""
+"""Which prompts are generated from together, and in which loop. A prompt's text must be the one that it gets alone."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,20 +11,84 @@ from ..anatomy.trials import undisturbed
 from ..engine.engine import Engine
 from ..engine.padding import is_unmoved_by_padding
 from ..execution.session import Session
+from ..hooks.passes import LOSS
 from ..inputs.extras import OF_EACH_TOKEN
-from ..inputs.samples import Sample
+from ..inputs.samples import Sample, in_groups
+from ..results.layout import Layout
+from ..room import free_memory
+from .checks import shares_cache
+from .jobs import Job
 from .settings import Settings
+from .suitability import Suitability
+
+_BATCH = 32  # prompts, where they must stay together from start to end
+# What prompts share is found within a job, at some 200 bytes a token.
+_JOB_TOKENS = 1 << 20
+_SHARD_PROMPTS = 256
+_SHARE_OF_MEMORY = 16  # A shard is held as it was recorded and as a table, beside two that are being written.
 
 
-def batches(session: Session, settings: Settings, samples: Sequence[Sample], size: int) -> Iterator[Sequence[Sample]]:
-    """Runs of at most `size` neighbouring prompts. They differ in length only where padding changes nothing."""
+def jobs_of(
+    session: Session,
+    settings: Settings,
+    samples: Sequence[Sample],
+    streams: Sequence[int],
+    speculates: bool,
+    stored: Layout | None,
+) -> Iterator[Job]:
+    """Runs of neighbouring prompts. `stored` is what goes to a store, to which each job adds a shard."""
+    engine, repeats = session.engine, settings.repeats
+    is_possible = not (settings.not_for_own_loop or settings.cache is not None or LOSS in engine.wiring.sites)
+    longest = Suitability(engine, is_possible and shares_cache(engine)).longest_shared
+    is_full = _limit(session, settings, len(samples), stored)
+    # A beam search that samples, for one, draws for all its rows at once.
+    is_solitary = settings["do_sample"] and not settings.samples_by_streams
+    size = 1 if speculates else settings.batch_size or _BATCH
+
+    def suits(sample: Sample) -> bool:
+        return speculates or (not sample.extras and settings.longest(sample) <= longest)
+
+    for is_own, run in itertools.groupby(samples, suits):
+        for part in in_groups(run, is_full):
+            groups: Any = [part]
+            if not is_own or settings.needs_batches:
+                groups = _batches(session, settings, part, 1 if is_solitary and not is_own else size, is_own)
+            for group in groups:
+                yield Job(group, streams[group[0].number * repeats : (group[-1].number + 1) * repeats], is_own)
+
+
+def _limit(session: Session, settings: Settings, count: int, stored: Layout | None) -> Callable[[list[Sample]], bool]:
+    """Whether a job, which has just got one more prompt, is large enough."""
+    most = count if stored is None else _SHARD_PROMPTS
+    if not session.is_local:
+        most = min(most, settings.batch_size or _SHARD_PROMPTS, math.ceil(count / session.tasks_at_once))
+    room, tokens, longest = session.of_first_rank(free_memory()) // _SHARE_OF_MEMORY, 0, 0
+
+    def is_full(prompts: list[Sample]) -> bool:
+        nonlocal tokens, longest
+        tokens, longest = (tokens, longest) if len(prompts) > 1 else (0, 0)
+        tokens += settings.repeats * (len(prompts[-1].ids) if stored is None else settings.longest(prompts[-1]))
+        longest = max(longest, settings.longest(prompts[-1]))
+        is_large = stored is not None and 4 * tokens * stored.values_per_token(longest) >= room
+        return is_large or tokens >= _JOB_TOKENS or len(prompts) >= most
+
+    return is_full
+
+
+def _batches(
+    session: Session, settings: Settings, samples: Sequence[Sample], size: int, is_own: bool
+) -> Iterator[Sequence[Sample]]:
+    """At most `size` prompts each. They differ in length only where padding changes nothing.
+
+    In our own loop the model sees no padding, and only the user's processors and criteria do.
+    """
     limit = session.engine.shortcuts.longest_in_company
 
     def can_be_padded(sample: Sample) -> bool:
-        is_short = len(sample.ids) + settings.new_tokens(len(sample.ids)) <= limit
-        return is_short and sample.extras.keys() <= {*OF_EACH_TOKEN, "attention_mask"}
+        return settings.longest(sample) <= limit and sample.extras.keys() <= {*OF_EACH_TOKEN, "attention_mask"}
 
-    pads = size > 1 and _may_pad(session.engine, settings, list(filter(can_be_padded, samples)))
+    pads = size > 1 and not settings.counts_padding
+    pads = pads and (is_own or _may_pad(session.engine, list(filter(can_be_padded, samples))))
 
     def kind(sample: Sample) -> Any:
         return sorted(sample.extras) if pads and can_be_padded(sample) else sample.row.form
@@ -35,10 +100,10 @@ def batches(session: Session, settings: Settings, samples: Sequence[Sample], siz
         yield from (alike[start : start + step] for start in range(0, len(alike), step))
 
 
-def _may_pad(engine: Engine, settings: Settings, samples: Sequence[Sample]) -> bool:
+def _may_pad(engine: Engine, samples: Sequence[Sample]) -> bool:
     """The model's own check is on made-up tokens and is made once, so the shortest of these prompts is tried too."""
     model, lengths = engine.model, {len(sample.ids) for sample in samples}
-    if len(lengths) < 2 or settings.counts_padding or engine.demands.may_lift_the_mask:
+    if len(lengths) < 2 or engine.demands.may_lift_the_mask:
         return False
     rows = [min(samples, key=lambda sample: len(sample.ids)).row]
     trial = partial(is_unmoved_by_padding, model, rows, max(lengths), steps=1)

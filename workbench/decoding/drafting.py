@@ -1,43 +1,31 @@
 """Whether a generation speculates, and with which draft."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
-from torch import Tensor, nn
+from torch import nn
 
-from ..anatomy import anatomy_of
 from ..anatomy.caches import PlainCache
-from ..anatomy.models import context_length, input_device, transformer_in
-from ..anatomy.randomness import copy_of_generator
+from ..anatomy.models import transformer_in
+from ..anatomy.parallel import is_split
 from ..engine.engine import Engine
-from ..engine.shortcuts import Shortcuts
+from ..hooks.passes import LOSS
 from ..inputs.samples import Sample
 from ..variables.names import V
+from .checks import fault_alone, shares_cache
 from .settings import Settings
-from .speculation import Choose, Drafted, Speculation
+from .speculation import Speculation
+from .suitability import Suitability
 
 _FEWEST_TOKENS = 8  # to be worth rounding the weights for
-_OTHER_LOOPS = (
-    "assistant_model assistant_early_exit prompt_lookup_num_tokens use_mtp custom_generate guidance_scale "
-    "output_attentions output_hidden_states cache_implementation"
-)
-_SHAPING = {
-    "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
-    "temperature": transformers.TemperatureLogitsWarper,
-    "top_k": transformers.TopKLogitsWarper,
-    "top_p": transformers.TopPLogitsWarper,
-}
 
 
 @dataclass(frozen=True)
 class Drafter:
     model: nn.Module
     draft: nn.Module | None  # None: the model's own low-bit weights
-    settings: Settings
     name: str
 
     @classmethod
@@ -52,7 +40,7 @@ class Drafter:
         if draft is False or (draft is None and not (bits and _suits_a_default(model, settings, samples))):
             return None
         other = draft if isinstance(draft, nn.Module) else None
-        fault = _fault(engine, settings, captured) or (_fault_of(other, model) if other is not None else None)
+        fault = _fault(engine, settings, samples, captured) or (_fault_of(other, model) if other is not None else None)
         if other is None and not bits:
             fault = "it has no low-bit copy, which only an offloaded model on a CPU keeps, given room and no neurons="
         elif other is None and torch.is_autocast_enabled("cpu"):
@@ -60,31 +48,10 @@ class Drafter:
         if fault and draft is not None:
             raise ValueError(f"This generation cannot use a draft: {fault}.")
         by = f"its own {bits}-bit weights" if other is None else str(transformer_in(other).name_or_path)
-        return None if fault else cls(model, other, settings, by or type(other).__name__)
+        return None if fault else cls(model, other, by or type(other).__name__)
 
-    def running(self, prompt: Sequence[int], reads_last: bool) -> AbstractContextManager[Speculation]:
-        total = len(prompt) + self.settings.new_tokens(len(prompt))
-        limits = [total - (not reads_last), Shortcuts(self.model, anatomy_of(self.model)).longest_packed]
-        limits += [] if self.draft is None else [context_length(self.draft) or total]
-        speculation = Speculation(self.model, self.draft, self._choice, self.settings.ends.tolist(), Drafted(self.name))
-        return speculation.running(prompt, min(limits))
-
-    def _choice(self) -> Choose:
-        """The loop's usual ways to pick a token. Any other only makes the guesses worse."""
-        samples = self.settings["do_sample"]
-        given = {name: self.settings[name] for name in _SHAPING if samples or name == "repetition_penalty"}
-        if samples and given["top_k"] is None:
-            given["top_k"] = 50  # transformers' default
-        active = {name: value for name, value in given.items() if value and (value != 1 or name == "top_k")}
-        shape = transformers.LogitsProcessorList(_SHAPING[name](value) for name, value in active.items())
-        # The draft draws the random numbers that the loop is about to, so that it mostly samples the same tokens.
-        generator = copy_of_generator(input_device(self.model)) if samples else None
-
-        def choose(tokens: Any, logits: Any) -> Tensor:
-            scores = shape(tokens, logits)
-            return torch.multinomial(scores.softmax(-1), 1, generator=generator) if samples else scores.argmax(-1)
-
-        return choose
+    def speculation(self) -> Speculation:
+        return Speculation(self.model, self.draft, self.name)
 
 
 def _suits_a_default(model: nn.Module, settings: Settings, samples: Sequence[Sample]) -> bool:
@@ -94,7 +61,7 @@ def _suits_a_default(model: nn.Module, settings: Settings, samples: Sequence[Sam
     return is_long and is_precise and not settings["do_sample"]
 
 
-def _fault(engine: Engine, settings: Settings, captured: Sequence[str]) -> str | None:
+def _fault(engine: Engine, settings: Settings, samples: Sequence[Sample], captured: Sequence[str]) -> str | None:
     if engine.demands.sees_every_pass:
         return "a function of your own is hooked in, and would see guessed tokens; steer and ablate are fine"
     if engine.demands.may_lift_the_mask:
@@ -105,9 +72,20 @@ def _fault(engine: Engine, settings: Settings, captured: Sequence[str]) -> str |
         return "it needs a KV cache, and one sequence for each prompt"
     if settings.cache is not None and PlainCache.of(settings.cache) is None:
         return f"the {type(settings.cache).__name__} that was passed cannot be taken back; pass a plain DynamicCache"
-    if other := next(filter(settings.uses, _OTHER_LOOPS.split()), None):
+    if other := settings.not_for_own_loop or next((name for sample in samples for name in sample.extras), None):
         return f"it does not go with {other}"
-    return engine.shortcuts.fault("speculation")
+    if settings.cache is not None and len(samples) > 1:
+        return "a cache of your own serves one prompt"
+    if LOSS in engine.wiring.sites:
+        return "a hook on unreduced_loss would see guessed tokens"
+    if is_split(engine.model):
+        return "the ranks of a split model would each guess for themselves"
+    suits, longest = Suitability(engine, shares_cache(engine)), max(map(settings.longest, samples))
+    if longest > suits.longest:
+        return f"the model changes how it encodes positions after {suits.longest:,} tokens"
+    if longest <= suits.longest_shared and settings.cache is None:
+        return None
+    return engine.shortcuts.fault("speculation") or fault_alone(engine)
 
 
 def _fault_of(draft: nn.Module, model: nn.Module) -> str | None:
@@ -118,5 +96,6 @@ def _fault_of(draft: nn.Module, model: nn.Module) -> str | None:
         return f"the draft is a {type(draft).__name__}, which has no language-model head; pass a causal language model"
     if own is not None and other is not None and own.get_vocab() != other.get_vocab():
         return "the draft has another vocabulary"
-    fault = Shortcuts(draft, anatomy_of(draft)).fault("speculation")
+    engine = Engine(draft, ())
+    fault = engine.shortcuts.fault("speculation") or fault_alone(engine)
     return fault and f"in the draft, {fault}"

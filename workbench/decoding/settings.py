@@ -1,6 +1,8 @@
 """What one generation is asked for, and what of that is refused before it starts."""
 
+import itertools
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,19 +19,31 @@ from ..results.layout import Layout
 from ..room import require_memory
 from ..variables.names import V
 from ..variables.variable import Point
+from .choosing import NO_TOKEN
 
 _NEW_TOKENS = 20  # transformers' own default
-_NO_TOKEN = 1 << 30  # beyond any vocabulary, so it is part of no stop string
 _AS_IF_UNSET = {
     "guidance_scale": 1,
     "cache_implementation": "dynamic",
     "encoder_repetition_penalty": 1,
     "num_beam_groups": 1,
+    "num_beams": 1,
 }
 _NOT_WITH_HOOKS = {
     "assistant_early_exit": "its drafts skip layers that may be hooked",
     "guidance_scale": "it runs the model on a second prompt in between",
 }
+# Each of these needs a loop of transformers'.
+_OTHER_LOOPS = (
+    *("num_beams", "assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "use_mtp", "custom_generate"),
+    *("penalty_alpha", "dola_layers", "constraints", "force_words_ids"),
+)
+# And these ask for what only its plain loop does.
+_OTHER_STEPS = (
+    *("guidance_scale", "cache_implementation", "prefill_chunk_size", "synced_gpus"),
+    *("output_attentions", "output_hidden_states", "output_scores"),
+)
+_NO_INPUTS = {"generation_config", "logits_processor", "prefix_allowed_tokens_fn", "streamer", *_OTHER_LOOPS}
 # Prompts of different lengths share a batch only under these options. Any other might count or read the padding.
 _BLIND_TO_PADDING = {
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"),
@@ -51,7 +65,11 @@ _OF_THE_DECODER = {
 class Settings:
     """The options of one call on so many `prompts`, over the model's own generation config."""
 
-    def __init__(self, model: Any, options: dict[str, Any], prompts: int) -> None:
+    def __init__(
+        self, model: Any, options: dict[str, Any], prompts: int, batch_size: int | None = None, log_probs: bool = False
+    ) -> None:
+        if batch_size is not None and batch_size < 1:
+            raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
         if not hasattr(model, "generate"):
             raise TypeError(f"A {type(model).__name__} cannot generate text. Load a causal language model.")
         self.model, self.options, self.has_encoder = model, options, is_encoder_decoder(model)
@@ -64,6 +82,8 @@ class Settings:
         if options.get("use_cache", True) is None:
             del options["use_cache"]  # transformers would keep a cache, and yet feed it every token again at each step
         self.cache, self._prompts = cache_among((), options), prompts
+        self.batch_size, self.gives_log_probs, self.repeats = batch_size, log_probs, self["num_return_sequences"] or 1
+        self.rows = None if batch_size is None else batch_size * self.repeats
         self.criteria = list(options.pop("stopping_criteria", None) or ())
         self.stop_strings = self["stop_strings"]
         self.tokenizer: Any = options.pop("tokenizer", None) or getattr(model, "tokenizer", None)
@@ -81,17 +101,43 @@ class Settings:
         is_given = name in self.options or self.given(name) is not None
         return self.given(name) if is_given else getattr(self.model.generation_config, name, None)
 
-    def stopping_criteria(self, mask: Tensor) -> list[Any]:
-        if not self.stop_strings:
-            return self.criteria
-        at_string, is_padding = (
-            StopStringCriteria(self.tokenizer, self.stop_strings),
-            (mask == 0) & (not self.has_encoder),
+    def is_set(self, name: str) -> bool:
+        """Whether it has a value of its own, even None, in place of transformers' default."""
+        return name in self.options or self[name] is not None
+
+    @property
+    def not_for_own_loop(self) -> str | None:
+        """The first option that only transformers' loop can follow, apart from a cache to go on from."""
+        known = {*GenerationConfig().to_dict(), *_NO_INPUTS, *_OTHER_STEPS}
+        inputs = (
+            name for name, x in self.options.items() if name not in known and x is not None and x is not self.cache
         )
+        no_cache = ["use_cache=False"] if self["use_cache"] is False else []
+        return next(itertools.chain(filter(self.uses, _OTHER_LOOPS + _OTHER_STEPS), inputs, no_cache), None)
+
+    @property
+    def needs_batches(self) -> bool:
+        """Whether there is code that expects the same rows from step to step, and may keep a state of them."""
+        options = ("logits_processor", "max_time", "watermarking_config")
+        return bool(self.criteria) or self.options.get("streamer") is not None or any(map(self.uses, options))
+
+    @property
+    def samples_by_streams(self) -> bool:
+        """Whether each sequence can draw from its own stream in a batch of transformers' loop."""
+        return bool(self["do_sample"]) and not any(map(self.uses, (*_OTHER_LOOPS, "watermarking_config")))
+
+    @cached_property
+    def at_string(self) -> StopStringCriteria | None:
+        return StopStringCriteria(self.tokenizer, self.stop_strings) if self.stop_strings else None
+
+    def stopping_criteria(self, mask: Tensor) -> list[Any]:
+        if (at_string := self.at_string) is None:
+            return self.criteria
+        is_padding = (mask == 0) & (not self.has_encoder)
 
         def at_string_of_own_tokens(ids: Any, scores: Any, **options: Any) -> Tensor:
             hidden = F.pad(for_each_row(is_padding, ids), (0, ids.shape[1] - mask.shape[1]))
-            return at_string(ids.masked_fill(hidden, _NO_TOKEN), scores, **options)
+            return at_string(ids.masked_fill(hidden, NO_TOKEN), scores, **options)
 
         return [*self.criteria, at_string_of_own_tokens]
 
@@ -121,7 +167,9 @@ class Settings:
 
     def new_tokens(self, prompt_length: int) -> int:
         """At most."""
-        return self["max_new_tokens"] or (self.given("max_length") or 0) - (1 if self.has_encoder else prompt_length)
+        if (most := self["max_new_tokens"]) is not None:
+            return most
+        return (self.given("max_length") or 0) - (1 if self.has_encoder else prompt_length)
 
     def uses(self, name: str) -> bool:
         value = self[name]
@@ -133,7 +181,7 @@ class Settings:
     def users_objects(self) -> list[Any]:
         return [self.criteria, self.options.get("logits_processor"), self.options.get("prefix_allowed_tokens_fn")]
 
-    def check(self, session: Session, samples: Sequence[Sample], batch_size: int, layout: Layout | None) -> None:
+    def check(self, session: Session, samples: Sequence[Sample], layout: Layout | None) -> None:
         if layout is not None or session.engine.wiring.sites:
             self.options["disable_compile"] = True
             for name in filter(self.uses, _NOT_WITH_HOOKS):
@@ -149,8 +197,6 @@ class Settings:
                 "An encoder-decoder model has two sequences of tokens, and a capture has one. Read its modules "
                 "with a Hook."
             )
-        if batch_size < 1:
-            raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
         if self.options.get("streamer") is not None and len(samples) > 1:
             raise ValueError(f"A streamer follows one prompt, and there are {len(samples)}. Generate them one by one.")
         context, longest = context_length(self.model), max(samples, key=lambda sample: len(sample.ids))
@@ -161,15 +207,20 @@ class Settings:
                 f"Prompt {longest.number} has {len(longest.ids)} tokens, and {new} more would pass the model's context "
                 f"of {context}. Shorten it, or ask for max_new_tokens={context - read} at most."
             )
-        if layout is not None:
-            self._check_room(session, samples, longest, layout)
+        if new < 1:
+            raise ValueError(
+                f"Prompt {longest.number} has {len(longest.ids)} tokens, and no room for more under max_length or "
+                "max_new_tokens. Ask for max_new_tokens=1 at least."
+            )
 
-    def _check_room(self, session: Session, samples: Sequence[Sample], longest: Sample, layout: Layout) -> None:
-        remedy = (
-            "Lower max_new_tokens, capture fewer layers, or generate first and then wb.capture(..., to=) the texts."
-        )
-        lengths = [len(sample.ids) + self.new_tokens(len(sample.ids)) for sample in samples]
-        rows, itemsize = sum(lengths) * (self["num_return_sequences"] or 1), float_size(self.model)
+    def longest(self, sample: Sample) -> int:
+        """The most tokens of a prompt and its reply."""
+        return len(sample.ids) + self.new_tokens(len(sample.ids))
+
+    def require_room(self, session: Session, samples: Sequence[Sample], layout: Layout, remedy: str) -> None:
+        """For the capture of these prompts in memory."""
+        lengths, longest = list(map(self.longest, samples)), max(samples, key=lambda sample: len(sample.ids))
+        rows, itemsize = sum(lengths) * self.repeats, float_size(self.model)
         result = rows * layout.values_per_token(max(lengths)) * max(4, itemsize)
         # The result is a copy: of what the steps recorded, which lacks the keys yet to come, or of the batches.
         recorded = rows * layout.values_per_token(min(lengths) // 2) * itemsize

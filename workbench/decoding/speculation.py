@@ -1,37 +1,30 @@
-"""Several tokens for one pass of the model, underneath transformers' own decoding loop.
+"""Guess some tokens ahead, for the model to read in one pass.
 
-When the loop asks for one step, a draft guesses the next few tokens, and the model reads them all at once. If the loop
-then picks the guessed token, its logits are already there. The loop sees only true logits, one step at a time, so
-sampling, processors, stopping and streaming are as without a draft, and so is a seed's text.
+The loop still picks each token from the true logits, so sampling, processors, stopping and streaming are as without a
+draft, and so is a seed's text.
 """
 
-import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import astuple, dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import RepetitionPenaltyLogitsProcessor
 
-from ..anatomy.attention import cache_among
-from ..anatomy.caches import PlainCache
-from ..anatomy.models import input_device, transformer_in
-from ..anatomy.operations import items_of
-from ..anatomy.overrides import wrapped
+from ..anatomy.models import context_length, transformer_in, vocabulary_size
 from ..anatomy.running import evaluating
-from ..hooks.state import isolated
+from ..engine.engine import Engine
+from ..hooks.wiring import Wiring
 from ..inputs.rows import common_prefix
 from ..weights.drafts import drafting
+from .choosing import picked
+from .continuation import Continuation, Piece
+from .passes import OwnCache
 
 _FEWEST, _AT_FIRST, _MOST = 3, 12, 32  # guesses for one pass; the number follows how many were right, not the clock
-_POSITIONS = ("position_ids", "cache_position")
-
-Choose = Callable[[Tensor, Tensor], Tensor]  # the tokens so far and the logits, to the next token
 
 
 @dataclass
@@ -51,121 +44,70 @@ class Drafted:
 
 
 class Speculation:
-    """For one prompt. Without another `draft`, the model drafts with its low-bit weights, on its own KV cache.
+    """Without another `draft`, the model guesses with its low-bit weights, on its own KV cache."""
 
-    `choice` is called before each run of guesses, for the way to pick them.
-    """
+    def __init__(self, model: nn.Module, draft: nn.Module | None, name: str) -> None:
+        self.tally, self._count = Drafted(name), _AT_FIRST
+        self._other = None if draft is None else _OtherModel(draft, model)
 
-    def __init__(
-        self,
-        model: nn.Module,
-        draft: nn.Module | None,
-        choice: Callable[[], Choose],
-        ends: Sequence[int],
-        tally: Drafted,
-    ) -> None:
-        self._model, self._draft, self._choice, self._ends, self.tally = model, draft, choice, set(ends), tally
-        self._ahead: deque[int] = deque()  # guesses that the model has read
-        self._count = _AT_FIRST
-        self._loops_cache: Any = None
-        self._draft_cache: Any = None
-        self._cache_name = ""  # of the argument, which is that of the output's field
-        self._drafts_tokens: list[int] = []
-
-    @contextmanager
-    def running(self, prompt: Sequence[int], longest: int) -> Iterator["Speculation"]:
-        """The model reads no guess past `longest` tokens."""
-        self._tokens, self._longest, self._thread = list(prompt), longest, threading.get_ident()
-        self._guessed = 0
-        with wrapped(transformer_in(self._model), "forward", self._step, outermost=True):
-            yield self
-
-    def stop_guessing(self) -> None:
-        """A later step still gets what the model has read ahead."""
-        self._longest = 0
-
-    def _step(self, forward: Callable[..., Any], /, *args: Any, **call: Any) -> Any:
-        if threading.get_ident() != self._thread:
-            return forward(*args, **call)
-        if self._loops_cache is None:  # the prefill; a logits processor may call the model later, with another cache
-            output = forward(*args, **call)
-            self._loops_cache = cache_among((), dict(items_of(output)))
-            return output
-        cache = PlainCache.of(self._loops_cache) if cache_among(args, call) is self._loops_cache else None
-        if args or cache is None or cache.length != len(self._tokens) or not _is_one_step(call):
-            return forward(*args, **call)
-        token, start = int(call["input_ids"]), len(self._tokens)
-        self._tokens.append(token)
-        if self._ahead and self._ahead[0] == token:
-            self._ahead.popleft()
-            self.tally.accepted += 1
-        else:
-            if self._guessed:
-                right = self._guessed - len(self._ahead)
-                self._count = max(_FEWEST, (self._count + right) // 2) if self._ahead else min(_MOST, 2 * self._count)
-            started = time.perf_counter()
-            guesses = self._guesses(forward, call, min(self._count, self._longest - start - 1))
-            self.tally.seconds += time.perf_counter() - started
-            cache.cut(start)
-            self._output = forward(**_for_tokens(call, [token, *guesses], 0))
-            self._logits, self._states, self._start = self._output.logits, cache.states(), start
-            self._ahead, self._guessed = deque(guesses), len(guesses)
-            self.tally.guessed, self.tally.passes = self.tally.guessed + len(guesses), self.tally.passes + 1
-        cache.cut(start + 1, self._states)
-        self._output.logits = self._logits[:, start - self._start, None]
-        return self._output
-
-    def _guesses(self, forward: Callable[..., Any], call: dict[str, Any], count: int) -> list[int]:
-        tokens, choose = list(self._tokens), self._choice()
-        for offset in range(count):
-            logits = self._own_logits(forward, call, tokens, offset) if self._draft is None else self._others(tokens)
-            so_far = torch.tensor([tokens], device=call["input_ids"].device)
-            if not logits.isfinite().any() or logits.isnan().any():
+    def guesses(self, text: Continuation, run: Callable[[Piece], Tensor]) -> list[int]:
+        """What may follow a text's newest token. `run` gives the model's logits for a piece of that text."""
+        longest = min(text.longest - (text.layout is None), self._other.context if self._other else text.longest)
+        started, ids = time.perf_counter(), list(text.ids)
+        while text.end is None and len(ids) < min(longest, len(text.ids) + self._count):
+            logits = self._other.logits(text, ids) if self._other else _low_bit_logits(text, ids, run)
+            if (token := _guess(text, ids, logits.float())) is None:
                 break
-            tokens.append(int(choose(so_far, logits.to(so_far.device, torch.float32))))
-            if tokens[-1] in self._ends:
+            ids.append(token)
+            if token in text.rules.ends:
                 break
-        return tokens[len(self._tokens) :]
+        self.tally.seconds += time.perf_counter() - started
+        return ids[len(text.ids) :]
 
-    def _own_logits(self, forward: Callable[..., Any], call: dict[str, Any], tokens: list[int], offset: int) -> Tensor:
-        flag = drafting.set(True)
-        try:
-            return forward(**_for_tokens(call, tokens[-1:], offset)).logits[:, -1]
-        finally:
-            drafting.reset(flag)
-
-    def _others(self, tokens: list[int]) -> Tensor:
-        """The other model's logits, over this one's vocabulary. Its cache keeps what it read that still stands."""
-        draft: Any = self._draft
-        known = common_prefix(np.array(self._drafts_tokens), np.array(tokens[:-1]))
-        if (cache := PlainCache.of(self._draft_cache)) is not None:
-            cache.cut(known)
-        size = draft.get_input_embeddings().weight.shape[0]
-        new = torch.tensor([tokens[known:]], device=input_device(draft)).clamp(max=size - 1)
-        mask = torch.ones(1, len(tokens), dtype=torch.long, device=new.device)
-        with isolated(), evaluating(draft):
-            inputs = {} if self._draft_cache is None else {self._cache_name: self._draft_cache}
-            output = draft(input_ids=new, attention_mask=mask, use_cache=True, **inputs)
-        self._cache_name, self._draft_cache = next(item for item in items_of(output) if PlainCache.of(item[1]))
-        self._drafts_tokens, logits = list(tokens), output.logits[:, -1]
-        vocabulary = transformer_in(self._model).get_output_embeddings().weight.shape[0]
-        return F.pad(logits, (0, vocabulary - logits.shape[1]), value=-torch.inf)
+    def note(self, guessed: int, accepted: int) -> None:
+        """Count one pass of the true model."""
+        tally = self.tally
+        tally.guessed, tally.accepted, tally.passes = (
+            tally.guessed + guessed,
+            tally.accepted + accepted,
+            tally.passes + 1,
+        )
+        if guessed:
+            self._count = (
+                min(_MOST, 2 * self._count) if accepted == guessed else max(_FEWEST, (self._count + accepted) // 2)
+            )
 
 
-def _is_one_step(call: dict[str, Any]) -> bool:
-    tensors = {name: value for name, value in call.items() if isinstance(value, Tensor)}
-    ids, mask = tensors.pop("input_ids", None), tensors.pop("attention_mask", None)
-    is_plain = (mask is None or mask.ndim == 2) and not isinstance(call.get("attention_mask"), dict)
-    return ids is not None and ids.shape == (1, 1) and is_plain and tensors.keys() <= set(_POSITIONS)
+def _low_bit_logits(text: Continuation, ids: list[int], run: Callable[[Piece], Tensor]) -> Tensor:
+    flag = drafting.set(True)
+    try:
+        return run(Piece(text, len(ids) - 1, ids[-1:]))
+    finally:
+        drafting.reset(flag)
 
 
-def _for_tokens(call: dict[str, Any], tokens: list[int], offset: int) -> dict[str, Any]:
-    """The arguments of a step, for these tokens, `offset` places later."""
-    ids = call["input_ids"].new_tensor([tokens])
-    changed = {"input_ids": ids} | ({"logits_to_keep": len(tokens)} if "logits_to_keep" in call else {})
-    if call.get("attention_mask") is not None:
-        changed["attention_mask"] = F.pad(call["attention_mask"], (0, offset + len(tokens) - 1), value=1)
-    for name in _POSITIONS:
-        if call.get(name) is not None:
-            changed[name] = call[name] + torch.arange(offset, offset + len(tokens), device=ids.device)
-    return call | changed
+def _guess(text: Continuation, ids: list[int], scores: Tensor) -> int | None:
+    """Picked as the loop would, with its random numbers, but without the processors that might keep a state."""
+    for processor in text.cohort.processors if text.cohort is not None else ():
+        if type(processor) is RepetitionPenaltyLogitsProcessor:
+            scores = processor(torch.tensor([ids], device=scores.device), scores)
+    token, is_sound = picked(scores, text.rules, [(text.stream, len(ids) - len(text.prompt.ids))])
+    return int(token) if is_sound else None
+
+
+class _OtherModel:
+    """It guesses without hooks. Its cache keeps what it has read that still stands."""
+
+    def __init__(self, draft: nn.Module, model: nn.Module) -> None:
+        self._draft, self._cache, self._read = draft, OwnCache(Engine(draft, ())), list[int]()
+        self._size, self.context = vocabulary_size(draft) or 0, context_length(draft) or 1 << 62
+        self._vocabulary = transformer_in(model).get_output_embeddings().weight.shape[0]
+
+    def logits(self, text: Continuation, ids: list[int]) -> Tensor:
+        """Over the true model's vocabulary."""
+        known, self._read = common_prefix(np.array(self._read), np.array(ids[:-1])), list(ids)
+        self._cache.cut(known)
+        unread = [min(token, self._size - 1) for token in ids[known:]]
+        with evaluating(self._draft):
+            logits, _ = self._cache.run(Piece(replace(text, wiring=Wiring()), known, unread), records=False)
+        return F.pad(logits, (0, self._vocabulary - logits.shape[1]), value=-torch.inf)

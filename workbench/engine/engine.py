@@ -133,8 +133,12 @@ class Engine:
             faster_kernels=self.shortcuts.allows("faster_kernels"),
         )
         reached = visited if output is not None and not start else self.wiring.sites
-        note_pass(self._scopes, self.model, reached, max(len(row.ids) for row in batch.rows))
+        self.note(reached, max(len(row.ids) for row in batch.rows))
         return output
+
+    def note(self, reached: Iterable[Point], longest: int) -> None:
+        """Tell the hooks' scopes of a pass, so that they can complain of a hook that had no effect."""
+        note_pass(self._scopes, self.model, reached, longest)
 
     def in_plain_batches(
         self, rows: Sequence[Row], work: Callable[[Batch, slice], T], size: int | None = None

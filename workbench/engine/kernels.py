@@ -1,7 +1,9 @@
 """Faster kernels for the same float32 arithmetic, on this thread and for our own calls only."""
 
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, TypeGuard
 
 import torch
@@ -9,10 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.activations import FastGELUActivation, NewGELUActivation
+from transformers.pytorch_utils import Conv1D
 
 from ..anatomy.internals import onednn_linear
 from ..anatomy.models import input_device
-from ..anatomy.overrides import Wrapper
+from ..anatomy.overrides import Wrapper, own_method
 from ..weights.streamed import Streamed
 
 # torch sends float32 products to MKL. On AMD processors that leaves AVX-512 unused, and multiplies a few rows on one
@@ -83,6 +86,32 @@ class _FrozenLinear(torch.autograd.Function):
 
 def _is_drafted(weight: Tensor) -> TypeGuard[Streamed]:
     return isinstance(weight, Streamed) and weight.is_drafted
+
+
+def faster_modules(model: nn.Module) -> dict[str, Wrapper]:
+    """What `faster_products` and `fused_activations` do, as wrappers for passes without gradients.
+
+    Looking at every operation costs a tenth of a pass over one token. These look only where the matrices are.
+    """
+    wrappers = fused_activations(model)
+    for path, module in model.named_modules() if _HAS_FASTER_PRODUCTS and input_device(model).type == "cpu" else ():
+        if isinstance(module, nn.Embedding) or not any(w.ndim > 1 for w in module.parameters(recurse=False)):
+            continue
+        is_plain = type(module) in (nn.Linear, Conv1D) and own_method(module, "forward") is None
+        wrappers[path] = partial(_plain_product if is_plain else _with_faster_products, module)
+    return wrappers
+
+
+def _plain_product(module: Any, forward: Callable[..., Any], x: Tensor) -> Tensor:
+    weight = module.weight
+    if type(module) is nn.Linear:
+        return linear(x, weight, module.bias)
+    return forward(x) if _is_drafted(weight) else linear(x, weight.T, module.bias)
+
+
+def _with_faster_products(module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _FasterProducts(module):
+        return forward(*args, **kwargs)
 
 
 def fused_activations(model: nn.Module) -> dict[str, Wrapper]:

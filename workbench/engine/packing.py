@@ -1,6 +1,6 @@
 """Attention for a packed batch: each row attends to its own tokens, wherever their keys and values lie."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -46,10 +46,10 @@ class _Group:
         return mask
 
 
-def _groups(slots: list[np.ndarray], counts: list[int], call_cost: int) -> list[_Group]:
+def _groups(slots: list[np.ndarray], counts: list[int], call_cost: int, kinds: Sequence[Hashable]) -> list[_Group]:
     groups: list[_Group] = []
-    for own, count in zip(slots, counts, strict=True):
-        if groups:
+    for row, (own, count) in enumerate(zip(slots, counts, strict=True)):
+        if groups and not (kinds and kinds[row] != kinds[row - 1]):
             last = groups[-1]
             keys = np.union1d(last.keys, own)
             wasted = (last.queries + count) * len(keys) - last.queries * len(last.keys) - count * len(own)
@@ -71,11 +71,15 @@ class Packing:
         bank: Bank,
         earliest: Mapping[int, np.ndarray],
         device: torch.device,
+        kinds: Sequence[Hashable] = (),
     ) -> None:
-        """Each row has `slots` for all its tokens, of which the last `counts` are in the batch."""
+        """Each row has `slots` for all its tokens, of which the last `counts` are in the batch.
+
+        Rows of different `kinds` share no call of the kernel, where a mask would not stop NaN.
+        """
         self.bank, self.keep = bank, NO_SLOTS
         self._slots, self._earliest, size = slots, earliest, sum(counts)
-        self._groups = _groups(slots, counts, _CALL_COST.get(device.type, _CALL_COST_ELSEWHERE))
+        self._groups = _groups(slots, counts, _CALL_COST.get(device.type, _CALL_COST_ELSEWHERE), kinds)
         self._states: dict[int, tuple[Tensor, Tensor]] = {}
         self._plans: dict[tuple[int, int | None, torch.device], list[tuple[slice | Tensor, Tensor | None]]] = {}
         # transformers passes a 4-D mask on as it is, so this stops it from building one. It takes no memory.
@@ -85,16 +89,15 @@ class Packing:
     def kept(self) -> Bank:
         return Bank(len(self.keep), self._states)
 
+    def take_kept(self, layer: int) -> tuple[Tensor, Tensor]:
+        return self._states.pop(layer)
+
     def attend(self, layer: int, call: InterfaceCall, scores: Collection[str], by_steps: Steps) -> Tensor:
         """The weighted values (1 h n c). Where `scores` are to be read, no row may have known tokens."""
         placeholder = self.placeholder_mask
         if not isinstance(call.mask, Tensor) or call.mask.shape != placeholder.shape or _is_changed(call.mask):
             raise RuntimeError("attention makes a mask of its own")
         attention = call.unmasked()
-        if scores:
-            rows = _SideBySide(attention, self._slots, self._earliest_seen(layer, call), scores)
-            if (weighted := by_steps(rows)[0]) is not None:
-                return weighted
         states = [attention.key, attention.value]
         if self.bank.size:
             states = [
@@ -103,6 +106,10 @@ class Packing:
         key, value = states
         if len(self.keep):
             self._states[layer] = key[:, :, self.keep], value[:, :, self.keep]
+        if scores:
+            rows = _SideBySide(attention, self._slots, self._earliest_seen(layer, call), scores)
+            if (weighted := by_steps(rows)[0]) is not None:
+                return weighted
         results, top = [], 0
         for group, (keys, mask) in zip(self._groups, self._plan(layer, call), strict=True):
             query = attention.query[:, :, top : (top := top + group.queries)]
@@ -113,13 +120,13 @@ class Packing:
         return torch.cat(results, dim=1).transpose(1, 2)
 
     def _earliest_seen(self, layer: int, call: InterfaceCall) -> np.ndarray | None:
-        if (window := _told_window(call)) is None:
+        if (window := told_window(call)) is None:
             return self._earliest.get(layer)
         return np.maximum(np.arange(max(map(len, self._slots))) - window + 1, 0)
 
     def _plan(self, layer: int, call: InterfaceCall) -> list[tuple[slice | Tensor, Tensor | None]]:
         """Each group's keys and mask. Layers that see equally far share them."""
-        kind = id(self._earliest.get(layer)), _told_window(call), (device := call.query.device)
+        kind = id(self._earliest.get(layer)), told_window(call), (device := call.query.device)
         if kind not in self._plans:
             earliest = self._earliest_seen(layer, call)
             masks = [group.mask(earliest) for group in self._groups]
@@ -175,7 +182,7 @@ class _SideBySide:
         return x.transpose(0, 1)[:, self._is_real][None]
 
 
-def _told_window(call: InterfaceCall) -> int | None:
+def told_window(call: InterfaceCall) -> int | None:
     """Flash and flex attention are told the window, where the others find it in their mask."""
     return None if call.implementation in ("eager", "sdpa") else call.options.get("sliding_window")
 

@@ -1,6 +1,6 @@
 """Prompts of different lengths as one batch for transformers' `generate`, and a check that padding changes nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,16 +51,22 @@ def history_of(rows: Sequence[Row], inputs: dict[str, Tensor]) -> History:
 
 def is_unmoved_by_padding(model: Any, rows: Sequence[Row], width: int, steps: int) -> bool:
     """Whether the first row gets the same logits alone as beside the others, when all are padded to `width`."""
-    token = made_up_tokens(model, 1, 1)[0]
-
-    def force(_: Tensor, scores: Tensor) -> Tensor:
-        return torch.full_like(scores, -torch.inf).index_fill(1, token.to(scores.device), 0)
-
-    def logits(inputs: dict[str, Tensor]) -> Tensor:
-        options: dict[str, Any] = {"max_new_tokens": steps, "min_length": None, "pad_token_id": 0} | ONE_GREEDY_SEQUENCE
-        options |= {"logits_processor": LogitsProcessorList([force]), "max_length": None, "min_new_tokens": None}
-        output = model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True)
-        return torch.stack(output.logits)[:, 0]
-
-    together, alone = logits(padded_inputs(model, rows, width)), logits(padded_inputs(model, rows[:1]))
+    together, alone = (
+        forced_logits(model, inputs, steps)
+        for inputs in (padded_inputs(model, rows, width), padded_inputs(model, rows[:1]))
+    )
     return agree(together, alone, tolerance(model))
+
+
+def forced_logits(model: Any, inputs: dict[str, Tensor], steps: int) -> Tensor:
+    """The first row's logits at each step of transformers' loop, where every new token is a made-up one."""
+    options: dict[str, Any] = {"max_new_tokens": steps, "min_length": None, "pad_token_id": 0} | ONE_GREEDY_SEQUENCE
+    options |= {"logits_processor": LogitsProcessorList([force_made_up_token(model)])}
+    options |= {"max_length": None, "min_new_tokens": None}
+    output = model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True)
+    return torch.stack(output.logits)[:, 0]
+
+
+def force_made_up_token(model: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
+    token = made_up_tokens(model, 1, 1)[0]
+    return lambda _, scores: torch.full_like(scores, -torch.inf).index_fill(1, token.to(scores.device), 0)

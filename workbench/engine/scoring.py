@@ -1,6 +1,6 @@
 """Score a batch, computing only the logits that the metric reads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,11 +49,7 @@ class Scorer:
         ends = batch.tokens_at(self.position)
         hooked = {point for wiring in (first, engine.wiring, last) if wiring is not None for point in wiring.sites}
         wanted = None
-        if (
-            not self.reads_all_positions
-            and not any(_sees_logits(engine, p) for p in hooked)
-            and engine.takes("few_positions")
-        ):
+        if not self.reads_all_positions and may_trim_logits(engine, hooked):
             vocabulary = self.vocabulary if self.vocabulary is not None and engine.takes("few_logits") else None
             trims = last_mlp and not any(_sees_last_mlp(engine, point) for point in hooked) and engine.takes("last_mlp")
             wanted = Logits(ends, vocabulary, engine.shortcuts.last_mlp if trims else ())
@@ -68,6 +64,11 @@ class Scorer:
 
     def of(self, logits: Tensor, batch: Batch, clean: Tensor | None = None) -> Tensor:
         return self.score(logits, torch.tensor([row.sample for row in batch.rows], device=logits.device), clean)
+
+
+def may_trim_logits(engine: Engine, hooked: Iterable[Point]) -> bool:
+    """Whether a pass with hooks at these points may unembed only some of its tokens."""
+    return not any(_sees_logits(engine, point) for point in hooked) and engine.takes("few_positions")
 
 
 def _sees_logits(engine: Engine, point: Point) -> bool:

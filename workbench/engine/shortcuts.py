@@ -56,11 +56,11 @@ class Shortcuts:
     def allows(self, name: str) -> bool:
         return self.fault(name) is None
 
-    def fault(self, name: str) -> str | None:
-        """Why a shortcut is not taken on this model, or None if it is."""
+    def fault(self, name: str, trial: Callable[[], bool] | None = None) -> str | None:
+        """Why a shortcut is not taken on this model, or None if it is. One that lives elsewhere brings its `trial`."""
         if name not in self._found.faults:
             try:
-                is_same = undisturbed(self.model, getattr(self, f"_try_{name}"))
+                is_same = undisturbed(self.model, trial or getattr(self, f"_try_{name}"))
                 self._found.faults[name] = None if is_same else "it changes the output"
             except Exception as error:
                 if is_out_of_memory(error):
@@ -215,7 +215,6 @@ class Shortcuts:
 
     def _try_speculation(self) -> bool:
         """Several tokens in one step, on a cache that was taken back from others."""
-        _require(not is_split(self.model), "the ranks of a split model would each guess for themselves")
         ids = torch.from_numpy(self._trial()[0]).to(input_device(self.model))
         output = run_on(self.model, ids[:1], use_cache=True)
         name, cache = next(((k, c) for k, item in items_of(output) if (c := PlainCache.of(item))), ("", None))

@@ -1,21 +1,23 @@
-"""Generate text with hooks and capture, on transformers' own `generate`."""
+"""Generate text with hooks and capture."""
 
-import time
+import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
+import torch
 import xarray as xr
 
-from .. import store
 from ..anatomy.randomness import seeded
-from ..decoding.batches import batches
+from ..decoding.batches import jobs_of
+from ..decoding.continuation import stream_of
 from ..decoding.drafting import Drafter
-from ..decoding.loop import Generated, generate_batch
+from ..decoding.gathering import Results
+from ..decoding.jobs import Generated, Job
 from ..decoding.settings import Settings
-from ..decoding.speculation import Drafted
+from ..decoding.with_own_loop import generate_texts
+from ..decoding.with_transformers import generate_batch
 from ..digests.simple import digest
 from ..engine.kernels import faster_products
 from ..execution.session import Session, Work
@@ -23,82 +25,14 @@ from ..hooks.scope import Hooks
 from ..inputs.samples import Prompts, Sample
 from ..progress import Advance, Progress
 from ..results.layout import Layout
-from ..results.origin import as_attrs
 from ..variables.selection import Indices
+from .generation import Generation, generation_of
 
 if TYPE_CHECKING:
     from distributed import Client
 
-
-@dataclass(frozen=True)
-class Timing:
-    """In seconds. `tokens` counts the new tokens of every sequence. `drafted` is None unless it speculated."""
-
-    first_token: float
-    total: float
-    tokens: int
-    drafted: Drafted | None = None
-
-    @property
-    def tokens_per_second(self) -> float:
-        return self.tokens / self.total
-
-
-@dataclass(frozen=True)
-class Generation:
-    """What `generate` returns. Each list has an entry for each prompt, or for each of its returned sequences.
-
-    Attributes
-    ----------
-    texts : list of str
-        The new text, without special tokens.
-    token_ids : list of list of int
-        The new tokens, with the end-of-text token if one was generated.
-    activations : Dataset or None
-        What was captured, for the prompt and every new token.
-    timing : Timing
-        `first_token` and `total` in seconds, `tokens`, `tokens_per_second`, and `drafted` if it used a draft.
-    prompts : list of str
-        The prompts as the model read them, without special tokens.
-    approximate : str or None
-        How the model was approximated, if it was not run exactly.
-
-    Examples
-    --------
-    >>> model = wb.load("openai-community/gpt2")
-    >>> wb.generate(model, "One, two, three,", max_new_tokens=1).texts
-    [' four']
-    """
-
-    texts: list[str]
-    token_ids: list[list[int]]
-    activations: xr.Dataset | None
-    timing: Timing
-    prompts: list[str]
-    approximate: str | None = None
-
-    def to_xarray(self) -> xr.Dataset:
-        """Put all of the result into one Dataset.
-
-        Returns
-        -------
-        Dataset
-            The activations, with `prompt_text`, `text` and `new_token_id` (padded with -1) along `sequence`.
-
-        Examples
-        --------
-        >>> model = wb.load("openai-community/gpt2")
-        >>> wb.generate(model, "Hello", max_new_tokens=3).to_xarray().new_token_id.shape
-        (1, 3)
-        """
-        longest = max(map(len, self.token_ids))
-        ids = np.array([ids + [-1] * (longest - len(ids)) for ids in self.token_ids], np.int64)
-        dataset = (xr.Dataset() if self.activations is None else self.activations).assign(
-            prompt_text=store.label_variable("sequence", np.array(self.prompts, object)),
-            text=store.label_variable("sequence", np.array(self.texts, object)),
-            new_token_id=(("sequence", "new_token"), ids),
-        )
-        return dataset.assign_attrs(approximate=self.approximate) if self.approximate else dataset
+_FEWER = "Lower max_new_tokens, or capture fewer layers."
+_FEWER_OR_STORED = "Lower max_new_tokens, capture fewer layers, or write them to a store with to=."
 
 
 def generate(
@@ -110,8 +44,10 @@ def generate(
     *,
     seed: int | None = None,
     column: str = "text",
-    batch_size: int = 32,
+    log_probs: bool = False,
+    batch_size: int | None = None,
     to: Any = None,
+    overwrite: bool = False,
     draft: Any = None,
     client: "Client | None" = None,
     batch_tokens: int | None = None,
@@ -119,6 +55,8 @@ def generate(
     **options: Any,
 ) -> Generation:
     """Go on from each prompt, with hooks in place, and capture variables for the prompt and every new token.
+
+    After Ctrl-C, the finished texts are in `sys.last_value.generation`, which is an attribute of the KeyboardInterrupt.
 
     Parameters
     ----------
@@ -133,22 +71,27 @@ def generate(
     layers : int or list of int, optional
         The layers to capture. By default, all.
     seed : int, optional
-        It makes sampling repeatable for the same prompts and batches, and leaves torch's random state alone.
+        It makes sampling repeatable, and leaves torch's random state alone. Each prompt has its own stream of random
+        numbers, so its text does not depend on the other prompts.
     column : str
         The column of a table that holds the prompts.
-    batch_size : int
-        The most prompts in one batch.
-    to : Run, optional
-        A run to save the result in, as "generation".
+    log_probs : bool
+        Whether the result has each new token's log-probability.
+    batch_size : int, optional
+        The most prompts that run at once. By default, as many as pay and fit in memory.
+    to : path or Run, optional
+        A store to write the activations to while generating, or a run to save the whole result in, as "generation".
+    overwrite : bool
+        Whether to replace a store that exists.
     draft : bool or model, optional
         What guesses tokens ahead for the model to check in one pass: a small model, or True for an offloaded model's
         own low-bit copy. That is used by itself where it pays, unless this is False (docs/offloading.md).
     client : distributed.Client, optional
         Its workers do the work (docs/clusters.md).
     batch_tokens : int, optional
-        The most tokens of prompts, with their padding, in one batch.
+        The most tokens of prompts in one forward pass, in place of the engine's own choice.
     progress : bool or callable
-        Whether a bar appears after a second, given several batches, or a function of the fraction that is done.
+        Whether a bar appears after a second, unless there is a streamer, or a function of the fraction that is done.
     **options
         Those of transformers' `generate`, such as `max_new_tokens`, `do_sample`, `num_beams` and `streamer`.
 
@@ -164,8 +107,11 @@ def generate(
     >>> out.texts, out.activations.sizes["token"]
     ([' four,'], 8)
     """
-    if to is not None and not hasattr(to, "save"):
-        raise TypeError(f"generate writes into a wb.Run, not into a {type(to).__name__}.")
+    is_stored = isinstance(to, str | os.PathLike)
+    if to is not None and not (is_stored or hasattr(to, "save")):
+        raise TypeError(f"generate writes into a store's path or a wb.Run, not into a {type(to).__name__}.")
+    if overwrite and not is_stored:
+        raise ValueError("overwrite= is about a store. Name one with to=.")
     if client is not None and options.get("streamer") is not None:
         raise ValueError("A streamer cannot follow a text that a worker generates. Leave client= out.")
     source = Prompts(model, prompts, column=column)
@@ -174,75 +120,77 @@ def generate(
     layout = None if nothing_captured or capture is None else Layout(model, capture, layers)
     if layout is not None:
         layout.check_labels(source.label_names)
-    settings = Settings(model, options, len(samples))
-    is_one_batch = len(samples) <= batch_size and batch_tokens is None
+    elif is_stored:
+        raise ValueError(
+            "A store holds activations, so name some with capture=. To keep only texts, pass to= a wb.Run."
+        )
+    settings = Settings(model, options, len(samples), batch_size, log_probs)
+    shows_progress = progress if callable(progress) else progress and options.get("streamer") is None
 
-    with Session(
-        model, hooks, client, batch_tokens, progress if callable(progress) else progress and not is_one_batch
-    ) as session:
-        settings.check(session, samples, batch_size, layout)
+    with Session(model, hooks, client, batch_tokens, shows_progress) as session:
+        settings.check(session, samples, layout)
+        if layout is not None and is_stored:
+            settings.require_room(session, [max(samples, key=settings.longest)], layout, _FEWER)
+        elif layout is not None:
+            settings.require_room(session, samples, layout, _FEWER_OR_STORED)
         drafter = Drafter.chosen(session.engine, draft, settings, samples, layout.variables if layout else ())
         seed = session.of_first_rank(seed)
+        streams = _streams(session, settings, samples, seed)
+        jobs = jobs_of(session, settings, samples, streams, drafter is not None, layout if is_stored else None)
+        results = Results(session, layout, to if is_stored else None, overwrite)
 
-        def begin(session: Session) -> Work[Sequence[Sample], Generated]:
-            is_faster = session.engine.shortcuts.allows("faster_kernels")
+        def begin(session: Session) -> Work[Job, Generated]:
+            return lambda job, advance: _run(session, job, settings, layout, drafter, seed is not None, advance)
 
-            def work(batch: Sequence[Sample], advance: Advance) -> Generated:
-                with (
-                    faster_products(model) if is_faster else nullcontext(),
-                    nullcontext() if seed is None else seeded(_seed_from(seed, batch[0].number)),
-                ):
-                    generated = generate_batch(batch, settings, layout, drafter)
-                advance(len(batch))
-                return generated
-
-            return work
-
-        size = batch_size if drafter is None else 1
-        started, groups = time.perf_counter(), batches(session, settings, samples, size)
-        with session.map(
-            "generate", begin, groups, len, len(samples), settings.users_objects, draws=seed is None
-        ) as results:
-            parts = list(results)
-        total, activations = time.perf_counter() - started, None
-        if layout is not None:
-            pieces = [part.activations for part in parts if part.activations is not None]
-            activations = store.concat(pieces).assign_attrs(as_attrs(session.origin(layout)))
-
-    new_ids, read = (
-        [ids for part in parts for ids in part.token_ids],
-        [samples[n].ids for part in parts for n in part.prompts],
-    )
-    drafted = Drafted.total([part.drafted for part in parts if part.drafted])
-    tokenizer, nothing = getattr(model, "tokenizer", None), np.empty(0, np.int64)
-    generation = Generation(
-        [
-            _continuation(tokenizer, nothing if settings.has_encoder else ids, new)
-            for ids, new in zip(read, new_ids, strict=True)
-        ],
-        [ids.tolist() for ids in new_ids],
-        activations,
-        Timing(parts[0].first_token, total, sum(map(len, new_ids)), drafted),
-        [_continuation(tokenizer, nothing, ids) for ids in read],
-        session.marked(xr.Dataset()).attrs.get("approximate"),
-    )
-    if to is not None:
+        interrupt = results.collect(
+            session.map("generate", begin, jobs, len, len(samples), settings.users_objects, seed is None)
+        )
+    if interrupt is not None and not any(part.replies for part in results.parts):
+        raise interrupt
+    approximate = session.marked(xr.Dataset()).attrs.get("approximate")
+    generation = generation_of(results.parts, samples, settings, results.activations(), results.seconds, approximate)
+    if to is not None and not is_stored:
         to.save("generation", generation)
+    if interrupt is not None:
+        interrupt.generation = generation  # type: ignore[attr-defined]
+        interrupt.add_note(
+            f"{len(generation.texts)} of {len(streams)} texts were finished. They are in sys.last_value.generation."
+        )
+        raise interrupt
     return generation
 
 
-def _seed_from(seed: int, first_prompt: int) -> int:
-    """Each batch has a stream of its own, so that it does not matter where it runs."""
-    return int(digest(f"{seed} {first_prompt}".encode()), 16) >> 1 if first_prompt else seed
+def _streams(session: Session, settings: Settings, samples: Sequence[Sample], seed: int | None) -> list[int]:
+    """For each returned sequence. A prompt that comes again gets other streams, unless it is a twin."""
+    if seed is None:
+        seed = session.of_first_rank(int(torch.randint(1 << 62, ()))) if settings["do_sample"] else 0
+    met, streams = Counter[str](), list[int]()
+    for sample in samples:
+        key = digest(sample.ids.tobytes())
+        met[key] += not sample.is_twin
+        first = (met[key] - 1) * settings.repeats
+        streams += [stream_of(seed, sample.ids, repeat) for repeat in range(first, first + settings.repeats)]
+    return streams
 
 
-def _continuation(tokenizer: Any, prompt: np.ndarray, new: np.ndarray) -> str:
-    if tokenizer is None:
-        return " ".join(map(str, new))
-    # Decoded on their own, the new tokens would lose their leading space with some tokenizers.
-    before, whole = (
-        tokenizer.decode(ids.tolist(), skip_special_tokens=True) for ids in (prompt, np.concatenate([prompt, new]))
-    )
-    return (
-        whole[len(before) :] if whole.startswith(before) else tokenizer.decode(new.tolist(), skip_special_tokens=True)
-    )
+def _run(
+    session: Session,
+    job: Job,
+    settings: Settings,
+    layout: Layout | None,
+    drafter: Drafter | None,
+    is_seeded: bool,
+    advance: Advance,
+) -> Generated:
+    engine = session.engine
+    has_users_code = any(hook.is_users for _, hook in engine.wiring.hooks()) or any(settings.users_objects)
+    with ExitStack() as stack:
+        if is_seeded and (has_users_code or not job.is_own):  # our loop draws from the streams alone
+            stack.enter_context(seeded(job.streams[0]))
+        if job.is_own:
+            return generate_texts(engine, job, settings, layout, drafter, advance)
+        if engine.shortcuts.allows("faster_kernels"):
+            stack.enter_context(faster_products(engine.model))
+        generated = generate_batch(job, settings, layout)
+    advance(len(job))
+    return generated

@@ -1,7 +1,7 @@
 """Find a steering vector in a capture, and try it at several strengths at once."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..hooks.context import HookContext
 from ..hooks.edits import steer
-from ..hooks.hook import Hook, InternalHook
+from ..hooks.hook import Hook, HookFunction, InternalHook
 from ..hooks.scope import Hooks, as_context
 from ..hooks.tokens import Tokens
 from ..inputs.samples import Prompts
@@ -84,6 +84,8 @@ def steering_sweep(
 ) -> xr.Dataset:
     """Generate from each prompt at each strength of a steering vector, side by side.
 
+    A prompt is sampled with the same random numbers at every strength, so its texts differ only through the vector.
+
     Parameters
     ----------
     model, prompts
@@ -114,9 +116,9 @@ def steering_sweep(
     strengths = np.asarray(strengths, float).tolist()
     if np.ndim(strengths) != 1 or not strengths:
         raise ValueError(f"`strengths` is a list of numbers, not {strengths!r}.")
-    if options.get("capture") or options.get("num_return_sequences", 1) != 1:
+    if options.get("capture") or options.get("log_probs") or options.get("num_return_sequences", 1) != 1:
         raise ValueError(
-            "A sweep gives one text for each strength. For more, pass wb.generate a wb.steer with a list of strengths."
+            "A sweep gives one text for each strength and no more. Pass wb.generate a wb.steer with a list of strengths."
         )
     samples = list(Prompts(model, prompts, column=options.pop("column", "text")))
     labels = label_coords(samples, ("strength", "step", "text", "token_id", "token_text"), "prompt")
@@ -125,7 +127,8 @@ def steering_sweep(
     pctx.hooks = [*(_told_of_prompts(other, len(strengths)) for other in pctx.hooks), hook]
     if (allowed := options.get("prefix_allowed_tokens_fn")) is not None:
         options["prefix_allowed_tokens_fn"] = lambda row, ids: allowed(row // len(strengths), ids)
-    out = generate(model, [replace(sample, labels={}) for sample in samples for _ in strengths], pctx, **options)
+    rows = [replace(sample, labels={}, is_twin=bool(index)) for sample in samples for index in range(len(strengths))]
+    out = generate(model, rows, pctx, **options)
     steps, shape = max(map(len, out.token_ids)), (len(samples), len(strengths))
     ids = np.array([new + [-1] * (steps - len(new)) for new in out.token_ids])
     texts = TokenTexts(getattr(model, "tokenizer", None)).padded(ids)
@@ -151,7 +154,21 @@ def _told_of_prompts(hook: Hook, repeats: int) -> Hook:
 
     if hook.is_users:
         return Hook(hook.variable, call, hook.layers, hook.backward, tokenwise=hook.tokenwise)
-    return InternalHook(hook.variable, call, hook.layers, repr(hook))
+    return _OfPrompts(hook, call, repeats)
+
+
+class _OfPrompts(InternalHook):
+    """An edit that is told of prompts. What it has in common for their rows, they still share."""
+
+    def __init__(self, edit: Hook, call: HookFunction, repeats: int) -> None:
+        super().__init__(edit.variable, call, edit.layers, repr(edit))
+        self._edit, self._repeats = edit, repeats
+
+    def effects(self, rows: Sequence[Any]) -> list[tuple[np.ndarray, Hashable]]:
+        return self._edit.effects([replace(row, sample=row.sample // self._repeats) for row in rows])
+
+    def may_lift_the_mask(self) -> bool:
+        return self._edit.may_lift_the_mask()
 
 
 def _any_prompt(rows: Tokens, prompt: int, repeats: int) -> np.ndarray | None:

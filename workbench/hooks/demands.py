@@ -13,13 +13,19 @@ class Demands:
     """Edits and `tokenwise` functions can tell nothing. The user's other code might do anything."""
 
     def __init__(self, model: nn.Module, wiring: Wiring) -> None:
-        self._hooks = wiring.hooks()
+        self._model, self._hooks = model, wiring.hooks()
         self._functions = [(point, hook) for point, hook in self._hooks if not hook.tokenwise]
-        self.has_torch_hooks = has_torch_hooks(model)
-        # Nothing can come between this code and the model, so it gets plain batches.
-        self.has_code_inside = self.has_torch_hooks or has_users_module(model)
         # These get whole rows, and are called whether or not a result depends on them.
         self.function_points = {point for point, _ in self._functions}
+
+    @cached_property
+    def has_torch_hooks(self) -> bool:
+        return has_torch_hooks(self._model)
+
+    @cached_property
+    def has_code_inside(self) -> bool:
+        """Nothing can come between such code and the model, so it gets plain batches."""
+        return self.has_torch_hooks or has_users_module(self._model)
 
     @property
     def sees_every_pass(self) -> bool:

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -82,6 +82,17 @@ class Edit(Hook):
 
     def differs_by_sample(self) -> bool:
         return self.selection.positions.differ_by_sample
+
+    def effects(self, rows: Sequence[Any]) -> list[tuple[np.ndarray, Hashable]]:
+        mask = self.selection.positions.mask
+        return [
+            (mask(np.arange(len(row.ids)), np.array(len(row.ids)), row.reply), self._variant(row.sample))
+            for row in rows
+        ]
+
+    def _variant(self, sample: int) -> Hashable:
+        """Equal for samples whose selected tokens get the same treatment."""
+        return None
 
     def __repr__(self) -> str:
         return self._as_call({})
@@ -184,6 +195,9 @@ class Steering(Edit):
     def differs_by_sample(self) -> bool:
         return super().differs_by_sample() or self.strength.ndim > 0
 
+    def _variant(self, sample: int) -> Hashable:
+        return tuple(self.strength[sample : sample + 1].tolist()) if self.strength.ndim else None
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Ablation(Edit):
@@ -210,6 +224,9 @@ class Ablation(Edit):
 
     def differs_by_sample(self) -> bool:
         return super().differs_by_sample() or self.method == "resample"
+
+    def _variant(self, sample: int) -> Hashable:
+        return sample if self.method == "resample" else None
 
     def may_lift_the_mask(self) -> bool:
         return self.variable == V.POST_MASK_ATTN_WEIGHTS  # a pattern of zeros shows nothing

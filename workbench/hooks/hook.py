@@ -1,8 +1,9 @@
 """A hook is a function, and the variable and layers that it is called on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ..digests.reach import Reach
@@ -70,6 +71,11 @@ class Hook:
         """Whether it may treat a token differently from one sample to the next, so that samples cannot share it."""
         reach = self.reach()
         return not self.tokenwise or reach.holds_state or not reach.names.isdisjoint(_ABOUT_SAMPLES)
+
+    def effects(self, rows: Sequence[Any]) -> list[tuple[np.ndarray, Hashable]]:
+        """For each `Row`: the tokens that it may change, and a key that is equal where it does the same."""
+        differs = self.differs_by_sample()
+        return [(np.ones(len(row.ids), bool), object() if differs else None) for row in rows]
 
     def reach(self) -> Reach:
         return Reach.of(self.fn if type(self) is Hook else self)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -47,9 +47,7 @@ class Pass:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        if self.is_split:
-            ids = self.tokens.shape if self.tokens.ids is None else self.tokens.ids.tolist()
-            keep_in_step(inputs=ids, hooks=sorted(map(str, self.wiring.sites)))
+        self._keep_ranks_in_step()
         self._around_call = self._followed = Checkpointing.here()
         self._has_backward = torch.is_grad_enabled() or self._around_call.is_reentrant
         with ExitStack() as stack:
@@ -57,6 +55,26 @@ class Pass:
             for path, attribute in checkpointed_modules(self.model) if torch.is_grad_enabled() else ():
                 stack.enter_context(self.taps.around(path, attribute, partial(self._checkpoint, path)))
             yield
+
+    def again(self, tokens: Tokens) -> AbstractContextManager[None]:
+        """For one more pass, without gradients, through taps that are left standing."""
+        self.tokens, self.taps.shape = tokens, tokens.shape
+        self.visited.clear()
+        self._keep_ranks_in_step()
+        return self.taps.answering()
+
+    def require_visits(self) -> None:
+        """After a whole pass, every named variable has come by. Only training may drop layers at random."""
+        if len(self.visited) < len(self.wiring.sites) and not self.model.training:
+            for point in (p for p in self.wiring.sites if p not in self.visited and p.variable.dims is not None):
+                raise RuntimeError(
+                    f"A hook on {point} did not fire: the model ran differently from when it was checked."
+                )
+
+    def _keep_ranks_in_step(self) -> None:
+        if self.is_split:
+            ids = self.tokens.shape if self.tokens.ids is None else self.tokens.ids.tolist()
+            keep_in_step(inputs=ids, hooks=sorted(map(str, self.wiring.sites)))
 
     def losses(self, logits: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
         """The loss at each position (b, n-1): as computed, and as the hooks leave it."""

@@ -302,9 +302,7 @@ def _forward(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwa
     if isinstance(kept, Tensor) or kept:
         output.logits = output.logits[:, kept if isinstance(kept, Tensor) else slice(-kept, None)]
 
-    missed = [point for point in wiring.sites if point not in run.visited and point.variable.dims is not None]
-    if missed and not model.training:  # training may drop layers at random
-        raise RuntimeError(f"A hook on {missed[0]} did not fire: the model ran differently from when it was checked.")
+    run.require_visits()
     note_pass(scopes, model, run.visited, max(history.columns, stacks.history.columns if stacks else 0))
     remember(stacks.history if stacks else history, (*(item for _, item in items_of(output)), *arguments.values()))
     return output.to_tuple() if wants_tuple else output

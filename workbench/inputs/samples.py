@@ -33,6 +33,7 @@ class Sample:
     labels: dict[str, Any]
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)
     reply_start: int | None = None
+    is_twin: bool = False  # It is the prompt before it once more, to be sampled with the same random numbers.
 
     @property
     def row(self) -> Row:

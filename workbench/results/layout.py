@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .. import store
 from ..anatomy import anatomy_of
+from ..anatomy.models import float_size
 from ..anatomy.places import sites_of
 from ..anatomy.sites import Site
 from ..inputs.samples import Sample
@@ -41,6 +42,7 @@ class Layout:
         self.layers = sorted({point.layer for point in self.sites if point.layer is not None})
         self.anatomy = anatomy_of(model)
         self.token_texts = TokenTexts(getattr(model, "tokenizer", None))
+        self.is_float64 = float_size(model) == 8
         self.has_lengths = True  # a store of format 1 has none, and goes on without
         # A dim has one size in a Dataset, so each is as wide as its widest use.
         self.sizes: dict[str, int] = {}

@@ -1,0 +1,172 @@
+"""Run the model's own `forward` on pieces of texts: many on the shared cache, or one on a cache of the model's own."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import Cache
+from transformers.pytorch_utils import Conv1D
+
+from ..anatomy.attention import InterfaceCall
+from ..anatomy.caches import PlainCache
+from ..anatomy.operations import items_of
+from ..anatomy.overrides import Wrapper
+from ..anatomy.running import main_output, run_on
+from ..anatomy.sites import Sites
+from ..anatomy.taps import Steps
+from ..engine.batches import Batch
+from ..engine.engine import Engine
+from ..engine.forward import Logits
+from ..engine.kernels import faster_modules
+from ..engine.scoring import may_trim_logits
+from ..hooks.context import HookContext
+from ..hooks.passes import Pass
+from ..hooks.wiring import Wiring, internal_wiring
+from ..inputs.rows import Row
+from ..variables.names import V
+from .cache import CachedAttention, SharedCache
+from .continuation import Continuation, Piece
+from .pieces import Pieces
+from .prefill import Prefill
+from .recording import Recording, recorded_sites
+
+
+def own_sites(texts: Sequence[Continuation]) -> Sites:
+    return {point: site for text in texts for point, site in text.wiring.sites.items()}
+
+
+class SharedPasses:
+    """Passes on a `SharedCache`. Their taps stay on between steps, as putting them on costs a sixth of a step."""
+
+    def __init__(self, engine: Engine, cache: SharedCache) -> None:
+        self._engine, self._cache, self._stack = engine, cache, ExitStack()
+        self._pass: Pass | None = None
+        self._tapped: Any = None
+        self._longest = 0
+        self._matrices = _matrices_by_block(engine)
+
+    def close(self) -> None:
+        if self._pass is not None:
+            self._engine.note(self._pass.visited, self._longest)
+        self._stack.close()
+        self._pass = self._tapped = None
+
+    def tap(self, texts: Sequence[Continuation]) -> None:
+        """Get ready for the hooks and captures of these texts."""
+        self._sites = own_sites(texts), recorded_sites({text.layout for text in texts})
+
+    def run(self, steps: Sequence[Piece], prefill: Prefill | None, records: bool) -> tuple[Tensor, Recording | None]:
+        """The logits (token, vocab) that the pieces want, in their order, and what was recorded."""
+        engine, prompts = self._engine, prefill.pieces if prefill else []
+        self._pieces = pieces = Pieces(
+            [*steps, *prompts], bool(prompts) and len(steps) + len(prompts) > 1, engine.device
+        )
+        self._attention = CachedAttention(self._cache, steps, prefill)
+        self._recording = Recording(engine.anatomy.token_axes) if records and self._sites[1] else None
+        self._longest = max(self._longest, *(piece.stop for piece in pieces.pieces))
+        tokens, run = pieces.tokens, self._standing_pass()
+        is_all = all(piece.wanted == len(piece.ids) for piece in pieces.pieces)
+        self._wanted = None if is_all else pieces.wanted
+        # transformers passes a 4-D mask on as it is, so this stops it from building one. It takes no memory.
+        mask = torch.zeros((), device=engine.device).expand(tokens.shape[0], 1, tokens.shape[1], tokens.shape[1])
+        assert tokens.ids is not None
+        with ExitStack() as stack:
+            for path, wrapper in (self._for_twins(len(steps), prefill) if prefill else {}).items():
+                stack.enter_context(run.taps.around(path, "forward", wrapper, outermost=True))
+            stack.enter_context(run.again(tokens))
+            output = run_on(engine.model, tokens.ids, position_ids=tokens.positions, attention_mask=mask)
+        run.require_visits()
+        logits = main_output(output).flatten(0, 1)
+        return (
+            logits if self._trims or self._wanted is None else logits[self._wanted.to(logits.device)]
+        ), self._recording
+
+    def _standing_pass(self) -> Pass:
+        engine, (own, recorded) = self._engine, self._sites
+        if self._pass is None or self._tapped != (own.keys(), recorded.keys()):
+            self.close()
+            wiring = engine.wiring + internal_wiring(own, self._run_own_hooks) + internal_wiring(recorded, self._keep)
+            self._pass, self._tapped = Pass(engine.model, wiring, self._pieces.tokens), (own.keys(), recorded.keys())
+            taps, queries = self._pass.taps, engine.anatomy.sites_of(V.QUERY_STATES).items()
+            taps.kernels = {site.path: partial(self._attend, point.layer or 0) for point, site in queries}
+            taps.wrappers = faster_modules(engine.model) if engine.shortcuts.allows("faster_kernels") else {}
+            self._trims = may_trim_logits(engine, wiring.sites)
+            self._stack.enter_context(taps.standing())
+            if self._trims and engine.anatomy.head is not None:
+                self._stack.enter_context(taps.around(engine.anatomy.head, "forward", self._head, outermost=True))
+        return self._pass
+
+    def _attend(self, layer: int, call: InterfaceCall, scores: Collection[str], by_steps: Steps) -> Tensor:
+        return self._attention.attend(layer, call, scores, by_steps)
+
+    def _run_own_hooks(self, x: Tensor, ctx: HookContext) -> Tensor:
+        return self._pieces.run_own_hooks(x, ctx)
+
+    def _keep(self, x: Tensor, ctx: HookContext) -> None:
+        if self._recording is not None:
+            self._recording.keep(x, ctx)
+
+    def _head(self, unembed: Callable[[Tensor], Tensor], stream: Tensor) -> Tensor:
+        return unembed(stream if self._wanted is None else stream.flatten(0, 1)[self._wanted.to(stream.device)][None])
+
+    def _for_twins(self, steps: int, prefill: Prefill) -> dict[str, Wrapper]:
+        """Wrappers that make the matrices of the early blocks multiply equal tokens once."""
+        blocks, twins = prefill.twins()
+        distinct, inverse = np.unique(np.concatenate([np.arange(steps), steps + twins]), return_inverse=True)
+        if len(distinct) == len(inverse):
+            return {}
+        few, back = (torch.from_numpy(x).to(self._engine.device, non_blocking=True) for x in (distinct, inverse))
+
+        def once(multiply: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+            return multiply(x.index_select(1, few.to(x.device))).index_select(1, back.to(x.device))
+
+        return {path: once for paths in self._matrices[:blocks] for path in paths}
+
+
+def _matrices_by_block(engine: Engine) -> list[list[str]]:
+    """The modules that are one matrix product for each token."""
+    axes = engine.anatomy.token_axes
+    return [
+        [
+            path
+            for path, module in engine.model.get_submodule(block).named_modules(prefix=block)
+            if type(module) in (nn.Linear, Conv1D) and axes.get(path) == 1
+        ]
+        for block in engine.anatomy.blocks
+    ]
+
+
+class OwnCache:
+    """Passes over one text alone, on whatever cache the model makes: for all that cannot run on the shared one."""
+
+    def __init__(self, engine: Engine, given: dict[str, Any] | None = None) -> None:
+        """`given` has a cache to go on from, under the name of its argument."""
+        self._engine, self._cache = engine, given or {}
+
+    def cut(self, length: int) -> None:
+        """Forget guesses. They are made only on a cache that can do so."""
+        for cache in filter(None, map(PlainCache.of, self._cache.values())):
+            cache.cut(length)
+
+    def run(self, piece: Piece, records: bool) -> tuple[Tensor, Recording | None]:
+        engine, text = self._engine, piece.text
+        pieces, recorded = Pieces([piece], False, engine.device), recorded_sites([text.layout] if records else [])
+        recording = Recording(engine.anatomy.token_axes, piece.stop)
+        wiring: Wiring = internal_wiring(own_sites([text]), pieces.run_own_hooks)
+        wiring += internal_wiring(recorded, recording.keep)
+        trims = may_trim_logits(engine, {*engine.wiring.sites, *wiring.sites})
+        row = Row(text.prompt.number, np.empty(piece.stop))  # only its length is read
+        batch = Batch([row], pieces.tokens, [], extras={"use_cache": True, **self._cache})
+        wanted = Logits(pieces.wanted) if trims else None
+        logits = engine.run(batch, last=wiring, logits=wanted, wrappers={"": self._keep_cache})
+        assert logits is not None
+        return (logits if trims else logits[0, -piece.wanted :]), recording if recorded else None
+
+    def _keep_cache(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        self._cache = {name: item for name, item in items_of(output) if isinstance(item, Cache)}
+        return output

@@ -1,0 +1,89 @@
+"""What hooks are told of the pieces in a pass, and the hooks that hold for some of its texts alone."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..anatomy.running import is_out_of_memory
+from ..hooks.calling import call_hook
+from ..hooks.context import HookContext
+from ..hooks.tokens import Tokens
+from ..variables.variable import Point
+from .continuation import Piece
+
+
+class Pieces:
+    """The pieces of one pass: equally long ones as rows, or else packed end to end in one row."""
+
+    def __init__(self, pieces: Sequence[Piece], is_packed: bool, device: torch.device) -> None:
+        self.pieces, self.is_packed, self._device = pieces, is_packed, device
+        self.starts = np.cumsum([0, *(len(piece.ids) for piece in pieces)])  # in the flattened batch
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        prompts, counts = [piece.text.prompt for piece in self.pieces], np.diff(self.starts)
+        of_each = [
+            (piece.start - top, prompt.number, len(prompt.ids), prompt.row.reply)
+            for piece, prompt, top in zip(self.pieces, prompts, self.starts, strict=False)
+        ]
+        table = np.concatenate([[[x for piece in self.pieces for x in piece.ids]], np.repeat(of_each, counts, 0).T])
+        table[1] += np.arange(self.starts[-1])
+        table = table.reshape(5, 1 if self.is_packed else len(prompts), -1)
+        ids, positions, samples, lengths, replies = torch.from_numpy(table).to(self._device, non_blocking=True)
+        if self.is_packed:
+            spans, keys = [slice(*self.starts[i : i + 2].tolist()) for i in range(len(prompts))], positions
+        else:
+            spans, keys = None, torch.arange(max(piece.stop for piece in self.pieces), device=self._device)
+            keys = keys.where(keys <= positions[:, -1:], -1)
+        prompt_of = {prompt.number: prompt.ids for prompt in prompts}.get
+        mask = torch.ones_like(ids, dtype=torch.bool)
+        return Tokens(ids, mask, positions, samples, lengths, replies, keys, prompt_of, spans)
+
+    @property
+    def wanted(self) -> Tensor:
+        """The tokens that need logits, as an index into the flattened batch."""
+        ends = zip(self.pieces, self.starts[1:], strict=True)
+        places = np.concatenate([np.arange(end - piece.wanted, end) for piece, end in ends])
+        return torch.from_numpy(places).to(self._device, non_blocking=True)
+
+    def run_own_hooks(self, x: Tensor, ctx: HookContext) -> Tensor:
+        """A hook that calls each text's own hooks on its part of `x`. If they fail, that text alone does."""
+        point, result = Point(ctx.variable, ctx.layer), x
+        axis = ctx.variable.token_axis if self.is_packed else 0
+        for group, index in self._groups:
+            if not (chain := group.pieces[0].text.wiring.chains.get(point)):
+                continue
+            part = x if index is None else x.index_select(axis, index.to(x.device))
+            try:
+                for hook, pctx in chain:
+                    told = HookContext(pctx, pctx.context, point.variable, point.layer, group.tokens, part)
+                    part, _ = call_hook(hook, part, told)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                for piece in group.pieces:
+                    piece.text.error = error
+                continue
+            if index is None:
+                return part
+            result = (x.clone() if result is x else result).index_copy_(axis, index.to(x.device), part)
+        return result
+
+    @cached_property
+    def _groups(self) -> list[tuple["Pieces", Tensor | None]]:
+        """The pieces of each set of own hooks, and their rows, or their tokens if packed. None stands for all."""
+        members: dict[int, list[int]] = defaultdict(list)
+        for index, piece in enumerate(self.pieces):
+            if piece.text.wiring.sites:
+                members[id(piece.text.wiring)].append(index)
+        groups: list[tuple[Pieces, Tensor | None]] = []
+        for indices in members.values():
+            places = np.concatenate([np.arange(*self.starts[i : i + 2]) if self.is_packed else [i] for i in indices])
+            group = Pieces([self.pieces[i] for i in indices], self.is_packed, self._device)
+            is_all = len(indices) == len(self.pieces)
+            groups.append((group, None if is_all else torch.from_numpy(places).to(self._device, non_blocking=True)))
+        return groups
