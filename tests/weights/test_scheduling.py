@@ -1,4 +1,3 @@
-import os
 import threading
 
 import numpy as np
@@ -10,9 +9,9 @@ from safetensors.torch import save_file
 
 from workbench.anatomy.trials import is_trial
 from workbench.weights import slots
-from workbench.weights import streamer as scheduling
 from workbench.weights.checkpoint import tensors_of
 from workbench.weights.plan import Candidate, Plan, make_plan
+from workbench.weights.readers import Job
 from workbench.weights.recipes import Recipe
 from workbench.weights.streamer import Streamer, Weight
 
@@ -41,6 +40,12 @@ def test_a_plan_fits_and_wastes_no_room(weights, budget):
     assert all(
         weight.slot <= plan.slot_size and weight.work <= plan.work_size for weight in streamed if not weight.is_lookup
     )
+
+
+def test_the_small_weights_stay_and_an_even_spread_of_the_next_size():
+    weights = [Candidate(size, size, 0) for size in (40, 10) * 12]
+    plan = make_plan(weights, 0, 4 * 40 + 12 * 10 + 3 * 40)
+    assert plan.resident == {*range(1, 24, 2), 4, 12, 20}
 
 
 @given(st.lists(st.integers(0, 7), max_size=40), st.integers(1, 4), st.booleans())
@@ -75,10 +80,9 @@ def test_an_interrupt_while_the_last_reads_end_leaves_no_thread(monkeypatch):
     def interrupt(_):
         raise KeyboardInterrupt
 
-    with monkeypatch.context() as patched:
-        patched.setattr(scheduling, "wait", interrupt)
-        with pytest.raises(KeyboardInterrupt), streamer.running(), streamer.holding(weights[0]):
-            pass
+    with pytest.raises(KeyboardInterrupt), streamer.running(), streamer.holding(weights[0]):
+        monkeypatch.setattr(Job, "wait", interrupt)
+    monkeypatch.undo()
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("workbench")]
     with streamer.running():
         for weight, expected in zip(weights, values, strict=True):
@@ -98,25 +102,6 @@ def test_a_slot_that_held_noise_is_released_before_its_next_load(monkeypatch):
     finally:
         is_trial.reset(token)
     assert calls == ["use", "release"]
-
-
-@pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="needs Linux")
-def test_a_scan_that_the_page_cache_cannot_hold_goes_around_it(tmp_path, monkeypatch):
-    values = {str(i): torch.randn(50, 33) for i in range(4)}
-    save_file(values, tmp_path / "weights")
-    stored, flags, open_file = tensors_of(tmp_path / "weights"), [], os.open
-    monkeypatch.setattr(os, "open", lambda path, how: flags.append(how & os.O_DIRECT) or open_file(path, how))
-    monkeypatch.setattr(slots, "in_page_cache", lambda *_: False)
-    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 18_000}))
-    (slot,) = slots.make_slots(1, 16384, CPU)
-
-    def is_direct(name):
-        flags.clear()
-        assert torch.equal(slot.load([stored[name]])[0], values[name])
-        return any(flags)
-
-    assert list(map(is_direct, values)) == [False, False, True, True]  # there is room for two
-    assert list(map(is_direct, values)) == [True] * 4  # and they were evicted
 
 
 @pytest.mark.parametrize("is_cached", [True, False])

@@ -19,6 +19,8 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 PIECE = 4 << 20  # bytes of a weight that are read at once, where it is not needed whole
 _ROWS_ASKED = 16  # how many of the wanted rows to ask the page cache about
 _CLOSE = 8  # rows at most so far apart are gathered from a mapping, which saves a system call for each
+_GONE = "is gone, and an offloaded model reads from it"
+_CHANGED = "was changed or cut short after the model was loaded"
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -37,29 +39,47 @@ class File:
     """A file as it was when the model was loaded. Weights from any other version of it would be silently wrong."""
 
     def __init__(self, path: Path) -> None:
+        if not hasattr(os, "preadv"):
+            raise OSError("Offloading to disk needs Linux or macOS. On Windows, use WSL.")
         self.path = path.absolute()
-        self.version = _version(self.path.stat())
+        self.version, self._name = _version(self.path.stat()), str(self.path)
+
+    def open(self, flags: int = 0) -> int:
+        """A descriptor. What is read from it is good only if `check` passes afterwards."""
+        try:
+            return os.open(self.path, os.O_RDONLY | flags)
+        except FileNotFoundError:
+            raise self._error(_GONE) from None
 
     @contextmanager
-    def opened(self, flags: int = 0) -> Iterator[int]:
+    def opened(self) -> Iterator[int]:
+        descriptor = self.open()
         try:
-            descriptor = os.open(self.path, os.O_RDONLY | flags)
-        except FileNotFoundError:
-            raise OSError(
-                f"The checkpoint {self.path} is gone, and an offloaded model reads from it. Load it again."
-            ) from None
-        try:
-            self._check(descriptor)
+            self.check(descriptor)
             yield descriptor
-            self._check(descriptor)
+            self.check(descriptor)
         finally:
             os.close(descriptor)
 
-    def _check(self, descriptor: int) -> None:
-        if _version(os.fstat(descriptor)) != self.version:
-            raise OSError(
-                f"The checkpoint {self.path} was changed or cut short after the model was loaded. Load it again."
-            )
+    def check(self, descriptor: int | None = None) -> None:
+        """Raise if the file that is open, or else the one at the path, is not that version."""
+        try:
+            status = os.stat(self._name if descriptor is None else descriptor)  # noqa: PTH116 (it may be a descriptor)
+        except FileNotFoundError:
+            raise self._error(_GONE) from None
+        if _version(status) != self.version:
+            raise self._error(_CHANGED)
+
+    def read_into(self, descriptor: int, buffer: np.ndarray, offset: int, needed: int | None = None) -> None:
+        """A read may give fewer bytes than were asked for. Only the first `needed` bytes must exist."""
+        done, needed = 0, len(buffer) if needed is None else needed
+        while done < needed:
+            if not (count := os.preadv(descriptor, [buffer[done:].data], offset + done)):
+                raise self._error(_CHANGED)
+            done += count
+
+    def _error(self, what: str) -> OSError:
+        return OSError(f"The checkpoint {self.path} {what}. Load it again.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +93,7 @@ class Stored:
     def read(self) -> Tensor:
         raw = np.empty(self.meta.nbytes, np.uint8)
         with self.file.opened() as descriptor:
-            read_into(descriptor, raw, self.offset)
+            self.file.read_into(descriptor, raw, self.offset)
         return as_tensor(raw, self.meta)
 
     def __getitem__(self, index: int) -> "Stored":
@@ -96,7 +116,7 @@ class Stored:
             return result
         raw, offsets = result.view(len(indices), -1).view(torch.uint8).numpy(), self.offset + indices * size
         with self.file.opened() as descriptor:
-            if not in_page_cache(descriptor, offsets[:: -(-len(offsets) // _ROWS_ASKED)].tolist()):
+            if in_page_cache(descriptor, offsets[:: -(-len(offsets) // _ROWS_ASKED)].tolist()) is False:
                 firsts = np.flatnonzero(np.diff(indices, prepend=-2) != 1)  # of runs; the disk works on all at once
                 for offset, count in zip(offsets[firsts].tolist(), np.diff([*firsts, len(raw)]).tolist(), strict=True):
                     os.posix_fadvise(descriptor, offset, count * size, os.POSIX_FADV_WILLNEED)
@@ -106,7 +126,7 @@ class Stored:
                 np.take(values.reshape(-1, size), indices - indices[0], 0, raw, "clip")
             else:
                 for row, offset in zip(raw, offsets.tolist(), strict=True):
-                    read_into(descriptor, row, offset)
+                    self.file.read_into(descriptor, row, offset)
         return result
 
     def mapped(self, descriptor: int) -> tuple[mmap.mmap, np.ndarray]:
@@ -116,24 +136,17 @@ class Stored:
         return pages, np.frombuffer(pages, np.uint8, offset=lead)
 
 
-def in_page_cache(descriptor: int, offsets: Iterable[int]) -> bool:
-    """Whether these bytes are. From here on, the descriptor reads nothing ahead."""
+def in_page_cache(descriptor: int, offsets: Iterable[int]) -> bool | None:
+    """Whether these bytes are, or None if there is no telling. From here on, the descriptor reads nothing ahead."""
     if not hasattr(os, "RWF_NOWAIT"):
-        return True  # there is no telling, and no advice or direct reading either
+        return None
     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
     try:
         return all(os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT) for offset in offsets)
     except BlockingIOError:
         return False
     except OSError:  # a file system that cannot tell, such as one in memory
-        return True
-
-
-def read_into(descriptor: int, buffer: np.ndarray, offset: int, needed: int | None = None) -> None:
-    """One read gives 2 GB at most. Only the first `needed` bytes must exist."""
-    done, needed = 0, len(buffer) if needed is None else needed
-    while done < needed and (count := os.preadv(descriptor, [buffer[done:].data], offset + done)):
-        done += count
+        return None
 
 
 def as_tensor(raw: np.ndarray, like: Tensor) -> Tensor:

@@ -1,14 +1,14 @@
 """Which weights stay on the compute device, and how much of the budget goes to moving the others."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 # A CPU's kernels round differently by where a matrix starts within this many bytes. Weights keep their place in it.
 ALIGNMENT = 64
-_MOST_SLOTS = 4  # one in use, and enough reads in flight to keep a disk busy
+MOST_SLOTS = 4  # one in use, and enough reads in flight to keep a disk busy
 _WORTH_A_DRAFT = 0.4  # the share of the weights that would be streamed
 
 
@@ -74,23 +74,26 @@ def make_plan(candidates: Sequence[Candidate], fixed: int, budget: int) -> Plan:
             f"({least / 1e6:,.1f} MB): its vectors and buffers, and room for its largest weight."
         )
     plan = fitting[-1]
-    slots = min(_MOST_SLOTS, 1 + (room - needs(plan)) // max(plan.slot_size, 1))
+    slots = min(MOST_SLOTS, 1 + (room - needs(plan)) // max(plan.slot_size, 1))
     room -= needs(plan) + (slots - 1) * plan.slot_size
 
-    # Those that stay are spread evenly, so that the link never idles through a long run of them.
     dense = frozenset(i for i in everything if not candidates[i].is_cached)  # every token needs these, so they go first
-    rest = [i for i in sorted(dense - plan.resident) if not candidates[i].is_lookup]
-    share, credit, resident = room / max(1, sum(candidates[i].size for i in rest)), 0.0, set(plan.resident)
-    cached = sum(c.size + ALIGNMENT for c in candidates if c.is_cached)
+    resident, by_size = set(plan.resident), defaultdict[int, list[int]](list)
+    for i in sorted(dense - plan.resident):
+        if not candidates[i].is_lookup:
+            by_size[candidates[i].size].append(i)
+    # Each trip has a cost of its own, so the small ones stay first. Of the size that fits only in part, those that stay
+    # are spread evenly, so that the link never idles through a long run of them.
+    for size, alike in sorted(by_size.items()):
+        count = min(len(alike), room // size)
+        resident.update(alike[(2 * step + 1) * len(alike) // (2 * count)] for step in range(count))
+        room -= count * size
     # A token reads one row of a lookup table, so those stay only with room that no cache can use.
-    tables = [i for i in sorted(dense) if candidates[i].is_lookup]
-    for first_round, i in [*((True, i) for i in rest), *((False, i) for i in rest + tables)]:
-        size = candidates[i].size
-        credit += share * size * first_round
-        fits = size <= room - cached * candidates[i].is_lookup
-        if i not in resident and fits and (credit >= size or not first_round):
+    cached = sum(c.size + ALIGNMENT for c in candidates if c.is_cached)
+    for i in sorted(dense):
+        if candidates[i].is_lookup and candidates[i].size <= room - cached:
             resident.add(i)
-            room, credit = room - size, credit - size
+            room -= candidates[i].size
     return Plan(frozenset(resident), slots, plan.slot_size, plan.work_size, min(room, cached))
 
 

@@ -1,25 +1,36 @@
 """The fixed buffers through which streamed weights pass, and how their stored bytes get into one."""
 
-import errno
 import mmap
-import os
-import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..room import free_memory
-from .checkpoint import Stored, as_tensor, in_page_cache, read_into
-from .plan import ALIGNMENT
+from .checkpoint import Stored, as_tensor
+from .open_files import HUGE_PAGE, PAGE, prefer_huge_pages
+from .page_cache import PageCache, Route
+from .plan import ALIGNMENT, MOST_SLOTS
+from .readers import Step
 
 Source = Stored | Tensor  # on disk, or in host memory
 
-_PAGE = 4096  # direct reads start and end on one
-_EIGHTHS = (1, 3, 5, 7)  # the places in a tensor at which to ask whether it is cached
-_RETRY_SECONDS = 60  # before an evicted tensor is let in again, if all fit
+# A direct read of a matrix is many requests to the disk, and a second covers the pause between two. More of them only
+# share the disk, and so delay the weight that is needed first.
+_DIRECT_READERS = 2
+
+
+@dataclass(frozen=True)
+class Load:
+    """How some sources become tensors. It can be carried out any number of times while its files are open."""
+
+    tensors: list[Tensor]
+    reading: list[Step] = field(default_factory=list)  # for a reader, ahead of their use
+    before: list[Step] = field(default_factory=list)  # for the thread that computes, just before it uses them
+    after: list[Step] = field(default_factory=list)  # and when it has
+    readers: int = MOST_SLOTS  # how many such loads to read at once
 
 
 def placed(buffer: Tensor, meta: Tensor, alignment: int) -> Tensor:
@@ -36,70 +47,65 @@ def size_in_slot(sources: Sequence[Source]) -> int:
 
 def _span(source: Source) -> tuple[int, int]:
     """How far into its first page a source starts, and the bytes of its pages."""
-    lead, size = (source.offset % _PAGE, source.meta.nbytes) if isinstance(source, Stored) else (0, source.nbytes)
-    return lead, -(-(lead + size) // _PAGE) * _PAGE
-
-
-class PageCache:
-    """Decides how to read from disk.
-
-    Left alone, the kernel meets a cyclic scan larger than RAM by evicting each page just before it is needed again. So
-    a tensor is let into its cache only while there is room; one that was evicted is then read around the cache, which
-    leaves the others in it.
-    """
-
-    def __init__(self) -> None:
-        self._admitted: dict[Stored, float] = {}  # when
-        self._room = free_memory() * 0.8
-
-    def serves(self, stored: Stored) -> bool:
-        """Whether to read this tensor through the cache."""
-        with stored.file.opened() as descriptor:
-            places = (stored.offset + stored.meta.nbytes * eighth // 8 for eighth in _EIGHTHS)
-            return in_page_cache(descriptor, places) or self._admits(stored)
-
-    def _admits(self, stored: Stored) -> bool:
-        now, since = time.monotonic(), self._admitted.get(stored)
-        if since is None:
-            if self._room < stored.meta.nbytes:
-                return False
-            self._room -= stored.meta.nbytes
-        elif now - since < _RETRY_SECONDS or self._room < stored.meta.nbytes:
-            return False
-        self._admitted[stored] = now
-        return True
+    lead, size = (source.offset % PAGE, source.meta.nbytes) if isinstance(source, Stored) else (0, source.nbytes)
+    return lead, -(-(lead + size) // PAGE) * PAGE
 
 
 class HostSlot:
     """For computing on the CPU. Bytes in the page cache are mapped, not copied."""
 
     def __init__(self, size: int, cache: PageCache) -> None:
-        self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        _prefer_huge_pages(self._memory)
-        self._bytes, self._cache = np.frombuffer(self._memory, np.uint8), cache
+        # A disk fills huge pages faster than small ones. A last, partial one would exceed the budget.
+        self._memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        reserved = np.frombuffer(self._memory, np.uint8)
+        start = -reserved.ctypes.data % HUGE_PAGE
+        prefer_huge_pages(self._memory, start, size - size % HUGE_PAGE)
+        self._bytes, self._cache = reserved[start : start + size], cache
         self._is_touched = False
+        self._loads: dict[tuple[object, ...], Load] = {}
 
-    def load(self, sources: Sequence[Source], is_expert: bool = False) -> list[Tensor]:
-        """Called on a worker thread. An expert is not mapped, since that would read its neighbours too."""
-        stored = [source for source in sources if isinstance(source, Stored)]
-        if not is_expert and len(stored) == len(sources) and all(map(self._cache.serves, stored)):
-            if self._is_touched:  # the mapping takes this slot's share of the budget
-                self._memory.madvise(mmap.MADV_DONTNEED)
-                self._is_touched = False
-            return list(map(_mapped, stored))
-        self._is_touched = True
-        places = read_all(sources, self._bytes, lambda stored: is_expert and self._cache.serves(stored))
-        return [as_tensor(self._bytes[place], meta_of(source)) for source, place in zip(sources, places, strict=True)]
+    def load(self, sources: Sequence[Source], is_expert: bool = False) -> Load:
+        """An expert is not mapped, since that would read its neighbours too; and they are too many to keep loads of."""
+        routes = _routes(sources, self._cache)
+        is_mapped = not (is_expert or Route.AROUND in routes or None in routes)
+        if is_mapped and self._is_touched:  # the mapping takes this slot's share of the budget
+            self._memory.madvise(mmap.MADV_DONTNEED)
+        self._is_touched = not is_mapped
+        if (load := self._loads.get(key := (*map(id, sources), *routes))) is None:
+            load = self._mapped(sources, routes) if is_mapped else self._read(sources, routes, is_expert)
+            if not is_expert:
+                self._loads[key] = load
+        return load
 
     def scratch(self) -> Tensor:
         self._is_touched = True
         return torch.from_numpy(self._bytes)
 
-    def arrive(self) -> None:
-        """Called before the computation reads what was loaded."""
-
     def release(self) -> None:
-        """Called after it has."""
+        """Called after the computation has read what was loaded."""
+
+    def forget(self) -> None:
+        """Drop the loads that were kept for another time, which hold their files open."""
+        self._loads.clear()
+
+    def _read(self, sources: Sequence[Source], routes: Sequence[Route | None], is_expert: bool) -> Load:
+        steps, places = _reads(sources, routes, self._bytes, self._cache)
+        pairs = zip(sources, places, strict=True)
+        tensors = [as_tensor(self._bytes[place], meta_of(source)) for source, place in pairs]
+        return Load(tensors, steps, readers=MOST_SLOTS if is_expert else _DIRECT_READERS)
+
+    def _mapped(self, sources: Sequence[Source], routes: Sequence[Route | None]) -> Load:
+        load = Load([])
+        for stored, route in zip(sources, routes, strict=True):
+            assert isinstance(stored, Stored)
+            file = self._cache.opened(stored.file)
+            load.tensors.append(file.view(stored))
+            if route is Route.CACHED:
+                load.before.append(partial(self._cache.map, stored, file))
+            else:
+                load.reading.append(partial(file.touch, stored))
+            load.after.append(partial(file.unmap, stored))
+        return load
 
 
 class CudaSlot:
@@ -115,82 +121,73 @@ class CudaSlot:
         self.release()
         self._buffer.record_stream(stream)
 
-    def load(self, sources: Sequence[Source], is_expert: bool = False) -> list[Tensor]:
-        self._copied.synchronize()  # the staging buffer's last copy
-        places, tensors, start = read_all(sources, self._staging.numpy(), self._cache.serves), [], 0
-        with torch.cuda.stream(self._stream):
-            self._stream.wait_event(self._used)
-            for source, place in zip(sources, places, strict=True):
-                target = self._buffer[start : start + place.stop - place.start]
-                target.copy_(self._staging[place], non_blocking=True)
-                tensors.append(target.view(meta_of(source).dtype).view(meta_of(source).shape))
-                start += _span(source)[1]
-            self._copied.record(self._stream)
-        return tensors
+    def load(self, sources: Sequence[Source], is_expert: bool = False) -> Load:
+        reads, places = _reads(sources, _routes(sources, self._cache), self._staging.numpy(), self._cache)
+        targets, tensors, start = [], [], 0
+        for source in sources:
+            meta = meta_of(source)
+            targets.append(slice(start, start + meta.nbytes))
+            tensors.append(self._buffer[targets[-1]].view(meta.dtype).view(meta.shape))
+            start += _span(source)[1]
+        # The staging buffer is free once its last copy has ended.
+        return Load(tensors, [self._copied.synchronize, *reads, partial(self._send, places, targets)], [self._arrive])
 
     def scratch(self) -> Tensor:
-        self.arrive()
+        self._arrive()
         return self._buffer
-
-    def arrive(self) -> None:
-        torch.cuda.current_stream(self._stream.device).wait_event(self._copied)
 
     def release(self) -> None:
         self._used.record(torch.cuda.current_stream(self._stream.device))
+
+    def forget(self) -> None:
+        """It keeps no loads."""
+
+    def _send(self, places: list[slice], targets: list[slice]) -> None:
+        with torch.cuda.stream(self._stream):
+            self._stream.wait_event(self._used)
+            for place, target in zip(places, targets, strict=True):
+                self._buffer[target].copy_(self._staging[place], non_blocking=True)
+            self._copied.record(self._stream)
+
+    def _arrive(self) -> None:
+        torch.cuda.current_stream(self._stream.device).wait_event(self._copied)
 
 
 Slot = HostSlot | CudaSlot
 
 
-def make_slots(count: int, size: int, device: torch.device) -> list[Slot]:
-    cache = PageCache()
+def make_slots(count: int, size: int, device: torch.device, cache: PageCache) -> list[Slot]:
     if device.type == "cpu":
         return [HostSlot(size, cache) for _ in range(count)]
     stream = torch.cuda.Stream(device)
     return [CudaSlot(size, cache, stream) for _ in range(count)]
 
 
-def read_all(sources: Sequence[Source], buffer: np.ndarray, through_cache: Callable[[Stored], bool]) -> list[slice]:
-    """Put the sources' bytes one after another into a buffer that starts on a page, and say where each lies."""
+def _routes(sources: Sequence[Source], cache: PageCache) -> list[Route | None]:
+    """A source in host memory has none."""
+    return [cache.route(source) if type(source) is Stored else None for source in sources]
+
+
+def _reads(
+    sources: Sequence[Source], routes: Sequence[Route | None], buffer: np.ndarray, cache: PageCache
+) -> tuple[list[Step], list[slice]]:
+    """Steps that put the sources one after another into a buffer that starts on a page, and where each then lies."""
+    steps: list[Step] = []
     places, start = [], 0
-    for source in sources:
+    for source, route in zip(sources, routes, strict=True):
         lead, span = _span(source)
         places.append(slice(start + lead, start + lead + meta_of(source).nbytes))
         if isinstance(source, Stored):
-            _read_pages(source, buffer[start : start + span], lead, through_cache(source))
+            file = cache.opened(source.file)
+            steps.append(partial(file.read, source, buffer[start : start + span], route is Route.AROUND))
         else:
-            np.copyto(buffer[places[-1]], source.reshape(-1).view(torch.uint8).numpy())
+            steps.append(partial(_copy, source, buffer[places[-1]]))
         start += span
-    return places
+    return steps, places
 
 
-def _read_pages(stored: Stored, pages: np.ndarray, lead: int, through_cache: bool) -> None:
-    def read(flags: int) -> None:
-        with stored.file.opened(flags) as descriptor:
-            if hasattr(os, "posix_fadvise"):  # these bytes, and none after them
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-            read_into(descriptor, pages, stored.offset - lead, lead + stored.meta.nbytes)
-
-    try:
-        read(0 if through_cache else getattr(os, "O_DIRECT", 0))
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # the file system has no direct reads
-            raise
-        read(0)
-
-
-def _mapped(stored: Stored) -> Tensor:
-    with stored.file.opened() as descriptor:
-        pages, raw = stored.mapped(descriptor)
-        _prefer_huge_pages(pages)
-        np.bitwise_or.reduce(raw[:: _PAGE * 4])  # take the page faults here, and not in the computation
-    return as_tensor(raw, stored.meta)
-
-
-def _prefer_huge_pages(memory: mmap.mmap) -> None:
-    """A file that enters the page cache in 2 MB pieces is almost free to map again."""
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
+def _copy(source: Tensor, target: np.ndarray) -> None:
+    np.copyto(target, source.reshape(-1).view(torch.uint8).numpy())
 
 
 def meta_of(source: Source) -> Tensor:

@@ -34,7 +34,7 @@ class SpillFile(File):
         self._stream.flush()
         return Stored(self, offset, tensor.to("meta"))
 
-    def _check(self, descriptor: int) -> None:
+    def check(self, descriptor: int | None = None) -> None:
         """No other program can replace it, and it only grows."""
 
 

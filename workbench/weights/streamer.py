@@ -9,7 +9,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -25,10 +24,12 @@ from .checkpoint import Stored
 from .drafts import LowBit
 from .lockstep import wait_for_turn
 from .noise import Noise
+from .page_cache import PageCache
 from .plan import ALIGNMENT, Plan
+from .readers import Job, Readers
 from .recipes import Recipe
 from .row_cache import RowCache, share_out
-from .slots import Slot, Source, make_slots, meta_of, placed
+from .slots import Load, Slot, Source, make_slots, meta_of, placed
 
 # Only weights whose names start with one of these will be needed.
 only_needed: ContextVar[tuple[str, ...]] = ContextVar("only_needed", default=("",))
@@ -82,7 +83,8 @@ class Weight:
 class _Transfer:
     weight: Weight
     slot: Slot
-    future: "Future[list[Tensor]]"
+    load: Load
+    job: Job | None  # the load's reading, if it has any
     tensor: Tensor | None = None
 
 
@@ -97,14 +99,16 @@ class Streamer:
         for weight, cache in zip(partly_read, share_out(plan.cache_size, tables, device), strict=True):
             weight.cache = cache
         self.plan, self.draft_bits = plan, plan.draft_bits
-        self._slots = make_slots(plan.slots, plan.slot_size, device) if weights else []
+        self._page_cache = PageCache()
+        self._slots = make_slots(plan.slots, plan.slot_size, device, self._page_cache) if weights else []
         self._work = torch.empty(plan.work_size, dtype=torch.uint8, device=device)
+        self._targets: dict[Weight, Tensor | None] = {}
         self._transfers: deque[_Transfer] = deque()  # the first is the weight in use
         self._learn([weight for weight in weights if not weight.is_lookup])
         self._last, self._seen_most = -1, 0
         self.lock, self._noise = threading.RLock(), Noise()
         self._calls = self._loops = 0
-        self._pool: ThreadPoolExecutor | None = None
+        self._readers: dict[int, Readers] = {}  # by how many threads they have
 
     def __deepcopy__(self, _: Any) -> "Streamer":
         return self  # copies of a model share its files
@@ -163,8 +167,12 @@ class Streamer:
             is_here = to_bring is None or (bool(self._transfers) and self._transfers[0].weight is to_bring)
         if not is_trial.get() and not is_here:
             wait_for_turn(self._position.get(weight, 0) + offset)
-        with self.lock, self.running():
-            yield
+        with self.lock:
+            try:
+                yield
+            finally:
+                if not self._calls:
+                    self._stop()
 
     @contextmanager
     def in_a_slot(self, weight: Weight, upcoming: Callable[[], list[Weight]]) -> Iterator[Tensor]:
@@ -215,24 +223,41 @@ class Streamer:
             for upcoming in after()[len(self._transfers) - 1 :]:
                 self._start(upcoming)
             try:
-                parts = dict(zip(weight.sources, transfer.future.result(), strict=True))
+                self._await(transfer)
             except Exception:
                 self._drop_first()
                 raise
-            transfer.slot.arrive()
             self.seconds_waiting += time.perf_counter() - started
-            if weight.is_used_as_stored(self.device):
-                transfer.tensor = parts[weight.sources[0]]
+            if (target := self._target(weight)) is None:
+                transfer.tensor = transfer.load.tensors[0]
             else:
-                target = placed(self._work, weight.recipe.meta, weight.alignment)
-                weight.recipe.fill(target, parts.__getitem__)
+                weight.recipe.fill(target, dict(zip(weight.sources, transfer.load.tensors, strict=True)).__getitem__)
                 transfer.tensor = target
         return transfer.tensor
+
+    def _await(self, transfer: _Transfer) -> None:
+        if transfer.job is not None:
+            transfer.job.wait()
+        for source in transfer.weight.sources:
+            if type(source) is Stored:
+                source.file.check()
+        if transfer.job is not None and transfer.job.error is not None:
+            raise transfer.job.error
+        for step in transfer.load.before:
+            step()
+
+    def _target(self, weight: Weight) -> Tensor | None:
+        """Where the weight is put together, unless it is used as stored."""
+        if weight not in self._targets:
+            is_stored = weight.is_used_as_stored(self.device)
+            with torch.inference_mode(False):  # it is written to in any mode
+                self._targets[weight] = None if is_stored else placed(self._work, weight.recipe.meta, weight.alignment)
+        return self._targets[weight]
 
     def _after(self, weight: Weight) -> list[Weight]:
         """The weights to read ahead while this one is in use."""
         position, count = self._position.get(weight), len(self._order)
-        if position is None or self._calls == 1:  # unforeseen, or used outside any call of the model
+        if position is None or not self._calls:  # unforeseen, or used outside any call of the model
             return []
         step = -1 if position == self._last - 1 and count > 2 else 1  # a backward pass
         self._last = position
@@ -243,25 +268,48 @@ class Streamer:
 
     def _start(self, weight: Weight) -> None:
         self._noise.forget()
-        self._pool = self._pool or ThreadPoolExecutor(self.plan.slots, "workbench-weights")
         # Worked out each time: an interrupt could leave a list of free slots with one too few, or with one twice.
-        slot = next(slot for slot in self._slots if all(slot is not other.slot for other in self._transfers))
-        self._transfers.append(_Transfer(weight, slot, self._pool.submit(slot.load, weight.sources, weight.is_expert)))
+        taken = [transfer.slot for transfer in self._transfers]
+        slot = next(slot for slot in self._slots if slot not in taken)
+        if self._page_cache.has_many_open:
+            self._close_files()
+        load = slot.load(weight.sources, weight.is_expert)
+        if load.reading and load.readers not in self._readers:
+            self._readers[load.readers] = Readers(load.readers)
+        try:
+            job = self._readers[load.readers].submit(load.reading) if load.reading else None
+            self._transfers.append(_Transfer(weight, slot, load, job))
+        except BaseException:  # a reader may be writing to a slot that counts as free
+            self._stop_readers()
+            raise
         self.bytes_moved += weight.stored_bytes
 
     def _drop_first(self) -> None:
         transfer = self._transfers[0]
-        wait([transfer.future])
+        if transfer.job is not None:
+            transfer.job.wait()
+        for step in transfer.load.after:
+            step()
         transfer.slot.release()
         self._transfers.popleft()
 
     def _stop(self) -> None:
-        pool, self._pool, self._last = self._pool, None, -1
+        self._last = -1
         try:
             self.start_with([])
         finally:
-            if pool is not None:
-                pool.shutdown()
+            self._stop_readers()
+            self._close_files()
+
+    def _stop_readers(self) -> None:
+        while self._readers:
+            self._readers.popitem()[1].stop()
+
+    def _close_files(self) -> None:
+        """Those that a transfer uses stay open until it is dropped."""
+        self._page_cache.close()
+        for slot in self._slots:
+            slot.forget()
 
 
 def whole(weight: Weight, device: torch.device) -> Tensor:
