@@ -27,6 +27,9 @@ dependencies:
   - jupyterlab>=4.3
   - ipywidgets>=8.1
   - anywidget>=0.9
+  - fastapi>=0.115
+  - uvicorn>=0.30
+  - pydantic>=2.9
   - pip
   - pip:
       - --editable .

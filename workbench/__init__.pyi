@@ -35,6 +35,8 @@ from .runs.listing import list_runs as list_runs
 from .runs.run import Run as Run
 from .runs.saved import open_run as open_run
 from .runs.sweep import sweep as sweep
+from .serving.server import Server as Server
+from .serving.server import serve as serve
 from .store import list_stores as list_stores
 from .store import open_store as open_store
 from .store import shuffled_batches as shuffled_batches

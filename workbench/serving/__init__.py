@@ -1,0 +1,1 @@
+"""A model and its hooks behind OpenAI's HTTP interface."""
