@@ -45,8 +45,6 @@ def read_edit(given: Any, model: nn.Module) -> Edit:
 def require_effect(wiring: Wiring, prompts: int, model: nn.Module) -> None:
     """Refuse those edits of a request with so many prompts of which some part would go unused."""
     for point, edit in wiring.hooks():
-        if point.variable.looks_ahead:
-            raise ValueError(f"An edit of {point} would change no token.")
         if point.variable.dims is None and point.variable not in anatomy_of(model).token_axes:
             raise ValueError(f"{point} was not seen to give a value for each token, so a request cannot edit it.")
         if isinstance(edit, Steering) and edit.strength.shape not in ((), (prompts,)):
@@ -77,7 +75,7 @@ def _require_full_array(name: str, given: dict[str, Any]) -> None:
 
 
 def _require_fitting_reference(given: dict[str, Any], model: nn.Module) -> None:
-    """One token's worth of a reference is copied for every token of a prompt, so it must be no larger than it should."""
+    """One token's worth of a reference is copied for every token of a prompt, so it must fit the variable."""
     variable, reference = as_variable(given.get("variable")), given["reference"]
     if not isinstance(reference, dict):
         raise ValueError("`reference` must be a captured variable, with `data`, `dims` and `coords`.")
@@ -109,7 +107,7 @@ def try_edits(wiring: Wiring, samples: Sequence[Sample], most: int, model: nn.Mo
     for point, edit, shared in edits:
         if edit.first_position >= (reach := max(lengths) + most):
             raise ValueError(f"{edit} would change nothing: no text has more than {reach} tokens.")
-        if point in widths and point.variable.dims is not None and not point.variable.looks_ahead:
+        if point in widths and point.variable.dims is not None:
             x = _one_token(point, widths[point])
             with torch.no_grad():
                 edit(x, HookContext(shared, {}, point.variable, point.layer, tokens, x))

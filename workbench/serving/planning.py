@@ -182,4 +182,7 @@ def _processors(request: Generating, biases: Mapping[int, float], prompt_length:
 
 
 def _wiring_of(hooks: Hooks, model: nn.Module) -> Wiring:
-    return Scope(as_context(hooks, model), model).wiring(model)
+    wiring = Scope(as_context(hooks, model), model).wiring(model)
+    for point in (point for point in wiring.sites if point.variable.looks_ahead):
+        raise ValueError(f"A hook on {point} needs tokens that are yet to come, and would change no token.")
+    return wiring

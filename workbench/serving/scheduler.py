@@ -12,8 +12,9 @@ from contextlib import contextmanager
 
 from torch import nn
 
+from ..decoding.checks import fault_of, mixed_loop
 from ..decoding.continuation import Continuation
-from ..decoding.token_loop import TokenLoop, fault_of
+from ..decoding.token_loop import TokenLoop
 from ..execution.session import Session
 from ..hooks.state import isolated
 from .errors import Refusal
@@ -28,7 +29,7 @@ def token_loop(model: nn.Module, rows: int | None) -> Iterator[TokenLoop]:
     with isolated(), Session(model) as session:
         if (fault := fault_of(session.engine)) is not None:
             raise ValueError(f"This model cannot be served: {fault}.")
-        with TokenLoop(session.engine, rows=rows) as loop:
+        with mixed_loop(session.engine, rows) as loop:
             yield loop
 
 
