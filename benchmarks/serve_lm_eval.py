@@ -16,7 +16,8 @@ from harness import print_row, print_table
 
 MODEL, LAYER, STRENGTH = "openai-community/gpt2", 6, 2.0
 PAIRS = """France:Paris Italy:Rome Spain:Madrid Japan:Tokyo Egypt:Cairo Peru:Lima Canada:Ottawa Turkey:Ankara
-Norway:Oslo Kenya:Nairobi Australia:Canberra Brazil:Brasília Poland:Warsaw Cuba:Havana Iceland:Reykjavík Vietnam:Hanoi"""
+Norway:Oslo Kenya:Nairobi Australia:Canberra Brazil:Brasília Poland:Warsaw Cuba:Havana Iceland:Reykjavík
+Vietnam:Hanoi"""
 CAPITALS = dict(pair.split(":") for pair in PAIRS.split())
 QUESTION = "Country: Germany\nCapital: Berlin\n\nCountry: Greece\nCapital: Athens\n\nCountry: {{country}}\nCapital:"
 

@@ -44,7 +44,7 @@ def assert_refused(answer, status, param, words):
         ({"prompt": ""}, "empty"),
         ({"prompt": []}, "empty"),
         ({"prompt": ["a", []]}, "empty"),
-        ({"prompt": [1, "a"]}, "prompt.1"),
+        ({"prompt": [1, "a"]}, "valid string"),
         ({"prompt": [5, 267]}, "id 267, outside"),
         ({"prompt": [[5], [-1]]}, "id -1, outside"),
         ({"prompt": [2**70]}, "outside"),

@@ -124,7 +124,7 @@ class Routes:
         self, reply: Reply, first: list[Piece], steps: AsyncIterator[list[Piece]]
     ) -> AsyncIterator[bytes]:
         try:
-            yield reply.chunks(first)
+            yield await self._aside(reply.first_chunks, first)  # an echo may be long
             async for pieces in steps:
                 yield reply.chunks(pieces)
             yield await self._aside(reply.last_chunks)

@@ -43,18 +43,22 @@ class Reply:
         choices = [self._choice(piece) for piece in joined]
         return encode(self._head | {"object": self.whole_kind, "choices": choices} | self._usage() | self._captured())
 
+    def first_chunks(self, pieces: Iterable[Piece]) -> bytes:
+        return self.chunks(pieces)
+
     def chunks(self, pieces: Iterable[Piece]) -> bytes:
         """Events for those pieces that have something to tell."""
-        has_scores, usage = self.request.alternatives is not None, {"usage": None} if self._streams_usage else {}
+        has_scores = self.request.alternatives is not None
         telling = (piece for piece in pieces if piece.text or piece.end or (has_scores and piece.tokens))
-        return b"".join(self._chunk([self._choice(piece)], usage) for piece in telling)
+        return b"".join(self._chunk([self._choice(piece)]) for piece in telling)
 
     def last_chunks(self) -> bytes:
         totals = (self._usage() if self._streams_usage else {}) | self._captured()
-        return (self._chunk([], totals) if totals else b"") + b"data: [DONE]\n\n"
+        return (self._chunk([], **totals) if totals else b"") + b"data: [DONE]\n\n"
 
-    def _chunk(self, choices: list[Json], more: Json) -> bytes:
-        return event(self._head | {"object": self.chunk_kind, "choices": choices} | more)
+    def _chunk(self, choices: list[Json], **more: Any) -> bytes:
+        usage = {"usage": None} if self._streams_usage else {}
+        return event(self._head | {"object": self.chunk_kind, "choices": choices} | usage | more)
 
     def _choice(self, piece: Piece) -> Json:
         choice, is_first = piece.choice, piece.choice not in self._begun
@@ -128,9 +132,15 @@ class CompletionReply(Reply):
 class ChatReply(Reply):
     prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def first_chunks(self, pieces: Iterable[Piece]) -> bytes:
+        """The role comes in a chunk of its own. OpenAI's client would count a first chunk's log-probabilities twice."""
+        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        roles = b"".join(self._chunk([{"index": choice.index} | opening]) for choice in self.job.choices)
+        return roles + self.chunks(pieces)
+
     def _text(self, piece: Piece, is_first: bool) -> Json:
-        message = ({"role": "assistant"} if is_first else {}) | {"content": piece.text}
-        return {"delta" if self.request.stream else "message": message}
+        content = {"content": piece.text}
+        return {"delta": content} if self.request.stream else {"message": {"role": "assistant"} | content}
 
     def _scores(self, piece: Piece, is_first: bool) -> Json:
         text = piece.choice.continuation

@@ -10,7 +10,6 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 from ..anatomy.models import vocabulary_size
 from ..inputs.samples import Prompts, Sample
@@ -25,7 +24,7 @@ _ESCAPED_BYTE = re.compile(rb"\\x([89a-f][0-9a-f])")
 class Vocabulary:
     """`longest` is the most tokens that a prompt and its reply may have."""
 
-    def __init__(self, model: nn.Module, longest: int) -> None:
+    def __init__(self, model: Any, longest: int) -> None:
         self._model, self.tokenizer = model, copy.deepcopy(model.tokenizer)
         self.tokenizer("")  # takes off any padding and truncation
         self.size = vocabulary_size(model) or len(self.tokenizer)
