@@ -5,7 +5,7 @@ import hmac
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -24,6 +24,8 @@ from .protocol import Chat, Completion, Detokenize, Tokenize
 from .replies import ChatReply, CompletionReply, Json, Reply, encode, event
 
 T = TypeVar("T")
+
+_HELPERS = 2
 
 log = logging.getLogger("workbench.serving")
 
@@ -60,10 +62,10 @@ class _NeedsToken:
 
 
 class Routes:
-    """Reading a request and writing a large reply take time, so `helpers` do that, and other streams keep flowing."""
+    """Reading a request and writing a large reply take time, so other threads do that, and streams keep flowing."""
 
-    def __init__(self, planner: Planner, admission: Admission, helpers: Executor) -> None:
-        self._planner, self._admission, self._helpers = planner, admission, helpers
+    def __init__(self, planner: Planner, admission: Admission) -> None:
+        self._planner, self._admission, self._helpers = planner, admission, asyncio.Semaphore(_HELPERS)
         self._vocabulary, self._marks, self._created = (
             planner.vocabulary,
             approximation(planner.model),
@@ -147,7 +149,12 @@ class Routes:
             self._reading -= size
 
     async def _aside(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._helpers, work, *arguments)
+        """On a thread that ends with the work, for the same reason as the scheduler's."""
+        async with self._helpers:
+            helper = ThreadPoolExecutor(1, "workbench-serve-helper")
+            result = asyncio.wrap_future(helper.submit(work, *arguments))
+            helper.shutdown(wait=False)
+            return await result
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

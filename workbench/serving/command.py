@@ -13,7 +13,8 @@ import signal
 import sys
 import tempfile
 import threading
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -73,14 +74,28 @@ def _start(options: argparse.Namespace, stack: ExitStack) -> str:
     hooks = None if options.hooks is None else _read_hooks(options.hooks)
     token, in_shell = _token(options.token_file, stack)
     checked_token(token)
-    model = load(options.model, memory=options.memory, dtype=options.dtype, device=options.device, draft=False)
     where = {"host": options.host, "port": options.port, "origins": options.origin}
-    server = stack.enter_context(serve(model, hooks, name=options.name, token=token, **where, **vars(limits)))
+    with _one_torch_thread():
+        model = load(options.model, memory=options.memory, dtype=options.dtype, device=options.device, draft=False)
+        server = stack.enter_context(serve(model, hooks, name=options.name, token=token, **where, **vars(limits)))
     return (
         f"Serving {', '.join(map(repr, server.models))}. Ctrl-C stops it. For clients:\n\n"
         f"    export OPENAI_BASE_URL={shlex.quote(server.url)}\n"
         f'    export OPENAI_API_KEY="{in_shell}"\n'
     )
+
+
+@contextmanager
+def _one_torch_thread() -> Iterator[None]:
+    """This thread would otherwise keep a team of OpenMP threads, which slows the server's own by a quarter."""
+    import torch
+
+    usual = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)
 
 
 def _read_hooks(file: Path) -> dict[str, Any]:

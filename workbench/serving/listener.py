@@ -4,7 +4,6 @@ import asyncio
 import socket
 import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import uvicorn
@@ -41,8 +40,7 @@ class Listener:
         planner = Planner(model, hooks, limits, limits.max_tokens or usual)
         self._scheduler = Scheduler(model, limits.rows)
         self._admission = Admission(self._scheduler, limits)
-        self._helpers = ThreadPoolExecutor(2, "workbench-serve-helper")
-        app = application(Routes(planner, self._admission, self._helpers), token, origins)
+        app = application(Routes(planner, self._admission), token, origins)
         # The process's logging is left as the user has set it.
         config = uvicorn.Config(app, log_config=None, lifespan="off", ws="none", timeout_graceful_shutdown=_GRACE)
         config.load()
@@ -67,4 +65,3 @@ class Listener:
             self._scheduler.stop()
             self._uvicorn.should_exit = True
         self._thread.join()
-        self._helpers.shutdown(cancel_futures=True)

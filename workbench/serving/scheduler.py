@@ -1,6 +1,7 @@
-"""The one thread that runs the model for a server. Between two steps, it takes in new jobs and drops abandoned ones.
+"""Runs the model for a server, on one thread. Between two steps, it takes in new jobs and drops abandoned ones.
 
-It holds a token loop only while there is work, so an idle server keeps no cache and leaves the model as it is.
+The token loop and its thread last only while there is work. So an idle server keeps no cache, and no team of OpenMP
+threads either, whose mere presence slows torch on other threads by a quarter.
 """
 
 import logging
@@ -41,7 +42,7 @@ class Scheduler:
         self._orders: queue.SimpleQueue[tuple[Job, bool] | None] = queue.SimpleQueue()  # and whether a job is wanted
         self._texts: dict[Continuation, tuple[Job, Choice]] = {}
         self._is_stopping = False
-        self._thread = threading.Thread(target=self._run, name="workbench-serve-model", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="workbench-serve-scheduler", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
@@ -63,7 +64,9 @@ class Scheduler:
         while not self._is_stopping:
             order = self._orders.get()
             if order is not None and order[1]:
-                self._work_from(order[0])
+                worker = threading.Thread(target=self._work_from, args=order[:1], name="workbench-serve-model")
+                worker.start()
+                worker.join()
             del order  # an idle server holds no request's activations
 
     def _work_from(self, first: Job) -> None:
