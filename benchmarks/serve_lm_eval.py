@@ -14,7 +14,7 @@ from typing import Any
 
 from harness import print_row, print_table
 
-MODEL, LAYER, STRENGTH = "openai-community/gpt2", 6, 2.0
+MODEL, LAYER, STRENGTH = "openai-community/gpt2", 6, 1.0
 PAIRS = """France:Paris Italy:Rome Spain:Madrid Japan:Tokyo Egypt:Cairo Peru:Lima Canada:Ottawa Turkey:Ankara
 Norway:Oslo Kenya:Nairobi Australia:Canberra Brazil:Brasília Poland:Warsaw Cuba:Havana Iceland:Reykjavík
 Vietnam:Hanoi"""
@@ -58,8 +58,9 @@ def compare(url: str) -> None:
     for name in (MODEL, "steered"):
         if name == "steered":
             direct.model.transformer.h[LAYER].register_forward_hook(lambda _, __, x: x + STRENGTH * direction())
-        where = {"base_url": f"{url}/completions", "tokenizer_backend": "remote", "auth_token": token}
-        served = LocalCompletionsAPI(model=name, batch_size=8, max_length=1024, **where)
+        # One run uses the server's tokenizer, and the other the harness's own.
+        how = {"tokenizer_backend": "remote", "auth_token": token} if name == MODEL else {"tokenizer": MODEL}
+        served = LocalCompletionsAPI(f"{url}/completions", model=name, batch_size=8, max_length=1024, **how)
         with tempfile.TemporaryDirectory() as folder:
             runs = [lm_eval.simple_evaluate(each, tasks=tasks(Path(folder))) for each in (served, direct)]
         for task, metric in (("choose", "acc"), ("choose", "acc_norm"), ("write", "exact_match")):

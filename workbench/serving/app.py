@@ -114,8 +114,8 @@ class Routes:
         self._admission.require_room()
         job = await self._read(request, lambda body: self._planner.plan(form.parse(body)))
         steps, reply = self._admission.admit(job, request.receive), reply_form(job, self._vocabulary, self._marks)
-        sender = job.request.model_dump(include={"user", "safety_identifier"}, exclude_none=True)
-        log.info("Request %s: %d texts from %r. %s", job.key, len(job.choices), job.request.model, sender or "")
+        about = job.request.model_dump(include={"model", "user", "safety_identifier"}, exclude_none=True)
+        log.info("Request %s: %r", job.key, about | {"texts": len(job.choices)})
         if not job.request.stream:
             return _json(await self._aside(reply.whole, [piece async for pieces in steps for piece in pieces]))
         first = await anext(steps)  # so that a failure on the prompt still gets its own status

@@ -50,6 +50,8 @@ class Planner:
     def plan(self, request: Completion | Chat) -> Job:
         self.require_model(request.model)
         prompts, samples = self._prompts(request)
+        for name in (name for sample in samples for name in sample.extras):
+            raise Refusal(f"The tokenizer gives this prompt {name}, and the server passes on only ids.", "prompt")
         mosts = [self._most(request, sample) for sample in samples]
         wiring, layout = self._wiring(request, samples, max(mosts)), self._layout(request)
         scores_prompt = isinstance(request, Completion) and request.echo and request.alternatives is not None
