@@ -65,7 +65,9 @@ def test_requests_with_different_edits_share_each_pass(model, monkeypatch):
     embed, passes = torch.nn.functional.embedding, []
     with held(model) as (server, gate, pool):
         complete(client_of(server), prompts)  # the checks of the model make passes too
-        monkeypatch.setattr(torch.nn.functional, "embedding", lambda *args, **more: passes.append(1) or embed(*args, **more))
+        monkeypatch.setattr(
+            torch.nn.functional, "embedding", lambda *args, **more: passes.append(1) or embed(*args, **more)
+        )
         answers = together(server, gate, pool, list(map(asking, prompts, edits)))
     assert [status for status, _ in answers] == [200] * 6, answers
     assert [answer["choices"][0]["token_ids"] for _, answer in answers] == expected
