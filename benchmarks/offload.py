@@ -18,7 +18,9 @@ PROMPT, NEW_TOKENS = "The quickest way to learn a language is", 24
 
 
 def decoding(title: str, checkpoint: str, resident: Worker, ours: Worker, peer: Worker) -> None:
-    rows = []
+    # A file that was just written is cached in small pages. From its sixteenth pass, the workbench gathers them.
+    race({"warm-up": ours.decode(PROMPT, 2, False)}, 1)
+    early, rows = ours.decode(PROMPT, 12, False)().seconds / 12, []
     for cold in (False, True):
         calls = {"workbench": ours, "accelerate": peer} | ({} if cold else {"resident": resident})
         calls = {name: worker.decode(PROMPT, NEW_TOKENS, cold) for name, worker in calls.items()}
@@ -33,6 +35,7 @@ def decoding(title: str, checkpoint: str, resident: Worker, ours: Worker, peer: 
             [f"{name}, {'cold' if cold else 'warm'}", f"{s / NEW_TOKENS:.3f}", f"{s / seconds['workbench']:.2f}x"]
             for name, s in seconds.items()
         )
+    rows.append(["workbench, warm, before its pages are gathered", f"{early:.3f}", ""])
     print_table(f"{title}: {NEW_TOKENS} new tokens", ["", "s/token", "workbench's speed over it"], rows)
 
 

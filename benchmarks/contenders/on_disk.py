@@ -7,16 +7,22 @@ import time
 from pathlib import Path
 from typing import Any
 
+import psutil
 from transformers import AutoTokenizer
 
 
 class OnDisk:
-    """A copy, because pages that another process has mapped cannot be dropped."""
+    """A copy, because pages that another process has mapped cannot be dropped.
+
+    A checkpoint larger than RAM can be neither all warm nor worth dropping, so it is read where it is, and left alone.
+    """
 
     def __init__(self, checkpoint: str) -> None:
         self._temporary = tempfile.TemporaryDirectory(dir=Path(checkpoint).parent)
         self.root = Path(self._temporary.name)
-        self.folder = str(shutil.copytree(checkpoint, self.root / "model"))
+        size = sum(file.stat().st_size for file in Path(checkpoint).glob("*.safetensors"))
+        is_large = size > psutil.virtual_memory().total
+        self.folder = checkpoint if is_large else str(shutil.copytree(checkpoint, self.root / "model"))
         self.tokenizer = AutoTokenizer.from_pretrained(self.folder)
         os.sync()
 

@@ -148,7 +148,7 @@ def test_a_system_that_knows_no_advice_on_mapping(tmp_path, monkeypatch):
     for name in ("_POPULATE_READ", "_COLLAPSE"):
         monkeypatch.setattr(open_files, name, 9999)
     take(Route.CACHED, monkeypatch)
-    check_passes(streamed(tmp_path / "weights", values := some_values()), values, passes=20)
+    check_passes(streamed(tmp_path / "weights", values := some_values()), values, passes=35)
 
 
 def test_windows_is_refused_and_the_model_left_as_it_was(tmp_path, monkeypatch):
@@ -281,7 +281,7 @@ def test_cached_weights_need_no_read_and_no_thread(tmp_path, monkeypatch):
     monkeypatch.setattr(page_cache, "in_page_cache", lambda *_: True)
     monkeypatch.setenv("WORKBENCH_FREE_MEMORY", "1")  # what is cached is used, whether or not more would fit
     monkeypatch.setattr(os, "preadv", None)
-    check_passes(streamer, values, passes=20, between=lambda: threads.extend(our_threads()))
+    check_passes(streamer, values, passes=35, between=lambda: threads.extend(our_threads()))
     assert not threads
 
 

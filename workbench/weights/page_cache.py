@@ -2,7 +2,6 @@
 
 import random
 import time
-from collections import Counter
 from enum import IntEnum
 from functools import cached_property
 
@@ -15,7 +14,7 @@ _MANY_FILES = 32  # each takes up to three descriptors, of which a process may h
 _PLACES_ASKED = 4
 _TRUST_SECONDS = 1  # before the cache is asked about a tensor again, since a miss costs a read from the disk
 _RETRY_SECONDS = 60  # before an evicted tensor is let in again, if all fit
-_USES_TO_GATHER = 16  # moving a tensor into huge pages costs about as much as mapping small ones so many times
+_USES_TO_GATHER = 16  # moving a tensor into huge pages costs at least as much as mapping small ones so many times
 
 
 class Route(IntEnum):
@@ -34,7 +33,7 @@ class PageCache:
 
     def __init__(self) -> None:
         self._admitted: dict[Stored, float] = {}  # when
-        self._uses: Counter[Stored] = Counter()
+        self._uses_left: dict[Stored, int] = {}  # until it is gathered
         self._random = random.Random(0)
         self._routes: dict[Stored, tuple[Route, float]] = {}  # and until when each is trusted
         self._files: dict[File, OpenFile] = {}
@@ -64,8 +63,10 @@ class PageCache:
 
     def map(self, stored: Stored, file: OpenFile) -> None:
         """Map a cached tensor that is about to be used."""
-        self._uses[stored] += 1
-        if self._uses[stored] == _USES_TO_GATHER:
+        if stored not in self._uses_left:  # at random, so that no one pass stalls for all of them
+            self._uses_left[stored] = self._random.randrange(_USES_TO_GATHER, 2 * _USES_TO_GATHER)
+        self._uses_left[stored] -= 1
+        if not self._uses_left[stored]:
             file.gather(stored)
         file.map(stored)
 

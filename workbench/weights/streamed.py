@@ -30,6 +30,11 @@ class Streamed(Deferred):
     def weight(self) -> Weight:
         return self.recipe.sources()[0]
 
+    @cached_property
+    def _is_whole(self) -> bool:
+        """Whether it is the weight as it is, as a parameter is, and no slice or transpose of it."""
+        return self.recipe.cast_source() is not None
+
     @property
     def data(self) -> Tensor:
         return self.detach()
@@ -56,7 +61,7 @@ class Streamed(Deferred):
                 yield values.as_strided(self.shape, self.stride(), values.storage_offset() + place[1])
             return
         with weight.streamer.holding(weight) as values:
-            yield self.recipe.evaluate(lambda _: values)
+            yield values if self._is_whole else self.recipe.evaluate(lambda _: values)
 
     def within_expert(self, first_axis: int) -> tuple[int, int] | None:
         """The expert in which this view starts, and how far into it, if its axes from that one on stay inside."""
