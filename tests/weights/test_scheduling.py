@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from workbench.anatomy.trials import is_trial
 from workbench.weights import slots
 from workbench.weights.checkpoint import tensors_of
-from workbench.weights.plan import Candidate, Plan, make_plan
+from workbench.weights.plan import MOST_SLOTS, Candidate, Plan, make_plan
 from workbench.weights.readers import Job
 from workbench.weights.recipes import Recipe
 from workbench.weights.streamer import Streamer, Weight
@@ -44,7 +44,7 @@ def test_a_plan_fits_and_wastes_no_room(weights, budget):
 
 def test_the_small_weights_stay_and_an_even_spread_of_the_next_size():
     weights = [Candidate(size, size, 0) for size in (40, 10) * 12]
-    plan = make_plan(weights, 0, 4 * 40 + 12 * 10 + 3 * 40)
+    plan = make_plan(weights, 0, MOST_SLOTS * 40 + 12 * 10 + 3 * 40)
     assert plan.resident == {*range(1, 24, 2), 4, 12, 20}
 
 

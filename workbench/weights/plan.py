@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 # A CPU's kernels round differently by where a matrix starts within this many bytes. Weights keep their place in it.
 ALIGNMENT = 64
-MOST_SLOTS = 4  # one in use, and enough reads in flight to keep a disk busy
+MOST_SLOTS = 5  # one in use, and enough read ahead to keep a disk busy while resident weights are in use
 _WORTH_A_DRAFT = 0.4  # the share of the weights that would be streamed
 
 

@@ -17,9 +17,9 @@ from .readers import Step
 
 Source = Stored | Tensor  # on disk, or in host memory
 
-# A direct read of a matrix is many requests to the disk, and a second covers the pause between two. More of them only
-# share the disk, and so delay the weight that is needed first.
-_DIRECT_READERS = 2
+# A direct read of so many bytes is enough requests to keep a disk busy. A second one would only share the disk, and
+# delay the weight that is needed first. Between smaller reads the disk would pause, so two go at once.
+_LARGE_READ = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,9 @@ class HostSlot:
         steps, places = _reads(sources, routes, self._bytes, self._cache)
         pairs = zip(sources, places, strict=True)
         tensors = [as_tensor(self._bytes[place], meta_of(source)) for source, place in pairs]
-        return Load(tensors, steps, readers=MOST_SLOTS if is_expert else _DIRECT_READERS)
+        if is_expert:
+            return Load(tensors, steps)
+        return Load(tensors, steps, readers=1 if len(self._bytes) >= _LARGE_READ else 2)
 
     def _mapped(self, sources: Sequence[Source], routes: Sequence[Route | None]) -> Load:
         load = Load([])
