@@ -74,7 +74,8 @@ def make_plan(candidates: Sequence[Candidate], fixed: int, budget: int) -> Plan:
             f"({least / 1e6:,.1f} MB): its vectors and buffers, and room for its largest weight."
         )
     plan = fitting[-1]
-    slots = min(MOST_SLOTS, 1 + (room - needs(plan)) // max(plan.slot_size, 1))
+    most = MOST_SLOTS - any(c.is_sparse for c in candidates)  # active neurons pass through none, and need the room
+    slots = min(most, 1 + (room - needs(plan)) // max(plan.slot_size, 1))
     room -= needs(plan) + (slots - 1) * plan.slot_size
 
     dense = frozenset(i for i in everything if not candidates[i].is_cached)  # every token needs these, so they go first
