@@ -13,7 +13,7 @@ from openai.types.chat import completion_create_params as chat_params
 
 import workbench as wb
 from tests.serving.served import CHAT, client_of, complete, connect, send
-from workbench.serving.edits import read_edit
+from workbench.serving.edits import read_edits
 from workbench.serving.protocol import Chat, Completion
 
 GOOD = {"model": "plain", "prompt": "the cat", "max_tokens": 2}
@@ -68,6 +68,8 @@ def assert_refused(answer, status, param, words):
         ({"edits": [STEER | {"vector": [None] * 64}]}, "only numbers"),
         ({"edits": [STEER | {"positions": -9}]}, "no position -9"),
         ({"edits": [STEER | {"positions": 99}]}, "change nothing"),
+        ({"edits": [STEER | {"positions": list(range(3000))}] * 2}, "6,000 positions"),
+        ({"edits": [STEER | {"positions": {"data": list(range(5000)), "dims": ["a"]}}]}, "5,000 positions"),
         ({"edits": [STEER | {"strength": [1, 2]}]}, "2 values"),
         ({"edits": [STEER | {"variable": "lm_head"}]}, "shape (64,)"),
         ({"edits": [{"edit": "ablate", "variable": "attn_weighted_values", "heads": 4}]}, "no head 4"),
@@ -203,11 +205,11 @@ RESAMPLE = {"edit": "ablate", "variable": "post_mlp", "method": "resample"}
     ids=range(12),
 )
 def test_a_small_edit_cannot_ask_for_much_memory(model, edit):
-    read_edit(STEER, model)
+    read_edits([STEER], model)
     tracemalloc.start()
     try:
         with pytest.raises(ValueError, match=r"must|may list|twice|shape|named variables"):
-            read_edit(edit, model)
+            read_edits([edit], model)
         assert tracemalloc.get_traced_memory()[1] < 5_000_000
     finally:
         tracemalloc.stop()

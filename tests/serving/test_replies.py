@@ -181,17 +181,18 @@ def test_edits_of_a_request_come_after_those_of_its_model(client, model):
     assert reply.choices[0].token_ids == greedy(model, "the cat", 8, HOOKS["steered"] + edits)
 
 
-@pytest.mark.parametrize("variables", [["post_mlp", "unreduced_loss"], ["post_mask_attn_weights"]])
+@pytest.mark.parametrize("variables", [["post_mlp", "unreduced_loss"], ["post_mask_attn_weights"], ["unreduced_loss"]])
 @pytest.mark.parametrize("stream", [False, True])
 def test_activations_are_those_of_a_capture(client, model, variables, stream):
-    prompts, asked = ["the cat", "é"], IDS | {"capture": variables, "layers": [1, 3]}
+    layers = None if variables == ["unreduced_loss"] else [1, 3]
+    prompts, asked = ["the cat", "é"], IDS | {"capture": variables, "layers": layers}
     stop = complete(client, model="steered").choices[0].text[2]
     reply = complete(client, prompts, "steered", stop=stop, stream=stream, extra_body=asked)
     chunks = list(reply) if stream else [reply]
     choices = sorted((each for chunk in chunks for each in chunk.choices if each.finish_reason), key=lambda c: c.index)
     assert choices[0].finish_reason == "stop"
     ids = [choice.prompt_token_ids + choice.token_ids for choice in choices]
-    expected = wb.capture(model, ids, variables, layers=[1, 3], hooks=HOOKS["steered"])
+    expected = wb.capture(model, ids, variables, layers=layers, hooks=HOOKS["steered"])
     found = xr.Dataset.from_dict(chunks[-1].activations).astype("float32")
     assert found.token_text.values.tolist() == expected.token_text.values.tolist()
     for name in variables:

@@ -5,6 +5,8 @@ long string in a list, or from a scalar with long coordinates. So only full arra
 """
 
 import json
+import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,22 +26,25 @@ from ..variables.variable import Point
 
 _DTYPES = ("float16", "float32", "float64", "int32", "int64")
 _ARRAY_KEYS = {"data", "dims", "coords", "dtype", "name", "attrs"}
-# Edits go through these lists at every layer of every step, in time that all requests share.
+# For all edits of a request. They go through these lists at every layer of every step, in time that all requests share.
 _MOST_LISTED = {"layers": 4096, "positions": 4096, "heads": 4096, "neurons": 32_768}
 
 
-def read_edit(given: Any, model: nn.Module) -> Edit:
-    """`given` is what `Edit.to_json` wrote, as that text or as the object in it."""
-    given = json.loads(given) if isinstance(given, str) else given
-    if isinstance(given, dict):
+def read_edits(sent: Sequence[Any], model: nn.Module) -> list[Edit]:
+    """Each is what `Edit.to_json` wrote, as that text or as the object in it."""
+    edits, listed = [json.loads(given) if isinstance(given, str) else given for given in sent], Counter[str]()
+    for given in (given for given in edits if isinstance(given, dict)):
         for name, value in given.items():
             if isinstance(value, dict):
                 _require_full_array(name, value)
-            elif isinstance(value, list) and _shape_of(name, value)[0] > _MOST_LISTED.get(name, len(value)):
-                raise ValueError(f"`{name}` lists {len(value):,} entries, and may list {_MOST_LISTED[name]:,}.")
+                listed[name] += np.array(value["data"], object).size
+            elif isinstance(value, list):
+                listed[name] += _shape_of(name, value)[0]
+            if listed[name] > _MOST_LISTED.get(name, math.inf):
+                raise ValueError(f"The edits list {listed[name]:,} {name}, and may list {_MOST_LISTED[name]:,}.")
         if given.get("reference") is not None:
             _require_fitting_reference(given, model)
-    return Edit.from_json(json.dumps(given))
+    return [Edit.from_json(json.dumps(given)) for given in edits]
 
 
 def require_effect(wiring: Wiring, prompts: int, model: nn.Module) -> None:

@@ -20,7 +20,7 @@ from ..hooks.scope import Hooks, Scope, as_context
 from ..hooks.wiring import Wiring
 from ..inputs.samples import Sample
 from ..results.layout import Layout
-from .edits import read_edit, require_effect, try_edits
+from .edits import read_edits, require_effect, try_edits
 from .errors import Refusal, blaming
 from .jobs import Choice, Job
 from .limits import Limits
@@ -113,7 +113,7 @@ class Planner:
         if not request.edits:
             return wiring
         with blaming("edits"):
-            added = _wiring_of([read_edit(edit, self.model) for edit in request.edits], self.model)
+            added = _wiring_of(read_edits(request.edits, self.model), self.model)
             require_effect(added, len(samples), self.model)
             try_edits(added, samples, most, self.model)
         return wiring + added

@@ -232,4 +232,4 @@ class Tokenize(Body):
 
 class Detokenize(Body):
     model: str | None = None
-    tokens: Ids
+    tokens: Annotated[Ids, Field(max_length=1_000_000)]
