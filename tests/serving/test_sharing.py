@@ -124,6 +124,20 @@ def test_a_client_that_leaves_frees_its_row_or_its_place_in_the_queue(model, str
         assert gate.passes == 1
 
 
+def test_a_capture_holds_nothing_of_its_company(model):
+    with held(model) as (server, gate, pool):
+        first = pool.submit(send, server, "/v1/completions", LONG | {"max_tokens": 1})
+        assert gate.entered.wait(60)
+        bodies = [asking([5, 6], capture="logits"), asking("a" * 200, n=4)]
+        answers = [pool.submit(send, server, "/v1/completions", body) for body in bodies]
+        until(lambda: open_requests(server) == 3)
+        (text,) = next(job for job in server._listener._admission._open if job.request.capture).texts
+        gate.opened.set()
+        assert [answer.result()[0] for answer in (first, *answers)] == [200] * 3
+    recordings = {recording for recording, _, _ in text.records}
+    assert sum(x.numel() for each in recordings for x in each.values.values()) == len(text.ids) * len(model.tokenizer)
+
+
 def test_open_captures_are_bounded_together(model):
     body = LONG | {"prompt": [5], "max_tokens": 1, "capture": "post_mlp", "layers": 0}
     with held(model, max_capture_bytes=512) as (server, gate, pool):

@@ -64,7 +64,7 @@ def dataset_of(texts: Sequence[Continuation], numbers: Iterable[int] | None = No
     sequences = Sequences(layout, [(text.prompt, np.array(text.new, np.int64)) for text in texts], numbers)
     records = [record for text in texts for record in text.records]
     passes = list(dict.fromkeys(recording for recording, _, _ in records))
-    rows, keys = np.arange(len(records)), torch.tensor([keys for _, _, keys in records])
+    rows, keys = np.arange(sequences.table.starts[-1]), torch.tensor([keys for _, _, keys in records])
     index = None
     for point in recorded_sites([layout]):
         if any(point not in recording.values for recording in passes):

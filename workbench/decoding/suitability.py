@@ -89,7 +89,8 @@ class Suitability:
             return False
         if not self.is_mixed:
             return True
-        is_plain = self._stand_alone([*text.wiring.sites, *recorded_sites([text.layout])])
+        # A recording holds all rows of its pass, so in company a capture would grow with the other texts.
+        is_plain = self._stand_alone(list(text.wiring.sites)) and not recorded_sites([text.layout])
         return is_plain and Demands(self.engine.model, text.wiring).allows_row_by_row
 
     def may_pack(self, texts: Collection[Continuation]) -> bool:

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from ..decoding.checks import fault_of, mixed_loop
+from ..decoding.checks import fault_alone, fault_of, mixed_loop
 from ..decoding.continuation import Continuation
 from ..decoding.token_loop import TokenLoop
 from ..execution.session import Session
@@ -28,7 +28,7 @@ log = logging.getLogger("workbench.serving")
 def token_loop(model: nn.Module, rows: int | None) -> Iterator[TokenLoop]:
     """A loop that no attached hook reaches."""
     with isolated(), Session(model) as session:
-        if (fault := fault_of(session.engine)) is not None:
+        if (fault := fault_of(session.engine) or fault_alone(session.engine)) is not None:
             raise ValueError(f"This model cannot be served: {fault}.")
         with mixed_loop(session.engine, rows) as loop:
             yield loop
