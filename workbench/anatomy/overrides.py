@@ -30,8 +30,10 @@ class Override:
         return getattr(self.__wrapped__, attribute)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = self.__wrapped__
-        for wrapper in self.wrappers:
+        call, wrappers = self.__wrapped__, self.wrappers
+        if len(wrappers) == 1:
+            return wrappers[0](call, *args, **kwargs)
+        for wrapper in wrappers:
             call = functools.partial(wrapper, call)
         return call(*args, **kwargs)
 

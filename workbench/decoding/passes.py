@@ -28,6 +28,7 @@ from ..hooks.passes import Pass
 from ..hooks.wiring import Wiring, internal_wiring
 from ..inputs.rows import Row
 from ..variables.names import V
+from ..variables.variable import Point
 from .cache import CachedAttention, SharedCache
 from .continuation import Continuation, Piece
 from .pieces import Pieces
@@ -66,7 +67,9 @@ class SharedPasses:
             [*steps, *prompts], bool(prompts) and len(steps) + len(prompts) > 1, engine.device
         )
         self._attention = CachedAttention(self._cache, steps, prefill)
-        self._recording = Recording(engine.anatomy.token_axes) if records and self._sites[1] else None
+        self._recording = (
+            Recording(pieces.tokens.shape, engine.anatomy.token_axes) if records and self._sites[1] else None
+        )
         self._longest = max(self._longest, *(piece.stop for piece in pieces.pieces))
         tokens, run = pieces.tokens, self._standing_pass()
         is_all = all(piece.wanted == len(piece.ids) for piece in pieces.pieces)
@@ -89,8 +92,9 @@ class SharedPasses:
         engine, (own, recorded) = self._engine, self._sites
         if self._pass is None or self._tapped != (own.keys(), recorded.keys()):
             self.close()
-            wiring = engine.wiring + internal_wiring(own, self._run_own_hooks) + internal_wiring(recorded, self._keep)
+            wiring = engine.wiring + internal_wiring(own, self._run_own_hooks) + Wiring(recorded)
             self._pass, self._tapped = Pass(engine.model, wiring, self._pieces.tokens), (own.keys(), recorded.keys())
+            self._pass.after_visit = self._keep
             taps, queries = self._pass.taps, engine.anatomy.sites_of(V.QUERY_STATES).items()
             taps.kernels = {site.path: partial(self._attend, point.layer or 0) for point, site in queries}
             taps.wrappers = faster_modules(engine.model) if engine.shortcuts.allows("faster_kernels") else {}
@@ -106,9 +110,9 @@ class SharedPasses:
     def _run_own_hooks(self, x: Tensor, ctx: HookContext) -> Tensor:
         return self._pieces.run_own_hooks(x, ctx)
 
-    def _keep(self, x: Tensor, ctx: HookContext) -> None:
-        if self._recording is not None:
-            self._recording.keep(x, ctx)
+    def _keep(self, point: Point, x: Tensor) -> None:
+        if self._recording is not None and point in self._sites[1]:
+            self._recording.keep(point, x)
 
     def _head(self, unembed: Callable[[Tensor], Tensor], stream: Tensor) -> Tensor:
         return unembed(stream if self._wanted is None else stream.flatten(0, 1)[self._wanted.to(stream.device)][None])
@@ -155,9 +159,9 @@ class OwnCache:
     def run(self, piece: Piece, records: bool) -> tuple[Tensor, Recording | None]:
         engine, text = self._engine, piece.text
         pieces, recorded = Pieces([piece], False, engine.device), recorded_sites([text.layout] if records else [])
-        recording = Recording(engine.anatomy.token_axes, piece.stop)
+        recording = Recording(pieces.tokens.shape, engine.anatomy.token_axes, piece.stop)
         wiring: Wiring = internal_wiring(own_sites([text]), pieces.run_own_hooks)
-        wiring += internal_wiring(recorded, recording.keep)
+        wiring += internal_wiring(recorded, lambda x, ctx: recording.keep(Point(ctx.variable, ctx.layer), x))
         trims = may_trim_logits(engine, {*engine.wiring.sites, *wiring.sites})
         row = Row(text.prompt.number, np.empty(piece.stop))  # only its length is read
         batch = Batch([row], pieces.tokens, [], extras={"use_cache": True, **self._cache})

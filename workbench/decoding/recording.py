@@ -10,30 +10,35 @@ import xarray as xr
 from torch import Tensor
 
 from ..anatomy.sites import Sites
-from ..hooks.context import HookContext
 from ..hooks.passes import LOSS
 from ..inputs.samples import Sample
 from ..results.layout import Layout, Table
 from ..variables.names import V
-from ..variables.variable import Point, Variable
+from ..variables.variable import Point, Shape, Variable
 from .continuation import Continuation
 
 
 class Recording:
-    """The values (token, ...) of one pass. Its rows have `keys` keys, where a cache may have dropped the earliest."""
+    """The values of one pass over a batch of this `shape`, which had so many `keys` if its cache may drop some."""
 
-    def __init__(self, token_axes: Mapping[str, int], keys: int = 0) -> None:
+    def __init__(self, shape: Shape, token_axes: Mapping[str, int], keys: int = 0) -> None:
         self.values: dict[Point, Tensor] = {}
-        self._token_axes, self._keys = token_axes, keys
+        self._shape, self._token_axes, self._keys = shape, token_axes, keys
 
-    def keep(self, x: Tensor, ctx: HookContext) -> None:
-        if (point := Point(ctx.variable, ctx.layer)) in self.values:
+    def keep(self, point: Point, x: Tensor) -> None:
+        if point in self.values:
             raise ValueError(f"{point} runs more than once in a pass, so a token has no one value there. Use a Hook.")
-        rows = ctx.variable.to_rows(x, ctx.tokens.shape, self._token_axes)
-        is_short = self._keys > x.shape[-1] and ctx.variable.has_keys
-        self.values[point] = (
-            F.pad(rows, (self._keys - x.shape[-1], 0), value=unseen(ctx.variable)) if is_short else rows.clone()
-        )
+        self.values[point] = x.clone()  # the model may go on to write over it
+
+    def rows(self, point: Point) -> Tensor:
+        """The values as (token, ...), with any keys at their positions."""
+        if (x := self.values.get(point)) is None:
+            raise ValueError(f"{point} cannot be captured: the model ran without computing it.")
+        if self._keys > x.shape[-1] and point.variable.has_keys:
+            x = F.pad(x, (self._keys - x.shape[-1], 0), value=unseen(point.variable))
+        if self._shape[1] == 1 and point.variable.dims:  # most passes are of one token a row
+            return x.squeeze(point.variable.token_axis)
+        return point.variable.to_rows(x, self._shape, self._token_axes)
 
     def to_host(self) -> None:
         """The values of one device move together, so that the host waits for it once."""
@@ -67,17 +72,15 @@ def dataset_of(texts: Sequence[Continuation], numbers: Iterable[int] | None = No
     rows, keys = np.arange(sequences.table.starts[-1]), torch.tensor([keys for _, _, keys in records])
     index = None
     for point in recorded_sites([layout]):
-        if any(point not in recording.values for recording in passes):
-            raise ValueError(f"{point} cannot be captured: the model ran without computing it.")
-        parts = [recording.values[point] for recording in passes]
+        parts = [recording.rows(point) for recording in passes]
         if index is None:
             starts = dict(zip(passes, np.cumsum([0, *map(len, parts)]).tolist(), strict=False))
             index = torch.tensor([starts[recording] + place for recording, place, _ in records])
-        if point.variable.has_keys:
-            values = _with_equal_keys(parts, max(len(text.ids) for text in texts))[index]
+        has_keys = point.variable.has_keys
+        values = _with_equal_keys(parts, max(len(text.ids) for text in texts)) if has_keys else torch.cat(parts)
+        values = values if torch.equal(index, torch.arange(len(values))) else values.index_select(0, index)
+        if has_keys:
             values.masked_fill_(torch.arange(values.shape[-1]) >= keys[:, None, None], unseen(point.variable))
-        else:
-            values = torch.cat(parts)[index]
         sequences.table.put(point, rows, values)
     if LOSS in layout.sites:
         scores = ([*(-score.log_prob for score in text.prompt_scores + text.scores), np.nan] for text in texts)

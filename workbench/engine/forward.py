@@ -123,7 +123,7 @@ def skip_block(anatomy: Anatomy, layer: int, _: Any, *args: Any, **kwargs: Any) 
     return stream if count is None else (stream, *[None] * (count - 1))
 
 
-def _stop_when_empty(pending: set[Point], point: Point) -> None:
+def _stop_when_empty(pending: set[Point], point: Point, _: Tensor) -> None:
     pending.discard(point)
     if not pending:
         raise _Done

@@ -24,6 +24,8 @@ _CPU = torch.cpu.get_capabilities()
 _HAS_FASTER_PRODUCTS = torch.backends.mkldnn.is_available() and "AMD" in _CPU.get("cpu_name", "")
 # Below so many weights, setting oneDNN up costs more than it saves.
 _LEAST_WEIGHTS, _MOST_ROWS = (1 << 16, math.inf) if _CPU.get("avx512_f") else (1 << 19, 32)
+# Up to so many rows, with so many values in all, oneDNN reads the weights at half the rate of the memory.
+_SLICED_ROWS, _SLICED_VALUES = 4, 4096
 _GELU_SCALE = 2 * math.sqrt(2 / math.pi)
 
 
@@ -53,22 +55,51 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, is_frozen: boo
         with weight.values_held() as values:
             return linear(x, values, bias)
     operands = [x, weight] if bias is None else [x, weight, bias]
-    if not (
-        _HAS_FASTER_PRODUCTS
-        and weight.ndim == 2
-        and weight.numel() >= _LEAST_WEIGHTS
-        and x.ndim > 1
-        and 0 < x.numel() <= _MOST_ROWS * x.shape[-1]
-        and all(type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in operands)
-        and (weight.is_contiguous() or weight.T.is_contiguous())
-        and not torch.is_autocast_enabled("cpu")
-    ):
+    if not (_suits_faster_kernels(weight, bias) and _is_plain(x) and _has_few_enough_rows(x)):
         return F.linear(x, weight, bias)
     if not (torch.is_grad_enabled() and any(t.requires_grad for t in operands)):
-        return onednn_linear(x, weight, bias)
+        return _product(x, weight, bias)
     if is_frozen:
         return _FrozenLinear.apply(x, weight.detach(), None if bias is None else bias.detach())
     return F.linear(x, weight, bias)
+
+
+def _suits_faster_kernels(weight: Tensor, bias: Tensor | None) -> bool:
+    return (
+        _HAS_FASTER_PRODUCTS
+        and _is_plain(weight)
+        and (bias is None or _is_plain(bias))
+        and weight.ndim == 2
+        and weight.numel() >= _LEAST_WEIGHTS
+        and (weight.is_contiguous() or weight.T.is_contiguous())
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def _is_plain(x: Tensor) -> bool:
+    return type(x) in (Tensor, nn.Parameter) and x.dtype is torch.float32 and x.is_cpu
+
+
+def _has_few_enough_rows(x: Tensor) -> bool:
+    return x.ndim > 1 and 0 < x.numel() <= _MOST_ROWS * x.shape[-1]
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """With very few rows all that counts is how fast the weights are read, so each thread gets a slice of them."""
+    (outputs, inputs), size, threads = weight.shape, x.numel(), torch.get_num_threads()
+    if size > _SLICED_VALUES or size > _SLICED_ROWS * inputs or x.shape[-1] != inputs:
+        return onednn_linear(x, weight, bias)
+    if weight.is_contiguous() and not outputs % threads:
+        columns = x.contiguous().as_strided((threads, inputs, size // inputs), (0, 1, inputs))
+        result = torch.bmm(weight.view(threads, -1, inputs), columns)
+        result = result if size == inputs else result.view(outputs, -1).T.contiguous()
+    elif size == inputs and not (weight.is_contiguous() or inputs % threads):  # a weighted sum of a Conv1D's rows
+        rows, shares = torch.arange(inputs).view(threads, -1), x.reshape(threads, -1)
+        result = F.embedding_bag(rows, weight.detach().T, mode="sum", per_sample_weights=shares).sum(0)
+    else:
+        return onednn_linear(x, weight, bias)
+    result = result.view(*x.shape[:-1], outputs)
+    return result if bias is None else result.add_(bias)
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -97,16 +128,19 @@ def faster_modules(model: nn.Module) -> dict[str, Wrapper]:
     for path, module in model.named_modules() if _HAS_FASTER_PRODUCTS and input_device(model).type == "cpu" else ():
         if isinstance(module, nn.Embedding) or not any(w.ndim > 1 for w in module.parameters(recurse=False)):
             continue
-        is_plain = type(module) in (nn.Linear, Conv1D) and own_method(module, "forward") is None
-        wrappers[path] = partial(_plain_product if is_plain else _with_faster_products, module)
+        wrappers[path] = partial(_with_faster_products, module)
+        if type(module) in (nn.Linear, Conv1D) and own_method(module, "forward") is None:
+            layer: Any = module
+            weight = layer.weight.T if type(module) is Conv1D and _is_plain(layer.weight) else layer.weight
+            if _suits_faster_kernels(weight, layer.bias):
+                wrappers[path] = partial(_plain_product, weight, layer.bias)
+            elif not isinstance(weight, Streamed):
+                del wrappers[path]
     return wrappers
 
 
-def _plain_product(module: Any, forward: Callable[..., Any], x: Tensor) -> Tensor:
-    weight = module.weight
-    if type(module) is nn.Linear:
-        return linear(x, weight, module.bias)
-    return forward(x) if _is_drafted(weight) else linear(x, weight.T, module.bias)
+def _plain_product(weight: Tensor, bias: Tensor | None, forward: Callable[..., Any], x: Tensor) -> Tensor:
+    return _product(x, weight, bias) if _is_plain(x) and _has_few_enough_rows(x) else forward(x)
 
 
 def _with_faster_products(module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -118,7 +118,7 @@ def steering_sweep(
         raise ValueError(f"`strengths` is a list of numbers, not {strengths!r}.")
     if options.get("capture") or options.get("log_probs") or options.get("num_return_sequences", 1) != 1:
         raise ValueError(
-            "A sweep gives one text for each strength and no more. Pass wb.generate a wb.steer with a list of strengths."
+            "A sweep gives just one text for each strength. Pass wb.generate a wb.steer with a list of strengths."
         )
     samples = list(Prompts(model, prompts, column=options.pop("column", "text")))
     labels = label_coords(samples, ("strength", "step", "text", "token_id", "token_text"), "prompt")

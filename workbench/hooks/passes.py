@@ -37,7 +37,7 @@ class Pass:
         self.taps = Taps(model, wiring.sites, tokens.shape, self._visit)
         self.is_split = any(site.slices is not None for site in wiring.sites.values())
         self.visited: set[Point] = set()
-        self.after_visit: Callable[[Point], None] = lambda _: None
+        self.after_visit: Callable[[Point, Tensor], None] = lambda *_: None  # it gets what the hooks leave
         self._passed = passed
         self._replay: Iterator[Callable[[Tensor], Tensor]] | None = None
         # While a checkpointed block first runs: for each visit, what to do when it comes round again.
@@ -99,6 +99,10 @@ class Pass:
             raise ValueError("A hook edited unreduced_loss, but the call computes no loss. Pass labels= to the model.")
 
     def _visit(self, point: Point, x: Tensor) -> Tensor:
+        if not self.wiring.chains[point]:  # it is tapped for `after_visit` alone
+            self.visited.add(point)
+            self.after_visit(point, x)
+            return x
         lost = self._lost_in_recomputation(point) if self._has_backward else []
         if self._replay is not None:
             if lost:
@@ -111,7 +115,7 @@ class Pass:
         elif self._script is not None:
             chain = partial(self._run_for_replay, self._script)
         x = _on_all_ranks(chain, point, x) if self.is_split else chain(point, x)
-        self.after_visit(point)
+        self.after_visit(point, x)
         return x
 
     def _run_chain(self, point: Point, x: Tensor, edits: list[tuple[Hook, HookContext]] | None = None) -> Tensor:
