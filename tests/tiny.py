@@ -93,8 +93,8 @@ def tiny_model(model_type, seed=0, attn_implementation=None, **options):
         size = AutoModelForCausalLM.from_config(config).num_parameters()
     if size > MOST_PARAMETERS:
         raise ValueError(f"the config does not shrink: {size:,} parameters")
-    with torch.random.fork_rng(), torch.no_grad():
-        torch.manual_seed(seed)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(config, attn_implementation=attn_implementation, dtype=torch.float32)
         # Default initialisation leaves attention uniform and norms idle, which would hide mistakes.
         for weight in model.parameters():
