@@ -54,6 +54,13 @@ def test_the_kernels_multiply():
         close(internals.onednn_linear(x.float(), weight, None), expected)
 
 
+def test_the_attention_kernel_gives_the_log_sum_exp_of_its_scores():
+    query, key, value, mask = torch.randn(2, 3, 2, 8), *torch.randn(2, 2, 3, 5, 8), torch.randn(2, 1, 1, 5)
+    weighted, totals = internals.attention_with_totals(query, key, value, mask, 0.3)
+    close(totals, (scores := 0.3 * query @ key.mT + mask).logsumexp(-1))
+    close(weighted, scores.softmax(-1) @ value)
+
+
 def test_the_grouped_product_is_the_one_that_torch_calls():
     seen = []
 

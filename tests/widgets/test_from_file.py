@@ -285,7 +285,7 @@ def test_progress_is_shown_in_the_tab_and_no_tab_prints_a_bar(panel, monkeypatch
         panel.wait()
     assert printed == []
     for what in ("Generating", "Generating without the hooks"):
-        assert {f"{what}… 32 of 40 prompts, 64 tokens", f"{what}… 40 of 40 prompts, 80 tokens"} <= set(statuses)
+        assert {f"{what}… 33%", f"{what}… 100%"} <= set(statuses)
 
 
 @pytest.mark.parametrize(

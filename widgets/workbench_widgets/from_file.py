@@ -148,7 +148,7 @@ class FromFile(FileTab):
     def _generate(self, reading: Reading, hooks: Any, options: dict[str, Any]) -> None:
         prompts = self._prompts(reading)
         call = Call("generate", self.bench.model, prompts, hooks=hooks, **options)
-        result = call.run(**self._reporting("Generating", len(prompts.value)))
+        result = call.run(progress=self.report("Generating"))
         self._lines = lambda: [*reading.lines, f"out = {call}", "prompts.assign(generated=out.texts)"]
         self.result = result
         self.show_tables()
@@ -156,36 +156,11 @@ class FromFile(FileTab):
         if hooks:
             plain = Call("generate", self.bench.model, prompts, **options)
             try:
-                self.baseline = plain.run(**self._reporting("Generating without the hooks", len(prompts.value)))
+                self.baseline = plain.run(progress=self.report("Generating without the hooks"))
             except StoppedError:
                 speed = "Stopped before the texts without the hooks were done"
             self.show_tables()
         self.status.text = speed
-
-    def _reporting(self, what: str, total: int) -> dict[str, Any]:
-        """Keywords for `generate` that show how far it is with `total` prompts, and let Stop take effect.
-
-        Its progress counts whole batches. A stopping criterion that stops no row sees each step in between.
-        """
-        done = tokens = 0
-
-        def show() -> None:
-            self.status.text = f"{what}… {done:,} of {counted(total, 'prompt')}, {counted(tokens, 'token')}"
-
-        def progress(share: float) -> None:
-            nonlocal done
-            done = round(share * total)
-            show()
-
-        def step(token_ids: Any, scores: Any, **_: Any) -> Any:
-            nonlocal tokens
-            self.worker.check()
-            tokens += len(token_ids)
-            show()
-            return token_ids.new_zeros(len(token_ids)).bool()
-
-        show()
-        return {"progress": progress, "stopping_criteria": [step]}
 
     def _capture(self, reading: Reading, captures: list[Entry], options: dict[str, Any]) -> None:
         prompts = self._prompts(reading)

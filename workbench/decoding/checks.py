@@ -73,11 +73,15 @@ def _fault(engine: Engine, shared: bool) -> str | None:
 
 
 def _try(model: Any, shared: bool) -> bool:
-    """Three texts in two rows, so that one starts while another runs, against transformers' loop on each."""
+    """Three texts in two rows, so that one starts while another runs, against transformers' loop.
+
+    All follow one sequence, as each pass counts on a large offloaded model.
+    """
     if not hasattr(model, "generate") or is_encoder_decoder(model) or own_method(transformer_in(model), "generate"):
         raise NotFoundError("it is no plain decoder, or generates in a way of its own")
-    ids, force = made_up_tokens(model, 1, 13)[0].cpu().numpy(), force_made_up_token(model)
-    plans = [(ids[:8], 2), (ids[8:], 3), (ids[8:], 2)] if shared else [(ids[:8], 3)]
+    ids, force = made_up_tokens(model, 1, 8)[0].cpu().numpy(), force_made_up_token(model)
+    longer = np.append(ids, ids[0])  # with the token that is forced
+    plans = [(ids, 3), (longer, 1), (longer, 2)] if shared else [(ids, 3)]
     texts = [Continuation(Sample(0, prompt, {}), steps, Rules()) for prompt, steps in plans]
     seen: list[list[Tensor]] = [[] for _ in texts]
 
@@ -91,6 +95,6 @@ def _try(model: Any, shared: bool) -> bool:
         loop.add(texts)
         while loop.is_busy:
             loop.step()
-    expected = [forced_logits(model, padded_inputs(model, [text.prompt.row]), text.most) for text in texts[:2]]
-    expected += [logits[:2] for logits in expected[1:]]
+    logits = forced_logits(model, padded_inputs(model, [texts[0].prompt.row]), 3)
+    expected = [logits[len(prompt) - len(ids) :][:steps] for prompt, steps in plans]
     return agree(torch.stack([x for kept in seen for x in kept]), torch.cat(expected), tolerance(model))

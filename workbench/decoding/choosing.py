@@ -1,5 +1,6 @@
 """From logits to the next token of each text, by transformers' logits processors and stopping criteria."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -7,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import LogitsProcessorList, StoppingCriteriaList
+from transformers import StoppingCriteriaList
 
 from .continuation import Continuation, Processor, Rules, Score
 
@@ -32,7 +33,7 @@ class Cohort:
         streamer: Any = None,
         pad: int = 0,
     ) -> None:
-        self.processors, self._criteria = LogitsProcessorList(processors), StoppingCriteriaList(criteria)
+        self.processors, self._criteria = list(processors), StoppingCriteriaList(criteria)
         self._rows, self._streamer, self._pad = {id(text): row for row, text in enumerate(texts)}, streamer, pad
         width = max(len(text.ids) for text in texts)
         self._ids: Any = torch.tensor([text.ids[:1] * (width - len(text.ids)) + text.ids for text in texts])
@@ -43,10 +44,13 @@ class Cohort:
         self._ids = self._ids.to(scores.device)
         rows = [self._rows[id(text)] for text in texts]
         if rows == list(range(len(self._rows))):
-            return self.processors(self._ids, scores)
+            return self._through_processors(scores)
         batch = scores.new_zeros(len(self._rows), scores.shape[1])
         batch[rows] = scores
-        return self.processors(self._ids, batch)[rows]
+        return self._through_processors(batch)[rows]
+
+    def _through_processors(self, scores: Tensor) -> Tensor:
+        return functools.reduce(lambda so_far, processor: processor(self._ids, so_far), self.processors, scores)
 
     def went_on(self, texts: Sequence[Continuation]) -> None:
         """These texts have got a token each."""
@@ -65,7 +69,11 @@ class Cohort:
 def go_on(texts: Sequence[Continuation], logits: Tensor) -> None:
     """Give each text its next token, from its row of the logits, and end those that are done."""
     cohorts = _rows_by(texts, lambda text: text.cohort)
-    scores = logits.to(torch.float32, copy=any(cohort is not None and cohort.processors for cohort in cohorts))
+    too_short = [row for row, text in enumerate(texts) if len(text.new) < text.least]
+    is_changed = bool(too_short) or any(cohort is not None and cohort.processors for cohort in cohorts)
+    scores = logits.to(torch.float32, copy=is_changed)
+    for row in too_short:
+        rule_out_ends(scores[row], texts[row].rules)
     for cohort, rows in cohorts.items():
         if cohort is not None and cohort.processors:
             scores[rows] = cohort.processed([texts[row] for row in rows], scores[rows]).float()
@@ -88,6 +96,12 @@ def go_on(texts: Sequence[Continuation], logits: Tensor) -> None:
     for cohort, rows in cohorts.items():
         if cohort is not None:
             cohort.went_on([texts[row] for row in rows])
+
+
+def rule_out_ends(scores: Tensor, rules: Rules) -> None:
+    """In place. transformers' processors for a least length take a hundred times as long for one row."""
+    for token in rules.ends:
+        scores[..., token : token + 1] = -torch.inf
 
 
 def picked(scores: Tensor, rules: Rules, draws: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:

@@ -45,6 +45,7 @@ class Continuation:
     layout: Layout | None = None  # what is captured
     alternatives: int | None = None  # how many tokens `Score.top` lists; None for no scores at all
     scores_prompt: bool = False
+    least: int = 0  # new tokens that come before any of `rules.ends`
 
     new: list[int] = field(default_factory=list, init=False)
     scores: list[Score] = field(default_factory=list, init=False)

@@ -30,12 +30,7 @@ class Results:
 
     def collect(self, running: AbstractContextManager[Iterator[Generated]]) -> KeyboardInterrupt | None:
         """Gives the Ctrl-C that ended the work, if one did."""
-        started, session = time.perf_counter(), self._session
-        writing = (
-            session.writer(self._path, self._origin, dtype=self._dtype, overwrite=self._overwrite)
-            if self._path
-            else nullcontext()
-        )
+        started, writing = time.perf_counter(), self._writer()
         try:
             with writing as writer, running as parts:
                 try:
@@ -50,6 +45,16 @@ class Results:
         finally:
             self.seconds = time.perf_counter() - started
         return None
+
+    def _writer(self) -> AbstractContextManager[Any]:
+        if self._path is None:
+            return nullcontext()
+        try:
+            return self._session.writer(self._path, self._origin, dtype=self._dtype, overwrite=self._overwrite)
+        except FileExistsError:  # the writer's own message offers to resume
+            raise FileExistsError(
+                f"{self._path} exists. Choose another path, or pass overwrite=True if it is a store to be replaced."
+            ) from None
 
     def _add(self, part: Generated, writer: Any) -> None:
         self.parts.append(replace(part, activations=None))

@@ -20,7 +20,7 @@ from ..engine.engine import Engine
 from ..hooks.wiring import Wiring
 from ..inputs.rows import common_prefix
 from ..weights.drafts import drafting
-from .choosing import picked
+from .choosing import picked, rule_out_ends
 from .continuation import Continuation, Piece
 from .passes import OwnCache
 
@@ -88,6 +88,8 @@ def _low_bit_logits(text: Continuation, ids: list[int], run: Callable[[Piece], T
 
 def _guess(text: Continuation, ids: list[int], scores: Tensor) -> int | None:
     """Picked as the loop would, with its random numbers, but without the processors that might keep a state."""
+    if len(ids) - len(text.prompt.ids) < text.least:
+        rule_out_ends(scores, text.rules)
     for processor in text.cohort.processors if text.cohort is not None else ():
         if type(processor) is RepetitionPenaltyLogitsProcessor:
             scores = processor(torch.tensor([ids], device=scores.device), scores)

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..anatomy.attention import Attention, InterfaceCall
+from ..anatomy.internals import attention_with_totals
 from ..anatomy.taps import Steps
 from ..engine.packing import told_window
 from .continuation import Piece
@@ -31,6 +33,12 @@ class _Run:
     own: int
     users: list[tuple[Prefix, Rows]]
     mask: Tensor | None  # b 1 n keys
+    sees_whole_prefixes: bool
+
+    @cached_property
+    def own_bias(self) -> Tensor | None:
+        """The mask of the own columns, as a term to add to the scores."""
+        return None if self.mask is None else torch.where(self.mask[..., self.shared :], 0.0, -torch.inf)
 
 
 class StepAttention:
@@ -59,11 +67,8 @@ class StepAttention:
             query = call.query if len(runs) == 1 else call.query[run.rows]
             attention = call.over(query, keys[run.rows, :, : run.own], values[run.rows, :, : run.own], run.mask)
             if run.users:
-                prefixes = [
-                    (slice(prefix.start, prefix.stop), rows, *prefix.states[layer]) for prefix, rows in run.users
-                ]
-                attention = _WithPrefixes(**vars(attention), prefixes=prefixes, shared=run.shared)
-                results.append(attention.weigh(attention.pattern()))
+                attention = _WithPrefixes(**vars(attention), run=run, layer=layer)
+                results.append(attention.fused())
             elif by_steps is not None:
                 weighted, probs = by_steps(attention)
                 results.append(attention.weigh(probs) if weighted is None else weighted)
@@ -107,7 +112,7 @@ class StepAttention:
                 members[prefix].append(row)
         users = [(prefix, _index(own_rows, device)) for prefix, own_rows in members.items()]
         mask = None if visible.all() else torch.from_numpy(visible[:, None]).to(device, non_blocking=True)
-        return _Run(rows, shared, own, users, mask)
+        return _Run(rows, shared, own, users, mask, not np.any(first))
 
 
 def _index(rows: list[int], device: torch.device) -> Rows:
@@ -115,29 +120,48 @@ def _index(rows: list[int], device: torch.device) -> Rows:
     return slice(rows[0], rows[-1] + 1) if is_run else torch.tensor(rows).to(device, non_blocking=True)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _WithPrefixes(Attention):
-    """`key` and `value` are the rows' own. Before them come `shared` columns, each prefix at its positions.
+    """`key` and `value` are the rows' own. Before them come the run's `shared` columns, each prefix at its positions.
 
     All the queries that see a prefix meet it in one matrix product, so that it is read once.
     """
 
-    prefixes: list[tuple[slice, Rows, Tensor, Tensor]] = field(default_factory=list)
-    shared: int = 0
+    run: _Run
+    layer: int
+
+    def fused(self) -> Tensor:
+        """A CPU attends to each part by its fused kernel, and mixes the results by the weight that each part has."""
+        is_plain = self.soft_cap is None and self.sinks is None and self.bias is None and self.run.sees_whole_prefixes
+        is_usual = self.query.dtype == self.value.dtype == torch.float32 and self.key.shape == self.value.shape
+        if not (is_plain and is_usual and self.query.is_cpu and self.query.shape[2] == 1):
+            return self.weigh(self.pattern())
+        query = self.by_kv_head(self.query).contiguous()
+        weighted, totals = attention_with_totals(query, self.key, self.value, self.run.own_bias, self.scale)
+        for prefix, rows in self.run.users:
+            key, value = prefix.states[self.layer]
+            queries = query[rows].transpose(0, 1)
+            part, total = attention_with_totals(queries.flatten(1, 2)[None], key[None], value[None], None, self.scale)
+            part, total = (x[0].unflatten(1, queries.shape[1:3]).transpose(0, 1) for x in (part, total))
+            weighted[rows] = weighted[rows].lerp(part, (total - totals[rows]).sigmoid_()[..., None])
+            if len(self.run.users) > 1:
+                totals[rows] = totals[rows].logaddexp(total)
+        return weighted.reshape(self.query.shape)
 
     def products(self, dtype: torch.dtype) -> Tensor:
-        query = self.by_kv_head(self.query).to(dtype)
-        scores = query.new_empty(*query.shape[:-1], self.shared + self.key.shape[2])  # the mask covers what stays empty
-        scores[..., self.shared :] = query @ self.key.to(dtype).mT
-        for columns, rows, key, _ in self.prefixes:
-            scores[rows, :, :, columns] = _for_all_rows(query[rows], key.to(dtype).mT)
+        query, shared = self.by_kv_head(self.query).to(dtype), self.run.shared
+        scores = query.new_empty(*query.shape[:-1], shared + self.key.shape[2])  # the mask covers what stays empty
+        scores[..., shared:] = query @ self.key.to(dtype).mT
+        for prefix, rows in self.run.users:
+            key = prefix.states[self.layer][0].to(dtype)
+            scores[rows, :, :, prefix.start : prefix.stop] = _for_all_rows(query[rows], key.mT)
         return scores.view(*self.query.shape[:-1], -1)
 
     def weigh(self, probs: Tensor) -> Tensor:
         probs = self.by_kv_head(probs)
-        weighted = probs[..., self.shared :] @ self.value
-        for columns, rows, _, value in self.prefixes:
-            weighted[rows] += _for_all_rows(probs[rows, :, :, columns], value)
+        weighted = probs[..., self.run.shared :] @ self.value
+        for prefix, rows in self.run.users:
+            weighted[rows] += _for_all_rows(probs[rows, :, :, prefix.start : prefix.stop], prefix.states[self.layer][1])
         return weighted.view(*self.query.shape[:-1], -1)
 
 

@@ -124,21 +124,25 @@ class TokenLoop:
         return starting
 
     def _go_on(self, running: list[Continuation], starting: list[Continuation]) -> None:
-        texts, rows = [], []
+        texts, parts = [], []
         for pieces, logits in self._read(running, starting):
-            for piece, own in zip(pieces, logits.split([piece.wanted for piece in pieces]), strict=True):
-                text = piece.text
+            rows, top = [], 0
+            for piece in pieces:
+                text, top = piece.text, top + piece.wanted
                 text.read = piece.stop
                 if piece.wanted > 1:
-                    text.prompt_scores = scored(own[:-1], piece.ids[1:], text.alternatives or 0)
-                    own = own[-1:].clone()  # which lets go of the others
+                    text.prompt_scores = scored(
+                        logits[top - piece.wanted : top - 1], piece.ids[1:], text.alternatives or 0
+                    )
                 if not text.most:
                     text.end = "length"
                 if text.end is None and text.error is None:
                     texts.append(text)
-                    rows.append(own)
+                    rows.append(top - 1)
+            if rows:
+                parts.append(logits if len(rows) == len(logits) else logits[rows])
         if texts:
-            go_on(texts, rows[0] if len(rows) == 1 else torch.cat(rows))
+            go_on(texts, parts[0] if len(parts) == 1 else torch.cat(parts))
 
     def _read(
         self, running: list[Continuation], starting: list[Continuation]

@@ -78,6 +78,9 @@ def _texts(job: Job, settings: Settings, layout: Layout | None) -> list[Continua
         for prompt in job.prompts
         for _ in range(repeats)
     ]
+    for text in texts:
+        least = settings["min_new_tokens"]
+        text.least = (settings["min_length"] or 0) - len(text.ids) if least is None else least
     if settings.needs_batches:
         criteria = [*first.criteria, *settings.criteria]
         Cohort(texts, first.processors, criteria, settings.options.get("streamer"), settings["pad_token_id"])

@@ -1,8 +1,9 @@
 """Generate from one batch of prompts on transformers' loop: for beam search, and all else that ours does not do."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from transformers import LogitsProcessorList, StoppingCriteria, StoppingCriteria
 
 from ..engine.padding import history_of, padded_inputs
 from ..hooks.state import changed_state
+from ..progress import Advance
 from ..results.layout import Layout
 from .choosing import no_token_error, picked
 from .continuation import Rules
@@ -21,13 +23,15 @@ from .retracing import Recorder
 from .settings import Settings
 
 
-def generate_batch(job: Job, settings: Settings, layout: Layout | None) -> Generated:
+def generate_batch(job: Job, settings: Settings, layout: Layout | None, advance: Advance) -> Generated:
+    """`advance` is told of the share of a prompt that each step does."""
     started, model, rows = time.perf_counter(), settings.model, [sample.row for sample in job.prompts]
     inputs = padded_inputs(model, rows)
     options = settings.options_for(job.prompts, inputs["attention_mask"])
     width, repeats = settings.first_new_column(options, inputs["input_ids"].shape[1]), settings.repeats
     recorder = None if layout is None else Recorder(model, layout, settings["use_cache"] is not False)
-    watch = _Watch(settings.stopping_criteria(inputs["attention_mask"]), recorder)
+    share = len(job) / (settings.new_tokens(inputs["input_ids"].shape[1]) + 1)
+    watch = _Watch(settings.stopping_criteria(inputs["attention_mask"]), recorder, partial(advance, share))
     options |= {"return_dict_in_generate": True, "stopping_criteria": StoppingCriteriaList([watch])}
     options |= {"output_logits": True} if settings.gives_log_probs else {}
     processors = list(options.get("logits_processor") or ())
@@ -63,6 +67,7 @@ def generate_batch(job: Job, settings: Settings, layout: Layout | None) -> Gener
             results = [(job.prompts[row // repeats], reply.ids) for row, reply in enumerate(found)]
             prompts = {name: values.repeat_interleave(repeats, 0) for name, values in inputs.items()}
             activations = recorder.dataset(results, output, prompts, found[0].number)
+    advance(max(0, len(job) - watch.steps * share))
     return Generated(found, activations, (watch.first_call or started) - started)
 
 
@@ -90,8 +95,9 @@ class _Draw:
 class _Watch(StoppingCriteria):
     """Runs the user's stopping criteria, and notes where they ended each row: what follows there is padding."""
 
-    def __init__(self, criteria: list[Any], recorder: Recorder | None) -> None:
-        self.criteria, self._recorder = StoppingCriteriaList(criteria), recorder
+    def __init__(self, criteria: list[Any], recorder: Recorder | None, on_step: Callable[[], object]) -> None:
+        self.criteria, self._recorder, self._on_step = StoppingCriteriaList(criteria), recorder, on_step
+        self.steps = 0
         self.first_call: float | None = None
         self.latest: Tensor | None = None
         self.ends: dict[int, int] = {}
@@ -102,5 +108,6 @@ class _Watch(StoppingCriteria):
             done = self.criteria(input_ids, scores, **kwargs)
         if self.criteria:
             self.ends = dict.fromkeys(done.nonzero()[:, 0].tolist(), input_ids.shape[1]) | self.ends
-        self.latest = input_ids
+        self.latest, self.steps = input_ids, self.steps + 1
+        self._on_step()
         return done

@@ -44,6 +44,9 @@ class _FasterProducts(TorchFunctionMode):
             return linear(args[0], args[1], args[2] if args[2:] else None, id(args[1]) in self._frozen)
         is_conv1d = func is torch.addmm and not kwargs and args[0].shape == args[2].shape[1:]  # GPT-2's linear layer
         if is_conv1d and not _is_drafted(args[2]):
+            if isinstance(args[2], Streamed) and not torch.is_grad_enabled():  # its values are the quicker to transpose
+                with args[2].values_held() as values:
+                    return linear(args[1], values.T, args[0])
             return linear(args[1], args[2].T, args[0], is_frozen={id(args[0]), id(args[2])} <= self._frozen)
         return func(*args, **(kwargs or {}))
 

@@ -191,6 +191,4 @@ def _run(
             return generate_texts(engine, job, settings, layout, drafter, advance)
         if engine.shortcuts.allows("faster_kernels"):
             stack.enter_context(faster_products(engine.model))
-        generated = generate_batch(job, settings, layout)
-    advance(len(job))
-    return generated
+        return generate_batch(job, settings, layout, advance)

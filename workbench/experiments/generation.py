@@ -75,7 +75,7 @@ class Generation:
         -------
         Dataset
             The activations, with `prompt_text`, `text` and `new_token_id` (padded with -1) along `sequence`, and
-            `new_log_prob` (padded with NaN) if there are `log_probs`.
+            `new_log_prob` (padded with NaN) if there are `log_probs`. Where `numbers` has gaps, it labels `sequence`.
 
         Examples
         --------
@@ -93,6 +93,8 @@ class Generation:
         if self.log_probs is not None:
             log_probs = np.array([own + [np.nan] * (longest - len(own)) for own in self.log_probs])
             dataset["new_log_prob"] = ("sequence", "new_token"), log_probs
+        if self.numbers and self.numbers[-1] >= len(self.numbers):
+            dataset.coords["sequence"] = self.numbers
         return dataset.assign_attrs(approximate=self.approximate) if self.approximate else dataset
 
 
