@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import StoppingCriteria, TextIteratorStreamer
+from transformers import DynamicCache, GenerationConfig, StoppingCriteria, TextIteratorStreamer
 
 import workbench as wb
 from tests.by_hand import close
@@ -156,3 +156,17 @@ def test_bad_requests_are_refused_before_generating(llama):
         wb.generate(llama, PROMPTS, capture="post_mlp", guidance_scale=2.0)
     with pytest.raises(TypeError, match="cannot generate"):
         wb.generate(llama.model, PROMPTS)
+
+
+def test_several_greedy_sequences_are_refused(llama):
+    with pytest.raises(ValueError, match="needs do_sample=True"):
+        wb.generate(llama, PROMPTS, num_return_sequences=2)
+
+
+def test_a_sweep_gives_one_text_a_strength_whatever_the_configs_say():
+    model, several = tiny_model("llama"), GenerationConfig(do_sample=True, num_return_sequences=2, max_new_tokens=2)
+    arguments = model, PROMPTS, "post_mlp", torch.ones(64), [0, 1]
+    with pytest.raises(ValueError, match="just one text"):
+        wb.steering_sweep(*arguments, generation_config=several)
+    model.generation_config = several
+    assert wb.steering_sweep(*arguments)["text"].shape == (3, 2)

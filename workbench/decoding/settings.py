@@ -190,6 +190,10 @@ class Settings:
             raise ValueError(
                 "token_healing changes the prompt, so the new tokens cannot be told from it. Use model.generate."
             )
+        if self.repeats > 1 and not (self["do_sample"] or self.uses("num_beams") or self.uses("custom_generate")):
+            raise ValueError(
+                f"num_return_sequences={self.repeats} needs do_sample=True or num_beams: greedy texts are all the same."
+            )
         if layout is not None and self.cache is not None:
             raise ValueError("Capture covers the whole prompt, so it cannot start from a cache. Leave the cache out.")
         if layout is not None and self.has_encoder:

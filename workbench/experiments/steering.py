@@ -116,7 +116,8 @@ def steering_sweep(
     strengths = np.asarray(strengths, float).tolist()
     if np.ndim(strengths) != 1 or not strengths:
         raise ValueError(f"`strengths` is a list of numbers, not {strengths!r}.")
-    if options.get("capture") or options.get("log_probs") or options.get("num_return_sequences", 1) != 1:
+    repeats = options.get("num_return_sequences", getattr(options.get("generation_config"), "num_return_sequences", 1))
+    if options.get("capture") or options.get("log_probs") or repeats not in (None, 1):
         raise ValueError(
             "A sweep gives just one text for each strength. Pass wb.generate a wb.steer with a list of strengths."
         )
@@ -128,6 +129,7 @@ def steering_sweep(
     if (allowed := options.get("prefix_allowed_tokens_fn")) is not None:
         options["prefix_allowed_tokens_fn"] = lambda row, ids: allowed(row // len(strengths), ids)
     rows = [replace(sample, labels={}, is_twin=bool(index)) for sample in samples for index in range(len(strengths))]
+    options["num_return_sequences"] = 1  # whatever the model's own config says
     out = generate(model, rows, pctx, **options)
     steps, shape = max(map(len, out.token_ids)), (len(samples), len(strengths))
     ids = np.array([new + [-1] * (steps - len(new)) for new in out.token_ids])
