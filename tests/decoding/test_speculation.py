@@ -107,9 +107,9 @@ def test_it_is_left_out_where_it_could_be_told_and_refused_if_asked_for(tmp_path
         "StaticCache": {"cache": transformers.StaticCache(config=model.config, max_cache_len=32)},
     }
     for message, options in cases.items():
-        assert wb.generate(model, PROMPT, max_new_tokens=8, **options).timing.drafted is None
         with pytest.raises(ValueError, match=message):
             wb.generate(model, PROMPT, draft=True, **options)
+        assert wb.generate(model, PROMPT, max_new_tokens=8, **options).timing.drafted is None
     assert wb.generate(model, PROMPT, draft=False, **LONG).timing.drafted is None
     assert wb.load(tmp_path, memory=model.offloading.budget, draft=False).offloading.draft == 0
     with pytest.raises(ValueError, match="no low-bit copy"):

@@ -170,3 +170,17 @@ def test_a_sweep_gives_one_text_a_strength_whatever_the_configs_say():
         wb.steering_sweep(*arguments, generation_config=several)
     model.generation_config = several
     assert wb.steering_sweep(*arguments)["text"].shape == (3, 2)
+
+
+def test_a_cache_of_the_users_serves_one_batch_that_goes_beyond_it(llama):
+    opening, cache = PROMPTS[0], DynamicCache()
+    prompts = [[*opening, 5], opening + PROMPTS[1]]
+    with torch.no_grad():
+        llama(torch.tensor([opening]), past_key_values=cache, use_cache=True)
+    with pytest.raises(ValueError, match="serves one batch"):
+        wb.generate(llama, prompts, past_key_values=cache, max_new_tokens=3)
+    out = wb.generate(llama, prompts[1], past_key_values=cache, max_new_tokens=3)
+    assert out.token_ids == llama.generate(torch.tensor(prompts[1:]), max_new_tokens=3)[:, 13:].tolist()
+    for draft in (False, tiny_model("llama")):
+        with pytest.raises(ValueError, match="The cache holds 15 tokens, and prompt 0 has 13"):
+            wb.generate(llama, prompts[1], past_key_values=cache, draft=draft)

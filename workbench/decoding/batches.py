@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -35,7 +35,7 @@ def jobs_of(
     streams: Sequence[int],
     speculates: bool,
     stored: Layout | None,
-) -> Iterator[Job]:
+) -> Iterable[Job]:
     """Runs of neighbouring prompts. `stored` is what goes to a store, to which each job adds a shard."""
     engine, repeats = session.engine, settings.repeats
     is_possible = not (settings.not_for_own_loop or settings.cache is not None or LOSS in engine.wiring.sites)

@@ -13,7 +13,7 @@ from transformers import GenerationConfig, MaxLengthCriteria, StopStringCriteria
 from ..anatomy.attention import cache_among
 from ..anatomy.models import context_length, float_size, is_encoder_decoder, transformer_in
 from ..execution.session import Session
-from ..hooks.tokens import for_each_row
+from ..hooks.tokens import cached_length, for_each_row
 from ..inputs.samples import Sample
 from ..results.layout import Layout
 from ..room import require_memory
@@ -196,6 +196,12 @@ class Settings:
             )
         if layout is not None and self.cache is not None:
             raise ValueError("Capture covers the whole prompt, so it cannot start from a cache. Leave the cache out.")
+        held, shortest = cached_length(self.cache) or 0, min(samples, key=lambda sample: len(sample.ids))
+        if held >= len(shortest.ids) and not self.has_encoder:
+            raise ValueError(
+                f"The cache holds {held} tokens, and prompt {shortest.number} has {len(shortest.ids)}. A prompt must "
+                "repeat the cache's tokens and go on. Generation adds to a cache, so pass a copy to use it again."
+            )
         if layout is not None and self.has_encoder:
             raise ValueError(
                 "An encoder-decoder model has two sequences of tokens, and a capture has one. Read its modules "

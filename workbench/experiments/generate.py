@@ -137,6 +137,11 @@ def generate(
         seed = session.of_first_rank(seed)
         streams = _streams(session, settings, samples, seed)
         jobs = jobs_of(session, settings, samples, streams, drafter is not None, layout if is_stored else None)
+        if settings.cache is not None and len(jobs := list(jobs)) > 1:
+            raise ValueError(
+                "A cache of your own serves one batch, and these prompts need several. Leave it out: what the prompts "
+                "share is then computed once."
+            )
         results = Results(session, layout, to if is_stored else None, overwrite)
 
         def begin(session: Session) -> Work[Job, Generated]:
