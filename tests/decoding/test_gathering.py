@@ -1,5 +1,8 @@
 """A generation's activations stream to a store, its progress is told, and Ctrl-C loses no finished text."""
 
+import itertools
+import pkgutil
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -81,3 +84,25 @@ def test_progress_rises_with_each_step_to_the_end(llama, beams):
     assert len(told) >= 6
     assert told == sorted(set(told))
     assert told[-1] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("function", "call", "numbers"),
+    [("decoding.choosing.scored", 4, [0]), ("experiments.generation._continuation", 2, [0, 1, 2])],
+)
+def test_ctrl_c_while_a_finished_text_is_scored_or_decoded(llama, monkeypatch, function, call, numbers):
+    options = {"max_new_tokens": 2, "eos_token_id": None, "log_probs": True, "batch_size": 1}
+    whole = wb.generate(llama, PROMPTS[:3], **options)
+    usual, calls = pkgutil.resolve_name(f"workbench.{function}"), itertools.count(1)
+
+    def interrupted(*args):
+        if next(calls) == call:
+            raise KeyboardInterrupt
+        return usual(*args)
+
+    monkeypatch.setattr(f"workbench.{function}", interrupted)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        wb.generate(llama, PROMPTS[:3], **options)
+    out = caught.value.generation
+    assert (out.numbers, out.token_ids) == (numbers, whole.token_ids[: len(numbers)])
+    np.testing.assert_allclose(out.log_probs, whole.log_probs[: len(numbers)], atol=1e-5)

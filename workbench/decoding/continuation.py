@@ -71,7 +71,8 @@ class Continuation:
     def is_finished(self) -> bool:
         """A capture covers the last token too, so the model must read it."""
         is_covered = self.layout is None or self.read >= len(self.ids)
-        return self.error is not None or (self.end is not None and is_covered)
+        is_scored = self.alternatives is None or len(self.scores) == len(self.new)  # Ctrl-C may come in between
+        return self.error is not None or (self.end is not None and is_covered and is_scored)
 
     def append(self, token: int) -> None:
         self.new.append(token)

@@ -153,7 +153,14 @@ def generate(
     if interrupt is not None and not any(part.replies for part in results.parts):
         raise interrupt
     approximate = session.marked(xr.Dataset()).attrs.get("approximate")
-    generation = generation_of(results.parts, samples, settings, results.activations(), results.seconds, approximate)
+
+    def gathered() -> Generation:
+        return generation_of(results.parts, samples, settings, results.activations(), results.seconds, approximate)
+
+    try:
+        generation = gathered()
+    except KeyboardInterrupt as late:  # decoding many texts and joining their activations takes a while
+        interrupt, generation = late, gathered()
     if to is not None and not is_stored:
         to.save("generation", generation)
     if interrupt is not None:
