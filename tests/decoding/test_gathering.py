@@ -106,3 +106,11 @@ def test_ctrl_c_while_a_finished_text_is_scored_or_decoded(llama, monkeypatch, f
     out = caught.value.generation
     assert (out.numbers, out.token_ids) == (numbers, whole.token_ids[: len(numbers)])
     np.testing.assert_allclose(out.log_probs, whole.log_probs[: len(numbers)], atol=1e-5)
+
+
+def test_a_closed_run_is_refused_before_any_work(llama, tmp_path):
+    run, told = wb.Run({}, tmp_path), []
+    run.close()
+    with pytest.raises(RuntimeError, match="is closed"):
+        wb.generate(llama, PROMPTS, to=run, progress=told.append)
+    assert not told

@@ -110,6 +110,8 @@ def generate(
     is_stored = isinstance(to, str | os.PathLike)
     if to is not None and not (is_stored or hasattr(to, "save")):
         raise TypeError(f"generate writes into a store's path or a wb.Run, not into a {type(to).__name__}.")
+    if getattr(to, "is_closed", False):
+        raise RuntimeError("The run in to= is closed, so it could not keep the texts. Open it with resume=True.")
     if overwrite and not is_stored:
         raise ValueError("overwrite= is about a store. Name one with to=.")
     if client is not None and options.get("streamer") is not None:
