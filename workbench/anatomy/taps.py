@@ -81,6 +81,7 @@ class Taps:
         self._frames = {}
         attention: dict[str, Points] = defaultdict(dict, {path: {} for path in self.kernels})
         with ExitStack() as stack:
+            stack.callback(self._frames.clear)  # they refer back to these taps
             for point, site in self.sites.items():
                 if under and not f"{site.path}.".startswith(f"{under}."):
                     continue

@@ -1,6 +1,7 @@
 """One forward pass with hooks: each point's chain of hooks, gradient hooks, the loss, and checkpointing's replays."""
 
 import copy
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
@@ -34,7 +35,9 @@ class Pass:
     ) -> None:
         self.model, self.wiring, self.tokens = model, wiring, tokens
         self.other_tokens: dict[Point, Tokens] = {}  # for the points whose rows are not those of `tokens`
-        self.taps = Taps(model, wiring.sites, tokens.shape, self._visit)
+        # A cycle would leave what the hooks hold, often all of a batch's values, for the garbage collector to find.
+        visit = weakref.WeakMethod(self._visit)
+        self.taps = Taps(model, wiring.sites, tokens.shape, lambda point, x: visit()(point, x))  # type: ignore[misc]
         self.is_split = any(site.slices is not None for site in wiring.sites.values())
         self.visited: set[Point] = set()
         self.after_visit: Callable[[Point, Tensor], None] = lambda *_: None  # it gets what the hooks leave

@@ -1,5 +1,6 @@
 """Which tokens a hook is told of in an encoder-decoder model, where one pass covers two sequences."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -28,7 +29,7 @@ class TwoStacks:
     """
 
     def __init__(self, run: Pass, generation: History | None) -> None:
-        self._run, self._generation = run, generation
+        self._run, self._generation = weakref.proxy(run), generation  # its taps hold this object
         self._source: Tokens | None = None
         self._of_decoder: dict[str, Any] = {}
         self.history = History(run.tokens.mask)
