@@ -7,6 +7,7 @@ dependencies:
   - python>=3.11
   - pytorch>=2.11
   - transformers>=5.17
+  - huggingface_hub>=1.5
   - safetensors>=0.5
   - numpy>=2.1
   - xarray>=2025.6

@@ -17,7 +17,8 @@ from .anatomy.parallel import is_split, keep_in_step
 from .describing import describe
 from .hooks.scope import accept_pctx
 from .progress import Progress
-from .room import require_memory
+from .room import free_memory_on, require_memory
+from .weights.finding import explaining_missing_weights, is_at_hand
 from .weights.offload import compute_device, place_weights
 from .weights.predictor import ActiveNeurons
 from .weights.skeleton import skeleton
@@ -210,6 +211,11 @@ def _loading_again(model: Any, name: str, source: dict[str, Any], options: dict[
     return partial(load, name, progress=False, **where | {"revision": model.revision}, **options)
 
 
+def _where(source: dict[str, Any]) -> dict[str, Any]:
+    """The keywords for finding a file."""
+    return {key: value for key, value in source.items() if key != "trust_remote_code"}
+
+
 def _asks_for_ranks(options: dict[str, Any]) -> bool:
     return any(options.get(name) is not None for name in ("distributed_config", "tp_plan", "tp_size"))
 
@@ -233,15 +239,14 @@ def _from_pretrained(
         dtype = torch.float32 if on_cpu and config.dtype != torch.float64 else "auto"
     if unread:
         config, options = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **source, **options)
-        where = {key: value for key, value in source.items() if key != "trust_remote_code"}
         unused = {key: value for key, value in options.items() if key not in (*source, "name_or_path", "_from_auto")}
-        model: Any = skeleton(
-            _class_for(config), name, unused.pop("config", config), dtype, where, source["trust_remote_code"], **unused
-        )
+        kind, config = _class_for(config), unused.pop("config", config)
+        model: Any = skeleton(kind, name, config, dtype, _where(source), source["trust_remote_code"], **unused)
     else:
         if not is_placed and "device_map" not in options:
             _require_room(name, config, dtype, torch.device(placement), source, options)
-        model = _class_for(config).from_pretrained(name, dtype=dtype, **source, **options).eval()
+        with explaining_missing_weights(name, options.get("variant"), **_where(source)):
+            model = _class_for(config).from_pretrained(name, dtype=dtype, **source, **options).eval()
     if not Path(name).is_dir():
         # The hub's cache keeps each commit's files in a folder named after it.
         where = {key: value for key, value in source.items() if key in ("revision", "cache_dir", "subfolder")}
@@ -266,16 +271,12 @@ def _require_room(
     if dtype == "auto" or isinstance(dtype, dict):  # where it is not known, the narrowest
         dtype = (dtype == "auto" and config.dtype) or torch.bfloat16
     dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-    free = None
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + cached
     narrower = ", or dtype='bfloat16'" * (dtype.itemsize > 2)
     require_memory(
         empty.num_parameters() * dtype.itemsize,
         f"{name}, in {str(dtype).removeprefix('torch.')} on {device},",
         f"Pass memory='auto' or a size, to stream the weights that do not fit{narrower}.",
-        free,
+        free_memory_on(device),
     )
 
 
@@ -291,17 +292,6 @@ def _class_for(config: Any) -> Any:
 
 def _own_tokenizer(name: str, source: dict[str, Any]) -> Any:
     """None where only the model was saved. transformers then raises, or builds a tokenizer without a vocabulary."""
-    if not any(_has_file(name, file, source) for file in _TOKENIZER_FILES):
+    if not any(is_at_hand(name, file, **_where(source)) for file in _TOKENIZER_FILES):
         return None
     return AutoTokenizer.from_pretrained(name, **source)
-
-
-def _has_file(name: str, file: str, source: dict[str, Any]) -> bool:
-    """Whether the folder or the hub has it, or, where the hub is out of reach, the cache."""
-    try:
-        cached_file(name, file, **{key: value for key, value in source.items() if key != "trust_remote_code"})
-    except OSError as error:
-        if error.errno is None and isinstance(error.__cause__, FileNotFoundError | None):
-            return False
-        raise
-    return True

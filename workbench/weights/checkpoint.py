@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from .finding import safetensors_of
 
 PIECE = 4 << 20  # bytes of a weight that are read at once, where it is not needed whole
 _ROWS_ASKED = 16  # how many of the wanted rows to ask the page cache about
@@ -182,25 +183,7 @@ def tensors_of(path: Path) -> dict[str, Stored]:
 
 def checkpoint_of(name: str, variant: str | None = None, **where: Any) -> dict[str, Stored]:
     """All tensors of a model in a folder or on the hub, in one file or several."""
-
-    def find(file: str) -> Path:
-        return Path(str(cached_file(name, file, **where)))
-
-    def of_variant(file: str) -> str:
-        return file if variant is None else f"{Path(file).stem}.{variant}{Path(file).suffix}"
-
-    try:
-        files = [find(of_variant(SAFE_WEIGHTS_NAME))]
-    except OSError:
-        try:
-            index = json.loads(find(of_variant(SAFE_WEIGHTS_INDEX_NAME)).read_text())
-        except OSError as error:
-            raise OSError(
-                f"Offloading reads safetensors files, and {name!r} has no {of_variant(SAFE_WEIGHTS_NAME)}. "
-                "Save it with save_pretrained."
-            ) from error
-        files = [find(file) for file in sorted(set(index["weight_map"].values()))]
-    return {key: stored for file in files for key, stored in tensors_of(file).items()}
+    return {key: stored for file in safetensors_of(name, variant, **where) for key, stored in tensors_of(file).items()}
 
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:
