@@ -6,7 +6,7 @@ While any hooks hold, the model's `forward` is wrapped. The wrapper gathers thos
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from ..anatomy import require_eager
 from ..anatomy.internals import REPLICATE
 from ..anatomy.operations import items_of
-from ..anatomy.overrides import Override, keep_wrapped, wrapped
+from ..anatomy.overrides import keep_wrapped, wrapped
 from ..anatomy.parallel import is_split, keep_in_step
 from ..anatomy.places import sites_of
 from ..anatomy.sites import Site
@@ -26,7 +26,8 @@ from ..variables.variable import Point
 from .context import SharedState
 from .hook import Hook
 from .passes import LOSS, Pass, contains, in_pass_of
-from .state import changed_state, state
+from .replicas import redirect, turn_of
+from .state import State, changed_state, state
 from .tokens import History, by_name, first_input, remember, token_ids, tokens_of_call
 from .two_stacks import TwoStacks, has_two_stacks
 from .wiring import Wiring
@@ -153,6 +154,7 @@ class Scope:
                 is_model = module is self.owner or _is_text_model(module)
                 if is_model or module in hooked:
                     stack.enter_context(wrapped(module, "forward", partial(_forward, module)))
+                    stack.enter_context(wrapped(module, REPLICATE, partial(replicated, module)))
                 if is_model and hasattr(type(module), "generate"):
                     stack.enter_context(wrapped(module, "generate", partial(_generate, module)))
             yield
@@ -230,7 +232,7 @@ def accept_pctx(model: nn.Module) -> None:
         if module is model or isinstance(module, PreTrainedModel):
             for method, entry in (("forward", _forward), ("generate", _generate)):
                 keep_wrapped(module, method, partial(_with_pctx, module, entry))
-            keep_wrapped(module, REPLICATE, partial(_replicate))
+            keep_wrapped(module, REPLICATE, partial(replicated, module))
 
 
 def _with_pctx(
@@ -248,17 +250,28 @@ def _with_pctx(
         return entry(model, call, *args, **kwargs)
 
 
-def _replicate(replicate: Callable[[], nn.Module]) -> nn.Module:
-    """DataParallel copies a model's attributes, and ours would lead each replica back to the original."""
+def replicated(model: nn.Module, replicate: Callable[[], nn.Module]) -> nn.Module:
+    """Wraps the method by which DataParallel copies a module, so that the copy runs with the hooks of the original."""
+    if in_pass_of(model):
+        raise ValueError(
+            "Hooks were given a DataParallel wrapper, whose replicas run on other threads. Give them the model inside "
+            "it, which is its .module."
+        )
     replica = replicate()
-    for name, override in list(vars(replica).items()):
-        if isinstance(override, Override):
-            if any(getattr(wrapper, "func", None) is _forward for wrapper in override.wrappers):
-                raise ValueError(
-                    "Hooks cannot follow a model into DataParallel's replicas. Use one process for each GPU."
-                )
-            del vars(replica)[name]
+    redirect(replica, partial(_forward_of_replica, model, state.get()))
     return replica
+
+
+def _forward_of_replica(
+    model: nn.Module, held: State, replica: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """`held` is the state of the thread that made the replica."""
+    pctx = kwargs.pop("pctx", None)
+    with changed_state(**vars(held)):
+        if pctx is None and (in_pass_of(replica) or not active_scopes()):
+            return forward(*args, **kwargs)
+        with turn_of(model), nullcontext() if pctx is None else for_this_call(pctx, model):
+            return _with_hooks(model, replica, forward, args, kwargs)
 
 
 def _is_text_model(module: nn.Module) -> bool:
@@ -282,13 +295,20 @@ def _generate(model: nn.Module, generate: Callable[..., Any], /, *args: Any, **k
 
 @torch.compiler.disable
 def _forward(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if in_pass_of(model) or not (wiring := wiring_of(scopes := active_scopes(), model)).sites:
+    return forward(*args, **kwargs) if in_pass_of(model) else _with_hooks(model, model, forward, args, kwargs)
+
+
+def _with_hooks(
+    model: nn.Module, running: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """One call under the hooks of `model`. `running` is the module that computes: the model, or a replica of it."""
+    if not (wiring := wiring_of(scopes := active_scopes(), model)).sites:
         return forward(*args, **kwargs)
     arguments, generation, has_two = by_name(forward, args, kwargs), state.get().history, has_two_stacks(model)
     # The cache and the mask of an encoder-decoder model are about different tokens. `TwoStacks` tells them apart.
     about_tokens = {"input_ids": first_input(args, kwargs)} if has_two else arguments
     tokens, history = tokens_of_call(args, about_tokens, None if has_two else generation)
-    run = Pass(model, wiring, tokens, passed={hook for scope in state.get().scopes for hook in scope.hooks})
+    run = Pass(running, wiring, tokens, passed={hook for scope in state.get().scopes for hook in scope.hooks})
     stacks = TwoStacks(run, generation) if has_two else None
 
     # Generation computes the last position's logits only, but a hook is promised every position of the call.

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from ..anatomy import anatomy_of
+from ..anatomy.internals import REPLICATE
 from ..anatomy.overrides import wrapped
 from ..anatomy.parallel import whole
 from ..hooks.context import HookContext
 from ..hooks.hook import InternalHook
-from ..hooks.scope import Hooks, PrecomputeContext, as_context, attached
+from ..hooks.scope import Hooks, PrecomputeContext, as_context, attached, replicated
 from ..variables.names import V
 from .attempt import Attempt
 from .history import REPEAT
@@ -94,6 +95,9 @@ class Watcher:
             for module in model.modules():  # a loop may call the base model, under a head of its own
                 if module is model or hasattr(type(module), "base_model_prefix"):
                     stack.enter_context(wrapped(module, "forward", before))
+                    # Under DataParallel, a pass begins where the replicas are made, and `before` is left off them.
+                    stack.enter_context(wrapped(module, REPLICATE, partial(replicated, module)))
+            stack.enter_context(wrapped(model, REPLICATE, before))
             for pctx in (self._pctx, PrecomputeContext(None, readers)):
                 stack.enter_context(attached(pctx, model, holds))
             stack.enter_context(optimizer.register_step_pre_hook(partial(self._on_step, holds)))
