@@ -36,8 +36,11 @@ def free_memory_on(device: Any) -> int:
     """The same for a torch device. What torch's allocator holds there and does not use counts as free."""
     if device.type == "cpu":
         return free_memory()
-    from torch import accelerator  # here, so that browsing a store does not load torch
+    from torch import accelerator, mps  # here, so that browsing a store does not load torch
 
+    if device.type == "mps":  # it shares the host's memory, and in torch 2.11 `accelerator` knows nothing of it
+        held = mps.current_allocated_memory()
+        return max(0, min(mps.recommended_max_memory() - held, free_memory() + mps.driver_allocated_memory() - held))
     unused = accelerator.memory_reserved(device) - accelerator.memory_allocated(device)
     return accelerator.get_memory_info(device)[0] + unused
 

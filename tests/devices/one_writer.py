@@ -8,7 +8,26 @@ import torch.distributed as dist
 
 import workbench as wb
 from tests.devices.harness import IDS, RANK, TEXTS, check, load_split, models, same, saved
+from tests.engine.test_sizes import on_a_gpu_with
+from tests.tiny import random_ids
+from workbench.anatomy.parallel import from_all
 from workbench.store import StoreWriter
+
+
+@check
+def ranks_with_unequal_memory_take_the_same_batches_and_windows():
+    split, single = models()
+    texts, seen = random_ids(24, 8), []
+    expected = wb.capture(single, texts, "post_act"), wb.logit_lens(single, TEXTS).top_logit
+    with (
+        on_a_gpu_with([200_000, 10**9][RANK]),
+        mock.patch("workbench.experiments.capture.windows.free_memory", return_value=[10**9, 500_000][RANK]),
+        split.model.embed_tokens.register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel())),
+    ):
+        same(wb.capture(split, texts, "post_act", to="unequal"), expected[0])
+        same(wb.logit_lens(split, TEXTS).top_logit, expected[1])
+    assert max(seen) == 16
+    assert from_all(seen) == [seen, seen]
 
 
 @check

@@ -61,6 +61,11 @@ def true_on_all(model: nn.Module, finding: bool) -> bool:
     return all(from_all(finding)) if is_split(model) else finding
 
 
+def least_on_all(model: nn.Module, amount: int) -> int:
+    """Free memory differs from rank to rank, and the sizes that follow from it must not. Any model may be given."""
+    return min(from_all(amount)) if is_split(model) else amount
+
+
 @contextmanager
 def failing_together() -> Iterator[None]:
     """An error that any rank meets inside is raised on all, rather than leave the others waiting."""

@@ -1,7 +1,7 @@
 """Decides which shortcuts a job may take, given the model and the hooks that hold, and runs its batches."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import TypeVar
 
@@ -26,12 +26,12 @@ from .batches import Batch, packed_batch, plain_batch
 from .forward import Logits, forward
 from .packing import Bank
 from .shortcuts import Shortcuts
+from .sizes import fitting_tokens, free_for_batches, saved_for_backward, usually_kept, width
 
 T = TypeVar("T")
 
-# Tokens a batch. On a CPU, larger batches only push the activations out of the processor's cache.
-_BATCH_TOKENS = {"cpu": 1024}
-_BATCH_TOKENS_ELSEWHERE = 4096
+_BATCH_TOKENS_ON_A_CPU = 1024  # larger batches only push the activations out of the processor's cache
+_SAVED_OVER_LEAST = 3  # a gated MLP saves three tensors of neurons for the backward pass, and each norm two streams
 # Under way together on an offloaded model. With so many tokens, computing takes longer than bringing a weight.
 _PASSES_AT_ONCE, _TOKENS_AT_ONCE = 48, 16_384
 # These give a module other tokens than a plain pass would, or leave it out, so its state and the data can spoil them.
@@ -57,8 +57,25 @@ class Engine:
         # A user's code may carry state from one layer to a later one, so it must see one pass at a time.
         takes_turns = self.streamer is not None and self.demands.sees_every_pass
         self.passes_at_once = 1 if self.streamer is None or takes_turns else _PASSES_AT_ONCE
-        usual = _TOKENS_AT_ONCE if takes_turns else _BATCH_TOKENS.get(self.device.type, _BATCH_TOKENS_ELSEWHERE)
-        self.batch_tokens = batch_tokens or usual
+        self.free = free_for_batches(model)  # bytes on the GPU, or None on a CPU
+        self._is_size_settled = bool(batch_tokens) or takes_turns
+        self.batch_tokens = batch_tokens or (_TOKENS_AT_ONCE if takes_turns else _BATCH_TOKENS_ON_A_CPU)
+        self.size_batches()
+
+    def size_batches(
+        self, points: Collection[Point] = (), keys: int = 0, backward: bool = False, stops_early: bool = False
+    ) -> None:
+        """On a GPU, fit the batches to a job that keeps these points, in rows of up to `keys` tokens.
+
+        Each point counts twice: one run's values are still there while the next run's, or its gradients, are made. A
+        job that `stops_early` keeps nothing else. A size stays if the user chose it, or if a batch ran out of memory.
+        """
+        if self.free is None or self._is_size_settled or self.has_shrunk:
+            return
+        kept = 2 * sum(width(self.anatomy, point, keys) for point in points)
+        kept += _SAVED_OVER_LEAST * saved_for_backward(self.anatomy, points) if backward else 0
+        kept += 0 if stops_early else usually_kept(self.anatomy)
+        self.batch_tokens = fitting_tokens(self.anatomy, self.free, kept)
 
     def takes(self, shortcut: str) -> bool:
         is_ruled_out = self.demands.has_code_inside or (self.is_plain and shortcut in NEED_CONFIRMING)

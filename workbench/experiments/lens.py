@@ -11,6 +11,7 @@ from ..anatomy import anatomy_of
 from ..anatomy.internals import torch_hooks_muted
 from ..engine.forward import unembed
 from ..engine.shortcuts import Shortcuts
+from ..engine.sizes import fitting_tokens, free_for_batches
 from ..execution.session import Session, Work
 from ..hooks.scope import Hooks
 from ..hooks.state import isolated
@@ -24,7 +25,8 @@ from ..variables.variable import Point
 from .capture.call import capture
 
 _STREAMS = (V.PRE_BLOCK, V.POST_ATTN, V.POST_MLP)
-_LOGITS_AT_ONCE = 1 << 23
+_LOGITS_AT_ONCE = 1 << 23  # on a CPU
+_COPIES_OF_LOGITS = 4  # as the model gives them, widened, and two steps of their summary
 _MISSING = {True: float("nan"), False: -1}  # for floats, and for ids and ranks
 _BYTES_A_RANK = 8 + 4 + 4 + 8  # an id, a logit, a probability and a text
 
@@ -124,7 +126,7 @@ def logit_lens(
 
         return summarise
 
-    size, found = batch_tokens or max(1, _LOGITS_AT_ONCE // vocabulary), dict[str, Tensor]()
+    size, found = batch_tokens or _block_size(model, vocabulary), dict[str, Tensor]()
     parts = [slice(start, start + size) for start in range(0, len(rows), size)]
     # A view would take all rows along to a worker.
     blocks = ((rows[part].clone(), None if targets is None else targets[part].clone()) for part in parts)
@@ -144,6 +146,13 @@ def logit_lens(
     data = {name: (("layer", "token", "rank")[: x.ndim], x) for name, x in sorted(values.items(), reverse=True)}
     lens = streams.drop_vars(variable).assign(data).assign_coords(rank=np.arange(top_k))
     return session.marked(lens)
+
+
+def _block_size(model: nn.Module, vocabulary: int) -> int:
+    """How many rows of the stream are unembedded at once."""
+    if (free := free_for_batches(model)) is None:
+        return max(1, _LOGITS_AT_ONCE // vocabulary)
+    return fitting_tokens(anatomy_of(model), free, _COPIES_OF_LOGITS * vocabulary)
 
 
 def _summary(logits: Tensor, top_k: int, targets: Tensor | None) -> dict[str, Tensor]:

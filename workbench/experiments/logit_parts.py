@@ -128,6 +128,7 @@ class _PartsReader(ScoreReader):
 
     def __init__(self, engine: Engine, scorer: Scorer, sites: Sites) -> None:
         super().__init__(engine, scorer)
+        engine.size_batches(sites, backward=True)
         self._sites = sites
 
     def measure(self, engine: Engine, batch: Batch) -> Reading:

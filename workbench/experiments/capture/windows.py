@@ -17,6 +17,7 @@ import xarray as xr
 from torch import Tensor
 
 from ...anatomy.models import float_size
+from ...anatomy.parallel import least_on_all
 from ...engine.reading import Reader, Reading, VariableReader
 from ...engine.scoring import Scorer
 from ...execution.session import Session, count_tokens
@@ -30,7 +31,8 @@ from ...variables.variable import Variable
 # A window ends at either limit. A kill loses the work on one window at most.
 _WINDOW_BYTES = 64 << 20
 _WINDOW_TOKENS = 1 << 15
-_BATCH_BYTES = 256 << 20  # of values read in one pass
+_BATCH_BYTES = 256 << 20  # of values read in one pass on a CPU
+_WINDOWS_IN_MEMORY = 8  # a window takes no more than this part of the host's free memory
 _LESS = "capture fewer layers or tokens."
 TO_DISK = f"Write it to disk with to=, or {_LESS}"
 
@@ -93,8 +95,9 @@ class Plan:
 
     def windows(self, session: Session, samples: Iterable[Sample], total: int | None) -> Iterator[list[Sample]]:
         engine, before, tokens, rows, longest = session.engine, 0, 0, 0, 0
+        room = least_on_all(session.model, free_memory()) // _WINDOWS_IN_MEMORY
         # Streamed weights arrive once for each window, so there it is as large as memory allows.
-        most_bytes = min(_WINDOW_BYTES if engine.streamer is None else math.inf, free_memory() // 8)
+        most_bytes = min(_WINDOW_BYTES if engine.streamer is None else math.inf, room)
         width = functools.cache(self.values_per_row)
 
         def is_full(window: list[Sample]) -> bool:
@@ -104,7 +107,9 @@ class Plan:
             length = len(window[-1].ids)
             tokens, rows, longest = tokens + length, rows + self.rows(window[-1]), max(longest, length)
             fills_a_batch = tokens >= engine.batch_tokens or engine.streamer is not None
-            is_large = fills_a_batch and 4 * rows * width(longest) >= most_bytes
+            size = 4 * rows * width(longest)
+            # A GPU may hold a larger batch than the host does.
+            is_large = (fills_a_batch and size >= most_bytes) or (engine.free is not None and size >= room)
             return is_large or tokens >= min(_WINDOW_TOKENS, session.share(before, total))
 
         return in_groups(filter(self.rows, samples), is_full)  # `rows` raises where a sample lacks a position
@@ -112,7 +117,7 @@ class Plan:
     def begin(self, session: Session) -> Callable[[Sequence[Sample], Advance], xr.Dataset]:
         """The function that computes a window."""
         engine = session.engine
-        if session.batch_tokens is None and engine.streamer is None:
+        if session.batch_tokens is None and engine.streamer is None and engine.free is None:
             engine.batch_tokens = max(
                 1, min(engine.batch_tokens, _BATCH_BYTES // (4 * self.layout.values_per_token(256)))
             )
@@ -121,7 +126,10 @@ class Plan:
     def _compute(self, session: Session, reader: Reader, window: Sequence[Sample], advance: Advance) -> xr.Dataset:
         positions = list(map(self.kept, window))
         rows = len(window) if self.is_mean else sum(map(len, positions))
-        self.require_room(session, rows, max(window, key=lambda sample: len(sample.ids)))  # a stream had no survey
+        longest, backward = max(window, key=lambda sample: len(sample.ids)), self.scorer is not None
+        self.require_room(session, rows, longest)  # a stream had no survey
+        stops_early = not backward and not any(point.variable.is_after_blocks for point in self.layout.sites)
+        reader.engine.size_batches(self.layout.sites, len(longest.ids), backward, stops_early)
         table = Table(self.layout, window, None if self.is_mean else positions)
         for reading in reader.read([sample.row for sample in window]):
             _fill(table, reading, positions, window[0].number, self.is_mean)

@@ -111,7 +111,8 @@ def patch(
         grid = Grid.plan(session, clean, corrupt, selection, over, metric)
         if method == "attribution" and len(grid.layer_cells[0]) > 1:
             raise ValueError("Attribution cannot estimate a patch of several layers at once. Put 'layer' in `over`.")
-        return run(session, grid, Method(score_all, apart, may_pack=method == "exact")).assign_attrs(method=method)
+        how = Method(score_all, apart, may_pack=method == "exact", backward=method != "exact")
+        return run(session, grid, how).assign_attrs(method=method)
 
 
 def path_patch(

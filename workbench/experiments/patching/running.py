@@ -28,6 +28,7 @@ class Method:
     apart: Sequence[str]  # the dims along which cells can be scored separately, with no other result or added cost
     also_corrupt: Sites = field(default_factory=dict)
     may_pack: bool = True
+    backward: bool = False  # whether it takes gradients
 
 
 def run(session: Session, grid: Grid, method: Method) -> xr.DataArray:
@@ -59,6 +60,8 @@ def _blank(grid: Grid) -> Scores:
 
 def _scores(engine: Engine, grid: Grid, method: Method, advance: Advance) -> Scores:
     scores, unpatched = _blank(grid)
+    longest = max(len(pair.corrupt.ids) for pair in grid.pairs)
+    engine.size_batches(grid.sites | method.also_corrupt, longest, method.backward)
     column = {pair.sample: index for index, pair in enumerate(grid.pairs)}
     for baseline in baselines(engine, grid.pairs, grid.scorer, grid.sites, method.also_corrupt, method.may_pack):
         columns = [column[pair.sample] for pair in baseline.pairs]
