@@ -32,7 +32,9 @@ def models(kind):
         plain = peft.get_peft_model(
             plain, peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
         )
-    return wb.offload(tiny_model("llama"), "400kB", progress=False) if kind == "offloaded" else plain.eval(), plain
+    return wb.offload(
+        tiny_model("llama"), "400kB", device="cpu", progress=False
+    ) if kind == "offloaded" else plain.eval(), plain
 
 
 @dataclass

@@ -169,7 +169,7 @@ def test_weights_with_no_room_for_a_temporary_copy_stay_in_memory(llama, free_di
     before = llama(random_ids(1, 3)).logits
     free_disk(100_000)
     with pytest.raises(OSError, match=rf"kB on the disk of {re.escape(tempfile.gettempdir())}.*TMPDIR"):
-        wb.offload(llama, "200kB")
+        wb.offload(llama, "200kB", device="cpu")
     assert not hasattr(llama, "offloading")
     assert torch.equal(llama(random_ids(1, 3)).logits, before)
 

@@ -96,7 +96,7 @@ def test_an_adapter_is_sent_without_its_base(client, checkpoint, sent):
 
 
 def test_an_offloaded_model_is_offloaded_on_workers(client, checkpoint, sent):
-    model = wb.load(checkpoint, memory="250kB")
+    model = wb.load(checkpoint, memory="250kB", device="cpu")
     assert (
         on_each_worker(client, model, lambda own: (own.offloading.budget, own.offloading.streamed > 0))
         == [(250_000, True)] * 2
@@ -105,7 +105,7 @@ def test_an_offloaded_model_is_offloaded_on_workers(client, checkpoint, sent):
     assert sent == []
     edited = wb.load(checkpoint)
     edited.lm_head.weight.data[-1] += 1
-    same_on_workers(client, wb.offload(edited, "250kB"))
+    same_on_workers(client, wb.offload(edited, "250kB", device="cpu"))
     assert set(sent) == {edited.lm_head.weight.nbytes}
     same_on_workers(client, wb.load(checkpoint))
 
@@ -121,11 +121,11 @@ def test_a_checkpoint_that_was_replaced_or_deleted_does_not_matter(client, check
 
 
 def test_a_folder_may_be_saved_over_between_two_offloaded_loads(client, checkpoint, sent):
-    on_each_worker(client, wb.load(checkpoint, memory="250kB"), id)
+    on_each_worker(client, wb.load(checkpoint, memory="250kB", device="cpu"), id)
     tuned = copy.deepcopy(wb.load(checkpoint))
     tuned.lm_head.weight.data *= 2
     tuned.save_pretrained(checkpoint)
-    same_on_workers(client, wb.load(checkpoint, memory="250kB"))
+    same_on_workers(client, wb.load(checkpoint, memory="250kB", device="cpu"))
     assert sent == []
 
 

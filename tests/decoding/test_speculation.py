@@ -111,7 +111,7 @@ def test_it_is_left_out_where_it_could_be_told_and_refused_if_asked_for(tmp_path
             wb.generate(model, PROMPT, draft=True, **options)
         assert wb.generate(model, PROMPT, max_new_tokens=8, **options).timing.drafted is None
     assert wb.generate(model, PROMPT, draft=False, **LONG).timing.drafted is None
-    assert wb.load(tmp_path, memory=model.offloading.budget, draft=False).offloading.draft == 0
+    assert wb.load(tmp_path, memory=model.offloading.budget, device="cpu", draft=False).offloading.draft == 0
     with pytest.raises(ValueError, match="no low-bit copy"):
         wb.generate(llama, PROMPT, draft=True)
     with pytest.raises(ValueError, match="cannot be taken back"):

@@ -42,7 +42,7 @@ def test_a_long_input_does_not_make_a_model_with_dynamic_frequencies_another():
 def test_offloading_changes_nothing(kind, tmp_path, monkeypatch):
     monkeypatch.setattr("workbench.weights.checkpoint.PIECE", 1000)
     tiny_model(kind, num_hidden_layers=2).bfloat16().save_pretrained(tmp_path)
-    models = [wb.load(tmp_path, memory="250kB"), wb.offload(wb.load(tmp_path), "200kB")]
+    models = [wb.load(tmp_path, memory="250kB", device="cpu"), wb.offload(wb.load(tmp_path), "200kB", device="cpu")]
     assert all(model.offloading.streamed for model in models)
     assert set(map(weights_digest, models)) == {weights_digest(wb.load(tmp_path))}
 

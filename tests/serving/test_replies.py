@@ -213,7 +213,7 @@ def test_tokenize_and_detokenize(server, model, root):
 
 def test_an_offloaded_model(model, tmp_path):
     model.save_pretrained(tmp_path)
-    offloaded = wb.load(tmp_path, tokenizer=model.tokenizer, memory=400_000)
+    offloaded = wb.load(tmp_path, tokenizer=model.tokenizer, memory=400_000, device="cpu")
     with wb.serve(offloaded, HOOKS) as server:
         reply = complete(client_of(server), ["the cat", "é"], "steered", extra_body=IDS)
     assert [each.token_ids for each in reply.choices] == [

@@ -237,7 +237,9 @@ def test_a_missing_or_mismatched_predictor_is_refused_and_the_model_left_whole(l
         wb.load(llama[0], neurons=True)
     with pytest.raises(ValueError, match="all its neurons"):
         wb.evaluate_predictor(dense, IDS)
-    assert least_memory(lambda memory: wb.load(llama[0], memory=memory, neurons=wb.ActiveNeurons(predictor, 8)))
+    assert least_memory(
+        lambda memory: wb.load(llama[0], memory=memory, device="cpu", neurons=wb.ActiveNeurons(predictor, 8))
+    )
 
 
 def test_fitting_refuses_what_it_cannot_predict(llama):

@@ -155,7 +155,10 @@ def test_windows_is_refused_and_the_model_left_as_it_was(tmp_path, monkeypatch):
     tiny_model("llama").save_pretrained(tmp_path)
     model = wb.load(tmp_path)
     monkeypatch.delattr(os, "preadv")
-    for call in (lambda: wb.load(tmp_path, memory=200_000), lambda: wb.offload(model, 200_000, device="cpu")):
+    for call in (
+        lambda: wb.load(tmp_path, memory=200_000, device="cpu"),
+        lambda: wb.offload(model, 200_000, device="cpu"),
+    ):
         with pytest.raises(OSError, match="needs Linux or macOS"):
             call()
     assert all(type(weight) is torch.nn.Parameter for weight in model.parameters())

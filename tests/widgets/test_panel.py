@@ -143,6 +143,7 @@ def test_without_a_model_it_offers_to_load_one(tmp_path, model, shown_errors):
     model.tokenizer.save_pretrained(tmp_path)
     panel = Workbench()
     panel.loader.name.value, panel.loader.memory.value = str(tmp_path), "1kB"
+    panel.loader.device.value = "cpu"
     panel.loader.button.click()
     with pytest.raises(ValueError, match="too small"):
         panel.wait()
