@@ -14,6 +14,7 @@ from torch import nn
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import workbench as wb
+from tests.execution.test_precision import CALLS, narrow, same
 from tests.tiny import random_ids, tiny_model
 
 IDS = random_ids(16, 12)
@@ -147,6 +148,14 @@ def test_autocast_holds_on_workers(client, model):
     with torch.autocast("cpu", torch.bfloat16):
         there, here = (wb.capture(model, IDS[:1], "logits", client=where) for where in (client, None))
     xr.testing.assert_equal(there, here)
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_workers_widen_a_16_bit_model(client, call):
+    model, hook = narrow(), wb.steer("post_mlp", torch.ones(64).bfloat16(), 0, 0.1)
+    there, fast = (call(model, hooks=hook, client=client, precision=name) for name in ("float32", "model"))
+    same(there, call(model.float(), hooks=hook))
+    assert fast.attrs["precision"] == "bfloat16" and not fast.equals(there)
 
 
 def test_what_cannot_be_sent_is_refused(client, model, monkeypatch):

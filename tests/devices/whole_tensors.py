@@ -18,9 +18,11 @@ from tests.devices.harness import (
     compare,
     for_each_family,
     hooked,
+    load_split,
     models,
     ramp,
     same,
+    saved,
     variables_of,
     weight_gradients,
 )
@@ -140,6 +142,16 @@ def patches():
         compare(lambda model, v=variable, a=axis: wb.patch(model, clean, corrupt, v, ["layer", a], metric=METRIC))
     compare(lambda m: wb.patch(m, clean, corrupt, "post_act", ["layer", "neuron"], metric=METRIC, method="attribution"))
     compare(lambda model: wb.path_patch(model, clean, corrupt, "query_states", [(1, 3)], metric=METRIC))
+
+
+@for_each_family
+def widens_16_bit_weights(name):
+    split, single = load_split(name, dtype="bfloat16"), wb.load(saved(name), dtype="bfloat16").float()
+    clean, corrupt = IDS[:, :5].tolist(), IDS[:, 3:].tolist()
+    for method in ("exact", "attribution"):
+        same(*(wb.patch(m, clean, corrupt, "pre_block", metric=METRIC, method=method) for m in (split, single)))
+    same(*(wb.attribute_logits(model, TEXTS[:1], METRIC) for model in (split, single)))
+    assert {weight.dtype for weight in split.parameters()} == {torch.bfloat16}
 
 
 @for_each_family

@@ -19,8 +19,13 @@ from .running import is_out_of_memory, main_output, run_on
 from .sites import Anatomy
 from .tracing import Trace
 from .trials import made_up_tokens, undisturbed
+from .widening import is_widening
 
-_known: WeakKeyDictionary[nn.Module, tuple[int, Anatomy]] = WeakKeyDictionary()
+# By whether the model is widened to float32, since its code may then take other branches.
+_known: dict[bool, WeakKeyDictionary[nn.Module, tuple[int, Anatomy]]] = {
+    False: WeakKeyDictionary(),
+    True: WeakKeyDictionary(),
+}
 _lock = threading.RLock()
 
 
@@ -28,10 +33,10 @@ def anatomy_of(model: nn.Module) -> Anatomy:
     """The checked anatomy of a model. It is worked out once, and again if its modules, config or dtype change."""
     require_eager(model)
     with _lock:
-        build = _build_of(model)
-        if model not in _known or _known[model][0] != build:
-            _known[model] = build, undisturbed(model, lambda: _examine(model))
-        return _known[model][1]
+        build, known = _build_of(model), _known[is_widening()]
+        if model not in known or known[model][0] != build:
+            known[model] = build, undisturbed(model, lambda: _examine(model))
+        return known[model][1]
 
 
 def require_eager(model: nn.Module) -> None:

@@ -128,6 +128,27 @@ def attention_with_totals(
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=mask, scale=scale)
 
 
+def is_onednn_linear(op: Any) -> bool:
+    return op.name() == "mkldnn::_linear_pointwise"
+
+
+def is_grouped_product(op: Any) -> bool:
+    """Whether it is torch's product of rows with their experts, or what transformers uses where that is missing."""
+    return op is GROUPED_PRODUCT or op.name() == "transformers::grouped_mm_fallback"
+
+
+def inner_tensors(tensor: Any) -> list[torch.Tensor]:
+    """The tensors that hold the values of a subclass, such as torchao's quantised weights; or the tensor itself."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    parts = [part for name in names if isinstance(part := getattr(tensor, name), torch.Tensor)]
+    return [inner for part in parts for inner in inner_tensors(part)] or [tensor]
+
+
+def placing_hook(module: nn.Module) -> Any:
+    """The object through which accelerate brings a module's weights and inputs to its device, or None."""
+    return vars(module).get("_hf_hook")
+
+
 def int8_product(x: torch.Tensor, values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """This and the next two are the weight-only kernels that torchao uses."""
     return torch._weight_int8pack_mm(x, values, scales)
@@ -145,11 +166,11 @@ def write_count(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def wrapper_tensor(kind: Any, like: torch.Tensor, device: torch.device) -> Any:
+def wrapper_tensor(kind: Any, like: torch.Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Any:
     """An instance of a Tensor subclass that has the layout of `like` and no memory."""
     with torch.inference_mode(False):  # it may become a view of a tensor that was made outside
         return torch.Tensor._make_wrapper_subclass(
-            kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+            kind, like.shape, like.stride(), like.storage_offset(), dtype=dtype or like.dtype, device=device
         )
 
 

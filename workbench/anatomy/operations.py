@@ -49,6 +49,12 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(item)
 
 
+def mapped(arguments: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    if isinstance(arguments, list | tuple):
+        return (list if isinstance(arguments, list) else tuple)(mapped(item, kind, function) for item in arguments)
+    return function(arguments) if isinstance(arguments, kind) else arguments
+
+
 def items_of(output: Any) -> list[tuple[Any, Any]]:
     """The parts of what a module returned, each with its key. A lone tensor has the key None."""
     if isinstance(output, Mapping):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from ..hooks.wiring import Wiring
 from ..inputs.rows import Row
@@ -89,4 +90,7 @@ def gradients_of(scores: Tensor, tensors: list[Tensor]) -> tuple[Tensor, ...]:
     """Rows do not touch one another, so the gradient of their sum is each row's own. No weight's `.grad` changes."""
     if not scores.requires_grad:
         raise ValueError("The metric has no gradient: compute it from the logits with torch operations.")
-    return torch.autograd.grad(scores.sum(), tensors, materialize_grads=True)
+    # Given tensors in place of edges, torch would run the backward pass outside the mode that widens 16-bit weights.
+    total = scores.sum()
+    found = torch.autograd.grad([get_gradient_edge(total)], list(map(get_gradient_edge, tensors)), allow_unused=True)
+    return tuple(torch.zeros_like(x) if slope is None else slope for x, slope in zip(tensors, found, strict=True))

@@ -14,6 +14,7 @@ from torch import nn
 from .. import cluster, store
 from ..anatomy.parallel import failing_together, from_all, is_split, keep_in_step
 from ..anatomy.running import evaluating
+from ..anatomy.widening import widening
 from ..engine.engine import Engine
 from ..engine.reading import Reader
 from ..hooks.scope import Hooks, active_scopes, for_this_call
@@ -25,6 +26,7 @@ from ..results.origin import approximation, origin
 from ..room import require_memory
 from ..variables.variable import Point
 from .footprint import pass_bytes
+from .precision import Precision, computing_in
 from .shared_writer import shared_writer
 
 Item = TypeVar("Item")
@@ -37,6 +39,7 @@ _LEAST_SHARE = 512  # tokens for one task on a worker
 
 class Session:
     """Inside its `with` block, `hooks` hold on this thread, and the model is in evaluation mode, without gradients.
+    It computes in `precision`, and `dtype` names the narrowest type that it then uses.
 
     An experiment cuts its work into items and hands them to `map`, which runs them here, on the workers of a Dask
     `client`, or on all ranks of a split model. The experiment need not know which.
@@ -49,15 +52,17 @@ class Session:
         client: Any = None,
         batch_tokens: int | None = None,
         progress: Progress = False,
+        precision: Precision = "model",
     ) -> None:
         if batch_tokens is not None and batch_tokens < 1:
             raise ValueError(f"batch_tokens must be at least 1, not {batch_tokens}.")
         self.model, self.batch_tokens, self.is_local = model, batch_tokens, client is None
-        self._hooks, self._client, self._progress = hooks, client, progress
+        self._hooks, self._client, self._progress, self._precision = hooks, client, progress, precision
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
+            self.dtype = stack.enter_context(computing_in(self._precision, self.model))
             own = stack.enter_context(for_this_call(self._hooks, self.model))
             self.own_hooks, self._is_split = own.hooks, is_split(self.model)
             self._scopes = [scope for scope in active_scopes() if scope.wiring(self.model).sites]
@@ -79,7 +84,8 @@ class Session:
 
     @cached_property
     def _workers(self) -> "cluster.Workers":
-        return cluster.Workers(self._client, self.model)
+        with widening(False):  # the model goes to the workers as it is stored
+            return cluster.Workers(self._client, self.model)
 
     @property
     def tasks_at_once(self) -> int:
@@ -108,10 +114,11 @@ class Session:
                 yield (work(item, advance) for item in items)
                 return
             model, batch_tokens, outer_scopes = self.model, self.batch_tokens, self._outer_scopes
+            precision = self._precision
 
             def on_worker(sized: tuple[Item, float], check: Advance) -> tuple[Result, float]:
-                with Session(model, batch_tokens=batch_tokens) as session:  # the client's hooks hold there
-                    session._outer_scopes = outer_scopes
+                with Session(model, batch_tokens=batch_tokens, precision=precision) as session:
+                    session._outer_scopes = outer_scopes  # the client's hooks hold there
                     return begin(session)(sized[0], check), sized[1]
 
             def counted(results: Iterable[tuple[Result, float]]) -> Iterator[Result]:
@@ -120,7 +127,7 @@ class Session:
                     advance(done)
 
             sized = ((item, size(item)) for item in items)
-            with self._workers.map(name, on_worker, sized, users_objects, draws=draws) as results:
+            with widening(False), self._workers.map(name, on_worker, sized, users_objects, draws=draws) as results:
                 yield counted(results)
 
     def share(self, done: int, total: int | None) -> float:
@@ -192,8 +199,8 @@ class Session:
         return origin(self.model, self.engine.wiring, layout, **settings)
 
     def marked(self, result: Labelled) -> Labelled:
-        """The result, with the attribute `approximate` if the model is not run exactly."""
-        return result.assign_attrs(approximation(self.model))
+        """The result, with the attribute `precision`, and `approximate` if the model is not run exactly."""
+        return result.assign_attrs(approximation(self.model), precision=self.dtype)
 
 
 _BAR = "{l_bar}{bar}| {elapsed}<{remaining}"

@@ -23,6 +23,7 @@ from ..engine.batches import Batch
 from ..engine.engine import Engine
 from ..engine.reading import Reading, ScoreReader
 from ..engine.scoring import Scorer, gradients_of
+from ..execution.precision import Precision
 from ..execution.session import Session
 from ..hooks.context import HookContext
 from ..hooks.scope import Hooks
@@ -51,6 +52,7 @@ def attribute_logits(
     inputs: Any,
     metric: NextTokenMetric,
     *,
+    precision: Precision = "float32",
     hooks: Hooks = None,
     client: "Client | None" = None,
     batch_tokens: int | None = None,
@@ -66,6 +68,9 @@ def attribute_logits(
         A text, a chat, token ids, a tokenizer's output, a table of these, or many of them (docs/capture.md).
     metric : Metric
         `logit_diff(...)` or `logit(...)`.
+    precision : "float32" or "model"
+        With "float32", a 16-bit model gives the results of `model.float()`, and autocast is off. "model" computes in
+        its own 16 bits, which is faster but can round by as much as a head's effect (docs/patching.md#precision).
     hooks : Hook, list of Hook or PrecomputeContext, optional
         They hold for this call.
     client : distributed.Client, optional
@@ -80,6 +85,7 @@ def attribute_logits(
     Dataset
         `heads` (layer, head, sample), `mlps` and `other_mixers` (layer, sample), and `embedding` and `biases` (sample).
         They sum to the coordinate `total`, which is the metric. docs/lens.md says what each holds.
+        The attribute `precision` names the type in which the model computed.
 
     Examples
     --------
@@ -91,23 +97,15 @@ def attribute_logits(
     """
     if not (isinstance(metric, NextTokenMetric) and metric.is_linear):
         raise ValueError("Only a metric that is linear in the logits splits into parts: wb.logit_diff or wb.logit.")
-    anatomy = anatomy_of(model)
-    sites = sites_of(model, V.POST_POS_EMBEDDINGS, None) | sites_of(model, V.ATTN_RESIDUAL, None)
-    if anatomy.has_unnamed_branches:
-        raise ValueError(
-            "This model's blocks add more to the stream than one attention and one MLP, so parts would be missing."
-        )
-    for layer in anatomy.layers(V.ATTN_WEIGHTED_VALUES):
-        sites.pop(Point(V.ATTN_RESIDUAL, layer), None)
-    sites |= anatomy.sites_of(V.ATTN_WEIGHTED_VALUES, V.MLP_RESIDUAL)
-    samples = list(Inputs(model, inputs))
-    labels = label_coords(samples, ("layer", "head", "total", "biases", *_PART_OF.values()))
-    rows, scorer = [sample.row for sample in samples], metric.scorer(model, len(samples))
-    with Session(model, hooks, client, batch_tokens, progress) as session:
+    with Session(model, hooks, client, batch_tokens, progress, precision) as session:
+        sites, layers = _sites_of_parts(model), len(anatomy_of(model).blocks)
+        samples = list(Inputs(model, inputs))
+        labels = label_coords(samples, ("layer", "head", "total", "biases", *_PART_OF.values()))
+        rows, scorer = [sample.row for sample in samples], metric.scorer(model, len(samples))
         session.require_pass(sites, max(rows, key=lambda row: len(row.ids)), "Shorten it.", copies=2)  # and gradients
         shares = session.results_by_sample("attribute", lambda own: _PartsReader(own.engine, scorer, sites), rows)
 
-    total, layers = shares.pop("score").astype(np.float32), len(anatomy.blocks)
+    total = shares.pop("score").astype(np.float32)
     heads = max((x.shape[1] for point, x in shares.items() if point.variable.has_heads), default=0)
     shapes = {"heads": (layers, heads), "mlps": (layers,), "other_mixers": (layers,), "embedding": ()}
     parts = {name: np.zeros((*shape, len(rows)), np.float32) for name, shape in shapes.items()}
@@ -118,6 +116,18 @@ def attribute_logits(
     data = {name: ((*("layer", "head")[: part.ndim - 1], "sample"), part) for name, part in parts.items()}
     coords = {"layer": np.arange(layers), "head": np.arange(heads), "sample": np.arange(len(rows))}
     return session.marked(xr.Dataset(data, coords | {"total": ("sample", total)} | labels, {"metric": scorer.name}))
+
+
+def _sites_of_parts(model: nn.Module) -> Sites:
+    anatomy = anatomy_of(model)
+    sites = sites_of(model, V.POST_POS_EMBEDDINGS, None) | sites_of(model, V.ATTN_RESIDUAL, None)
+    if anatomy.has_unnamed_branches:
+        raise ValueError(
+            "This model's blocks add more to the stream than one attention and one MLP, so parts would be missing."
+        )
+    for layer in anatomy.layers(V.ATTN_WEIGHTED_VALUES):
+        sites.pop(Point(V.ATTN_RESIDUAL, layer), None)
+    return sites | anatomy.sites_of(V.ATTN_WEIGHTED_VALUES, V.MLP_RESIDUAL)
 
 
 class _PartsReader(ScoreReader):

@@ -7,6 +7,7 @@ import xarray as xr
 from torch import nn
 
 from ..engine.reading import Reader, ScoreReader
+from ..execution.precision import Precision
 from ..execution.session import Session
 from ..hooks.scope import Hooks
 from ..inputs.samples import Inputs
@@ -23,6 +24,7 @@ def score(
     inputs: Any,
     metric: AnyMetric,
     *,
+    precision: Precision = "float32",
     hooks: Hooks = None,
     client: "Client | None" = None,
     batch_tokens: int | None = None,
@@ -38,6 +40,9 @@ def score(
         A text, a chat, token ids, a tokenizer's output, a table of these, or many of them (docs/capture.md).
     metric : Metric or callable
         Such as `logit_diff(correct, wrong)`. `kl_divergence()` compares the run under `hooks` with the one without.
+    precision : "float32" or "model"
+        With "float32", a 16-bit model gives the results of `model.float()`, and autocast is off. "model" computes in
+        its own 16 bits, which is faster but can round by as much as a head's effect (docs/patching.md#precision).
     hooks : Hook, list of Hook or PrecomputeContext, optional
         They hold for this call.
     client : distributed.Client, optional
@@ -50,7 +55,8 @@ def score(
     Returns
     -------
     DataArray
-        One number along `sample`, with a table's other columns as labels.
+        One number along `sample`, with a table's other columns as labels. The attribute `precision` names the type
+        in which the model computed.
 
     Examples
     --------
@@ -59,15 +65,17 @@ def score(
     >>> round(wb.score(model, prompt, wb.logit_diff(" Mary", " John")).item(), 1)
     2.9
     """
-    samples = list(Inputs(model, inputs))
-    scorer, labels = scorer_for(metric, model, len(samples)), label_coords(samples, ())
-    if scorer.needs_clean and hooks is None:
-        raise ValueError(f"{scorer.name} compares the run under hooks= with the one without. Pass some.")
+    with Session(model, hooks, client, batch_tokens, progress, precision) as session:
+        samples = list(Inputs(model, inputs))
+        scorer, labels = scorer_for(metric, model, len(samples)), label_coords(samples, ())
+        if scorer.needs_clean and hooks is None:
+            raise ValueError(f"{scorer.name} compares the run under hooks= with the one without. Pass some.")
 
-    def reader(session: Session) -> Reader:
-        return ScoreReader(session.engine, scorer, session.engine_without_own_hooks() if scorer.needs_clean else None)
+        def reader(session: Session) -> Reader:
+            return ScoreReader(
+                session.engine, scorer, session.engine_without_own_hooks() if scorer.needs_clean else None
+            )
 
-    with Session(model, hooks, client, batch_tokens, progress) as session:
         scores = session.results_by_sample("score", reader, [sample.row for sample in samples], metric)["score"]
     coords = {"sample": np.arange(len(samples))} | labels
     return session.marked(xr.DataArray(scores.astype(np.float32), coords, "sample", scorer.name))

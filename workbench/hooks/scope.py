@@ -22,6 +22,7 @@ from ..anatomy.overrides import keep_wrapped, wrapped
 from ..anatomy.parallel import is_split, keep_in_step
 from ..anatomy.places import sites_of
 from ..anatomy.sites import Site
+from ..anatomy.widening import is_widening
 from ..variables.variable import Point
 from .context import SharedState
 from .hook import Hook
@@ -118,7 +119,7 @@ class Scope:
         self.in_passes: set[Hook] = set()  # that were wired into a pass
         self.fired: set[Hook] = set()
         self.longest = 0  # row so far
-        self._wirings: dict[nn.Module, Wiring] = {}
+        self._wirings: dict[tuple[nn.Module, bool], Wiring] = {}
         sites = self.wiring(owner).sites  # a hook that can never fire is an error now
         # A module that is hooked by its path may be called on its own. Named variables need a call of a model.
         self._modules = {
@@ -127,13 +128,13 @@ class Scope:
 
     def wiring(self, model: nn.Module) -> Wiring:
         """The hooks on `model`, which may be a part of the owner (its base model) or a wrapper around it."""
-        if model not in self._wirings:
+        if (key := (model, is_widening())) not in self._wirings:  # a widened model has an anatomy of its own
             wiring = Wiring()
             for hook in self.hooks if contains(model, self.owner) or contains(self.owner, model) else ():
                 sites = self._sites_in(model, hook)
                 wiring += Wiring(sites, dict.fromkeys(sites, ((hook, self.pctx),)))
-            self._wirings[model] = wiring
-        return self._wirings[model]
+            self._wirings[key] = wiring
+        return self._wirings[key]
 
     def _sites_in(self, model: nn.Module, hook: Hook) -> dict[Point, Site]:
         if model is self.owner:

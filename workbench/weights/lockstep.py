@@ -11,6 +11,8 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from ..anatomy.widening import is_widening, widening
+
 T = TypeVar("T")
 
 _turn: contextvars.ContextVar["_Task[Any] | None"] = contextvars.ContextVar("turn", default=None)
@@ -30,6 +32,7 @@ class _Task(Generic[T]):
         casts = [(kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
         stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
         modes = torch.is_grad_enabled(), casts, stream
+        self._is_widening = is_widening()
         self.thread = threading.Thread(
             target=contextvars.copy_context().run, args=(self._run, work, *modes), name="workbench-pass"
         )
@@ -44,7 +47,8 @@ class _Task(Generic[T]):
             self.wait()
             if stream is not None:
                 torch.cuda.set_stream(stream)
-            self.result = work()
+            with widening(self._is_widening):
+                self.result = work()
         except BaseException as error:
             self.error = error
         finally:

@@ -22,6 +22,7 @@ from ..anatomy.mlps import matrix_of
 from ..anatomy.models import transformer_in
 from ..anatomy.overrides import keep_wrapped
 from ..anatomy.trials import is_trial
+from ..anatomy.widening import widening
 from .checkpoint import PIECE
 from .lockstep import is_in_lockstep
 from .predictor import ActiveNeurons, Predictor, Rule, from_dataset, signature_of
@@ -107,7 +108,7 @@ def _neuron_rows(weight: Weight, wanted: Tensor) -> Iterator[tuple[Tensor, Tenso
         cache.count(numbers)
     step = max(1, PIECE // table.recipe.meta[0].nbytes)
     for piece in (numbers[start : start + step] for start in range(0, len(numbers), step)):
-        with weight.streamer.lock:
+        with weight.streamer.lock, widening(False):
             places = cache.places[piece]
             missing = np.flatnonzero(places < 0)
             rows = fetched = weight.streamer.read_rows(table, piece[missing])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..anatomy.internals import wrapper_tensor
+from ..anatomy.operations import mapped
 
 aten = torch.ops.aten
 _COPIES = (aten._to_copy.default, aten.clone.default, aten.detach.default, aten.alias.default)
@@ -105,9 +106,3 @@ def among(arguments: Any, kind: type | tuple[type, ...]) -> Iterator[Any]:
             yield argument
         elif isinstance(argument, list | tuple):
             yield from among(argument, kind)
-
-
-def mapped(arguments: Any, kind: type, function: Callable[[Any], Any]) -> Any:
-    if isinstance(arguments, list | tuple):
-        return (list if isinstance(arguments, list) else tuple)(mapped(item, kind, function) for item in arguments)
-    return function(arguments) if isinstance(arguments, kind) else arguments

@@ -12,8 +12,9 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 from ..anatomy.internals import writes_to
+from ..anatomy.operations import mapped
 from .checkpoint import Stored, checkpoint_of
-from .recipes import Deferred, Recipe, among, mapped
+from .recipes import Deferred, Recipe, among
 
 
 class Unread(Deferred):

@@ -5,7 +5,7 @@ pass, and brings the weight again. Any other operation gets the true values for 
 """
 
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 
 from ..anatomy.internals import GROUPED_PRODUCT, writes_to
+from ..anatomy.operations import mapped
 from ..anatomy.trials import is_trial
+from ..anatomy.widening import is_widening, made_as_stored
 from .drafts import LowBit, drafting
 from .experts import cached_first, holding_expert
-from .recipes import Deferred, among, aten, mapped
+from .recipes import Deferred, among, aten
 from .streamer import Weight
 
 _PRODUCTS = (aten.mm.default, aten.addmm.default)
@@ -52,9 +54,12 @@ class Streamed(Deferred):
     def storage(self) -> NoReturn:
         raise RuntimeError(f"{self.weight.name} is offloaded, so it has no memory to save or share. Use its clone().")
 
-    @contextmanager
-    def values_held(self) -> Iterator[Tensor]:
+    def values_held(self) -> AbstractContextManager[Tensor]:
         """Its values, which are good until the block ends. For a view within one expert, only that one is brought."""
+        return made_as_stored(self._held()) if is_widening() else self._held()
+
+    @contextmanager
+    def _held(self) -> Iterator[Tensor]:
         weight = self.weight
         if (place := self.within_expert(0)) is not None:
             with holding_expert(weight, place[0]) as values:

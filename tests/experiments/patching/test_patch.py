@@ -155,7 +155,9 @@ def test_kl_and_the_users_own_metrics(llama):
 @pytest.mark.parametrize("variable", ["pre_block", "attn_probs"])
 def test_a_sweep_in_16_bits_is_that_of_float32_but_for_rounding(dtype, tolerance, variable):
     model = tiny_model("llama").to(dtype)
-    effect = wb.patch(model, CLEAN, CORRUPT, variable, metric=METRIC, layers=[0, 2], positions=[0, 2, -1])
+    effect = wb.patch(
+        model, CLEAN, CORRUPT, variable, metric=METRIC, layers=[0, 2], positions=[0, 2, -1], precision="model"
+    )
     model.float()
     for layer, at, sample in itertools.product([0, 2], [0, 2, -1], range(3)):
         expected = diff(patched_by_hand(model, CLEAN[sample], CORRUPT[sample], variable, [layer], [at]), sample)

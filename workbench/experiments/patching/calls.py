@@ -13,6 +13,7 @@ from ...anatomy.places import sites_of
 from ...engine.cells import exact, to_first_order
 from ...engine.paths import Paths
 from ...engine.reruns import Baseline
+from ...execution.precision import Precision
 from ...execution.session import Session
 from ...hooks.scope import Hooks
 from ...progress import Advance, Progress
@@ -43,6 +44,7 @@ def patch(
     neurons: Indices = None,
     method: Literal["exact", "attribution"] = "exact",
     steps: int | None = None,
+    precision: Precision = "float32",
     hooks: Hooks = None,
     client: "Client | None" = None,
     batch_tokens: int | None = None,
@@ -68,6 +70,9 @@ def patch(
         "attribution" estimates every cell from one backward pass.
     steps : int, optional
         With "attribution", the number of steps of integrated gradients.
+    precision : "float32" or "model"
+        With "float32", a 16-bit model gives the results of `model.float()`, and autocast is off. "model" computes in
+        its own 16 bits, which is faster but can round by as much as a head's effect (docs/patching.md#precision).
     hooks : Hook, list of Hook or PrecomputeContext, optional
         They hold for this call.
     client : distributed.Client, optional
@@ -81,6 +86,7 @@ def patch(
     -------
     DataArray
         The metric, with the dims of `over` and then `sample`. The coordinates `clean` and `corrupt` hold it unpatched.
+        The attribute `precision` names the type in which the model computed.
 
     Examples
     --------
@@ -107,7 +113,7 @@ def patch(
 
     # One backward pass serves all cells, and the steps of integrated gradients all cells of a layer.
     apart = over if method == "exact" else [] if steps is None else ["layer"]
-    with Session(model, hooks, client, batch_tokens, progress) as session:
+    with Session(model, hooks, client, batch_tokens, progress, precision) as session:
         grid = Grid.plan(session, clean, corrupt, selection, over, metric)
         if method == "attribution" and len(grid.layer_cells[0]) > 1:
             raise ValueError("Attribution cannot estimate a patch of several layers at once. Put 'layer' in `over`.")
@@ -126,6 +132,7 @@ def path_patch(
     layers: Indices = None,
     positions: TokenChoice = None,
     through_mlps: bool = True,
+    precision: Precision = "float32",
     hooks: Hooks = None,
     client: "Client | None" = None,
     batch_tokens: int | None = None,
@@ -152,6 +159,9 @@ def path_patch(
         They narrow the senders, as in `patch`.
     through_mlps : bool
         Whether MLPs on the way respond to the patch.
+    precision : "float32" or "model"
+        With "float32", a 16-bit model gives the results of `model.float()`, and autocast is off. "model" computes in
+        its own 16 bits, which is faster but can round by as much as a head's effect (docs/patching.md#precision).
     hooks : Hook, list of Hook or PrecomputeContext, optional
         They hold for this call.
     client : distributed.Client, optional
@@ -164,7 +174,7 @@ def path_patch(
     Returns
     -------
     DataArray
-        The metric, with the dims (layer, head, sample) of the senders, and coordinates as from `patch`.
+        The metric, with the dims (layer, head, sample) of the senders, and coordinates and `precision` as from `patch`.
 
     Examples
     --------
@@ -177,17 +187,17 @@ def path_patch(
     if to not in (V.LOGITS, *_RECEIVERS) or (to == V.LOGITS) != (heads is None):
         raise ValueError(f"`to` is 'logits', or one of {', '.join(_RECEIVERS)} with heads=[(layer, head), ...].")
     senders = Selection.of(V.ATTN_WEIGHTED_VALUES, layers, positions)
-    frozen = sites_of(model, V.ATTN_WEIGHTED_VALUES, None) | (
-        {} if through_mlps else sites_of(model, V.MLP_RESIDUAL, None)
-    )
-    listed = None if heads is None else list(heads)
-    paths = Paths(frozen, None if listed is None else _receivers(model, to, listed))
+    with Session(model, hooks, client, batch_tokens, progress, precision) as session:
+        frozen = sites_of(model, V.ATTN_WEIGHTED_VALUES, None) | (
+            {} if through_mlps else sites_of(model, V.MLP_RESIDUAL, None)
+        )
+        listed = None if heads is None else list(heads)
+        paths = Paths(frozen, None if listed is None else _receivers(model, to, listed))
 
-    def score_all(part: Grid, baseline: Baseline, advance: Advance) -> list[np.ndarray]:
-        works = [partial(paths.scores, baseline, part.cells, sender, advance) for sender in part.layer_cells]
-        return baseline.engine.together(works)
+        def score_all(part: Grid, baseline: Baseline, advance: Advance) -> list[np.ndarray]:
+            works = [partial(paths.scores, baseline, part.cells, sender, advance) for sender in part.layer_cells]
+            return baseline.engine.together(works)
 
-    with Session(model, hooks, client, batch_tokens, progress) as session:
         grid = Grid.plan(session, clean, corrupt, senders, ["layer", "head"], metric)
         effect = run(session, grid, Method(score_all, grid.over, frozen))
     return effect.assign_attrs(method=f"path to {to}", receivers=str(listed or ""))
