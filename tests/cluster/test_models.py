@@ -155,7 +155,8 @@ def test_workers_widen_a_16_bit_model(client, call):
     model, hook = narrow(), wb.steer("post_mlp", torch.ones(64).bfloat16(), 0, 0.1)
     there, fast = (call(model, hooks=hook, client=client, precision=name) for name in ("float32", "model"))
     same(there, call(model.float(), hooks=hook))
-    assert fast.attrs["precision"] == "bfloat16" and not fast.equals(there)
+    assert fast.attrs["precision"] == "bfloat16"
+    assert not fast.equals(there)
 
 
 def test_what_cannot_be_sent_is_refused(client, model, monkeypatch):

@@ -304,5 +304,5 @@ def test_what_cannot_be_widened_is_refused(layer, reason):
 def test_flash_attention_is_refused():
     model = narrow()
     model.config._attn_implementation_internal = "flash_attention_2"
-    with pytest.raises(ValueError, match="set_attn_implementation.*precision='model'"):
+    with pytest.raises(ValueError, match=r"set_attn_implementation.*precision='model'"):
         CALLS["score"](model)

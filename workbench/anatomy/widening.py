@@ -1,8 +1,8 @@
 """Have this thread read every 16-bit tensor as float32, so that a model computes what `model.float()` would.
 
-No tensor is changed. Each torch function gets a `_Widened` stand-in for a 16-bit argument, which has no memory and makes
-float32 values only while an operation runs. Autograd keeps the stand-in, so the backward pass widens the weight again.
-A 16-bit tensor also gives float32 as its `dtype`, since models make their masks and scales in the type of a weight.
+No tensor is changed. Each torch function gets a `_Widened` stand-in for a 16-bit argument, which has no memory and
+makes float32 values only while an operation runs. Autograd keeps the stand-in, so the backward pass widens the weight
+again. A 16-bit tensor also gives float32 as its `dtype`, since models make masks and scales in the type of a weight.
 """
 
 import itertools
@@ -23,7 +23,7 @@ T = TypeVar("T")
 aten = torch.ops.aten
 
 NARROW = (torch.float16, torch.bfloat16)
-# A product widens so many weights at a time. On a CPU, larger blocks would leave the cache and be mapped anew each time.
+# A product widens so many weights at a time. On a CPU, larger blocks leave the cache and are mapped anew each time.
 _BLOCK, _BLOCK_ELSEWHERE = 1 << 21, 1 << 26
 # These are about the tensor itself, or convert it as they are told. They get their first argument as it is.
 _ABOUT_ITSELF = {"__get__", "__set__", "__deepcopy__", "register_hook", "retain_grad", "backward"}

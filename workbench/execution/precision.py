@@ -153,8 +153,9 @@ class _Narrowing(TorchFunctionMode):
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if self.found is None and any(map(is_narrow, tensors_in(result))):
-            if any(x.is_floating_point() and not is_narrow(x) for x in tensors_in(args)):
-                self.found = f"{self.place} rounds its values to 16 bits, in `{name_of(func)}`"
+        result, name = func(*args, **(kwargs or {})), name_of(func)
+        operands = args[:1] if name in ("view_as", "reshape_as", "expand_as") else args
+        has_wide = (x.is_floating_point() and not is_narrow(x) for x in tensors_in(operands))
+        if self.found is None and any(map(is_narrow, tensors_in(result))) and any(has_wide):
+            self.found = f"{self.place} rounds its values to 16 bits, in `{name}`"
         return result
