@@ -61,6 +61,17 @@ def test_the_attention_kernel_gives_the_log_sum_exp_of_its_scores():
     close(weighted, scores.softmax(-1) @ value)
 
 
+def test_operations_and_the_parts_of_tensors_are_recognised():
+    import transformers.integrations.moe  # noqa: F401
+
+    assert internals.is_grouped_product(torch.ops.transformers.grouped_mm_fallback.default)
+    assert not internals.is_grouped_product(aten.mm.default)
+    if torch.backends.mkldnn.is_available():
+        assert internals.is_onednn_linear(torch.ops.mkldnn._linear_pointwise.default)
+    nested = torch.nested.nested_tensor([torch.ones(2, dtype=torch.half)], layout=torch.jagged)
+    assert {torch.half, torch.int64} <= {part.dtype for part in internals.inner_tensors(nested)}
+
+
 def test_the_grouped_product_is_the_one_that_torch_calls():
     seen = []
 

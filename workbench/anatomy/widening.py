@@ -26,7 +26,8 @@ NARROW = (torch.float16, torch.bfloat16)
 # A product widens so many weights at a time. On a CPU, larger blocks leave the cache and are mapped anew each time.
 _BLOCK, _BLOCK_ELSEWHERE = 1 << 21, 1 << 26
 # These are about the tensor itself, or convert it as they are told. They get their first argument as it is.
-_ABOUT_ITSELF = {"__get__", "__set__", "__deepcopy__", "register_hook", "retain_grad", "backward"}
+_ABOUT_ITSELF = {"__get__", "__set__", "__deepcopy__", "backward", "retain_grad"}
+_ABOUT_ITSELF |= {"register_hook", "register_post_accumulate_grad_hook"}
 _ABOUT_ITSELF |= {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda"}
 _READING_MEMORY = {"numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__format__"}
 _GIVING_MEMORY = {"data_ptr", "untyped_storage", "storage"}
@@ -165,13 +166,11 @@ def _product_in_parts(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if kwargs or not any(isinstance(x, _Widened) for x in args[:3]):
         return None
     if op is aten.mm.default and isinstance(args[1], _Widened):
-        return _by_blocks(args[1], 1, -1, lambda part: op(wide(args[0]), wide(args[1], (..., part))))
+        return _by_blocks(args[1], 1, lambda part: op(wide(args[0]), wide(args[1], (..., part))))
     if op is aten.addmm.default and isinstance(args[2], _Widened) and args[0].shape == args[2].shape[1:]:
-        return _by_blocks(args[2], 1, -1, lambda p: op(wide(args[0], p), wide(args[1]), wide(args[2], (..., p))))
-    if op is aten.bmm.default and isinstance(args[0], _Widened):
-        return _by_blocks(args[0], 1, 1, lambda part: op(wide(args[0], (slice(None), part)), wide(args[1])))
+        return _by_blocks(args[2], 1, lambda p: op(wide(args[0], p), wide(args[1]), wide(args[2], (..., p))))
     if is_onednn_linear(op) and isinstance(args[1], _Widened):
-        return _by_blocks(args[1], 0, -1, lambda p: op(wide(args[0]), wide(args[1], p), wide(args[2], p), *args[3:]))
+        return _by_blocks(args[1], 0, lambda p: op(wide(args[0]), wide(args[1], p), wide(args[2], p), *args[3:]))
     if is_grouped_product(op) and (args[0].ndim, args[1].ndim) == (2, 3) and not any(tensors_in(args[3:])):
         x, ends = wide(args[0]), [0, *args[2].tolist()]
         spans = enumerate(itertools.pairwise(ends))
@@ -180,16 +179,14 @@ def _product_in_parts(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return None
 
 
-def _by_blocks(weight: Tensor, axis: int, result_axis: int, product: Callable[[slice], Tensor]) -> Tensor:
-    """Each block of the weight along `axis` gives its own part of the result."""
+def _by_blocks(weight: Tensor, axis: int, product: Callable[[slice], Tensor]) -> Tensor:
+    """Each block of the weight along `axis` gives its own part of the result's last axis."""
     size, most = weight.shape[axis], _BLOCK if weight.is_cpu else _BLOCK_ELSEWHERE
     if weight.numel() <= most:
         return product(slice(None))
     step = max(1, most * size // weight.numel())
     first = product(slice(step))
-    shape = list(first.shape)
-    shape[result_axis] = size
-    result = first.new_empty(shape)
-    for start, part in zip(range(0, size, step), result.split(step, result_axis), strict=True):
+    result = first.new_empty(*first.shape[:-1], size)
+    for start, part in zip(range(0, size, step), result.split(step, -1), strict=True):
         part.copy_(product(slice(start, start + step)) if start else first)
     return result

@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from ..anatomy.internals import onednn_linear
 from ..anatomy.models import input_device
 from ..anatomy.overrides import Wrapper, own_method
+from ..anatomy.widening import is_widening
 from ..weights.streamed import Streamed
 
 # torch sends float32 products to MKL. On AMD processors that leaves AVX-512 unused, and multiplies a few rows on one
@@ -90,7 +91,7 @@ def _has_few_enough_rows(x: Tensor) -> bool:
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """With very few rows all that counts is how fast the weights are read, so each thread gets a slice of them."""
     (outputs, inputs), size, threads = weight.shape, x.numel(), torch.get_num_threads()
-    if size > _SLICED_VALUES or size > _SLICED_ROWS * inputs or x.shape[-1] != inputs:
+    if size > _SLICED_VALUES or size > _SLICED_ROWS * inputs or x.shape[-1] != inputs or is_widening():
         return onednn_linear(x, weight, bias)
     if weight.is_contiguous() and not outputs % threads:
         columns = x.contiguous().as_strided((threads, inputs, size // inputs), (0, 1, inputs))
