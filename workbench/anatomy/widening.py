@@ -107,7 +107,7 @@ def _stand_in(x: Tensor) -> Tensor:
     if x.layout != torch.strided or (x.requires_grad and not is_weight):
         return x.float()
     if isinstance(x, DTensor):
-        part = _Widened(x.detach().to_local())
+        part = _Widened(x.to_local().detach())
         return DTensor.from_local(part, x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
     return _Widened(x.detach())
 
