@@ -17,7 +17,9 @@ from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, Generat
 from transformers.pytorch_utils import Conv1D
 
 import workbench as wb
+from workbench.anatomy.internals import onednn_linear
 from workbench.engine.kernels import linear
+from workbench_widgets import Workbench
 
 MODELS = {
     "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -33,7 +35,7 @@ TASKS = [
     "What rhymes with {}?",
     "How do you say {} in German?",
 ]
-NEW_TOKENS, ALONE = 96, 64
+NEW_TOKENS, ALONE, OPENING = 96, 64, "Once upon a time there was"
 
 
 class Setup:
@@ -124,19 +126,34 @@ def many(title, name):
 
 def one(title, name):
     setup = Setup(name)
-    prompt, options = setup.tokenizer(["Once upon a time there was"]).input_ids, {"eos_token_id": None}
+    prompt, options = setup.tokenizer([OPENING]).input_ids, {"eos_token_id": None}
     options["max_new_tokens"] = ALONE
     layers = [module for module in setup.model.modules() if isinstance(module, torch.nn.Linear | Conv1D)]
     weights = [x.weight.T if isinstance(x, Conv1D) else x.weight for x in layers]
     operands = [(torch.randn(1, weight.shape[1]), weight) for weight in weights]
+
+    @torch.no_grad()
+    def products(kernel):
+        for x, weight in operands * ALONE:
+            kernel(x, weight, None)
+
     calls = {
-        "products": torch.no_grad()(lambda: [linear(*pair) is None for _ in range(ALONE) for pair in operands]),
+        "products": lambda: products(linear),
+        "oneDNN": lambda: products(onednn_linear),
         "transformers": lambda: setup.generate(prompt, 1, **options),
         "ours": lambda: setup.ours(prompt, **options),
         "stream": lambda: setup.ours(prompt, capture="post_mlp", **options),
         "patterns": lambda: setup.ours(prompt, capture=["post_mlp", "attn_probs"], **options),
     }
-    rounds = [{kind: timed(call) for kind, call in calls.items()} for _ in range(6)][1:]
+    panel = Workbench(setup.model, prompt=OPENING)
+
+    def in_panel():
+        """As it opens, it captures the stream and the patterns."""
+        panel.generate(new_tokens=ALONE)
+        return panel.wait().timing
+
+    calls["panel"] = in_panel
+    rounds = [{kind: timed(call) for kind, call in calls.items()} for _ in range(5)][1:]
     assert all(rounds[0][kind][1] == rounds[0]["transformers"][1] for kind in ("ours", "stream", "patterns"))
 
     def ratio(kind):
@@ -144,7 +161,19 @@ def one(title, name):
 
     rate = ALONE / statistics.median(each["ours"][0] for each in rounds)
     costs = (f"{ratio(kind) - 1:+.0%}" for kind in ("stream", "patterns"))
-    print_row([title, f"{rate:.1f}", f"{ratio('transformers'):.1f}x", f"{ratio('products'):.0%}", *costs])
+    shown = statistics.median(each["panel"][1].tokens_per_second for each in rounds)
+    panel.close()
+    print_row(
+        [
+            title,
+            f"{rate:.1f}",
+            f"{ratio('transformers'):.1f}x",
+            f"{ratio('oneDNN'):.0%}",
+            f"{ratio('products'):.0%}",
+            *costs,
+            f"{shown:.1f}",
+        ]
+    )
 
 
 def offloaded(title, name):
@@ -167,7 +196,16 @@ PARTS = {
     many: ("48 prompts", ["model", "prefix", "tokens", "workbench", "`generate`", "`generate_batch`"]),
     one: (
         "One prompt",
-        ["model", "tokens a second", "over transformers", "of the products", "capture", "with patterns"],
+        [
+            "model",
+            "tokens a second",
+            "over transformers",
+            "of oneDNN's products",
+            "of ours",
+            "capture",
+            "with patterns",
+            "panel",
+        ],
     ),
     offloaded: ("48 prompts, offloaded", ["model", "workbench", "times that the weights came", "accelerate"]),
 }

@@ -33,7 +33,7 @@ def ranks_that_disagree_are_refused():
 @check
 def an_edit_that_one_rank_cannot_keep_stops_all():
     with pytest.raises(ValueError, match="would not last"):
-        wb.generate(models("deepseek_v3")[0], TEXTS[0], wb.ablate("value_states", heads=3), max_new_tokens=3)
+        wb.generate(models("deepseek_v3")[0], TEXTS[0], wb.ablate("value_states", heads=3), num_beams=2)
 
 
 @check

@@ -1,5 +1,7 @@
 """Work off the kernel's main thread. There is a thread only while there is work."""
 
+import ctypes
+import sys
 import threading
 from collections.abc import Callable
 
@@ -33,6 +35,7 @@ class Worker:
         with self._lock:
             self._next = None if self._is_closed else job
             if self._thread is None and self._next is not None:
+                _release_compute_threads()
                 thread = threading.Thread(target=self._work, name="workbench-panel", daemon=True)
                 thread.start()
                 self._thread = thread  # only now may another thread join it
@@ -70,3 +73,13 @@ class Worker:
                     job()
                 except StoppedError:
                     continue
+
+
+def _release_compute_threads() -> None:
+    """End the idle OpenMP threads of the calling thread. Torch starts them again when it next needs them.
+
+    A job gets threads of its own. Once there are more than cores, GNU's OpenMP lets them all sleep between two
+    operations, and waking them nearly halves the rate of generation.
+    """
+    if sys.platform == "linux" and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
+        pause(1)  # omp_pause_soft, which keeps the settings
