@@ -114,3 +114,10 @@ def test_a_closed_run_is_refused_before_any_work(llama, tmp_path):
     with pytest.raises(RuntimeError, match="is closed"):
         wb.generate(llama, PROMPTS, to=run, progress=told.append)
     assert not told
+
+
+def test_an_error_in_one_prompt_keeps_the_finished_texts(llama):
+    hook, options = wb.steer("post_mlp", np.full(64, 1e30), 0, [0, 0, 1e30]), {"do_sample": True, "seed": 0}
+    with pytest.raises(ValueError, match="No token can follow prompt 2") as caught:
+        wb.generate(llama, PROMPTS[:3], hook, batch_size=1, **OPTIONS, **options)
+    assert caught.value.generation.token_ids == wb.generate(llama, PROMPTS[:2], **OPTIONS, **options).token_ids

@@ -72,3 +72,17 @@ def test_log_probs_of_beams_are_those_of_the_returned_sequences(llama):
     for row, (new, log_probs) in enumerate(zip(out.token_ids, out.log_probs, strict=True)):
         logits = llama(torch.tensor([PROMPTS[row // 2] + new])).logits[0, -len(new) - 1 : -1].detach()
         close(log_probs, logits.log_softmax(-1)[range(len(new)), new])
+
+
+def test_a_sweep_refuses_an_attached_edit_that_would_count_its_strengths_as_samples(llama):
+    resample = wb.ablate("post_attn", 0, method="resample", reference=wb.capture(llama, PROMPTS, "post_attn"))
+    with wb.PrecomputeContext(hooks=resample).attach(llama), pytest.raises(ValueError, match="Pass it in hooks="):
+        wb.steering_sweep(llama, PROMPTS[0], "post_mlp", torch.ones(64), [0, 1], layers=1)
+
+
+def test_no_bias_ends_a_text_before_its_least_length(llama):
+    options = {"sequence_bias": [[[2], float("inf")]], "min_new_tokens": 3}
+    assert (
+        wb.generate(llama, PROMPTS[0], **options).token_ids
+        == llama.generate(torch.tensor(PROMPTS[:1]), **options)[:, 4:].tolist()
+    )

@@ -14,7 +14,7 @@ from .prefill import Prefill
 from .sharing import Path, Prefix
 from .step_attention import StepAttention
 
-_AHEAD = 128  # positions of room at the least. Beyond that a row grows by half, as most texts end far short of `most`.
+_AHEAD = 32  # positions of room at the least. Beyond that a row grows by half, as most texts end far short of `most`.
 
 
 class SharedCache:

@@ -13,7 +13,7 @@ from .. import store
 from ..execution.session import Session
 from ..results.layout import Layout
 from ..results.origin import as_attrs
-from .jobs import Generated, JobInterrupt
+from .jobs import Generated, take_finished
 
 
 class Results:
@@ -28,20 +28,24 @@ class Results:
         self.parts: list[Generated] = []
         self.seconds = 0.0
 
-    def collect(self, running: AbstractContextManager[Iterator[Generated]]) -> KeyboardInterrupt | None:
-        """Gives the Ctrl-C that ended the work, if one did."""
+    def collect(self, running: AbstractContextManager[Iterator[Generated]]) -> BaseException | None:
+        """Gives the Ctrl-C or the error that ended the work, if one did."""
         started, writing = time.perf_counter(), self._writer()
         try:
             with writing as writer, running as parts:
                 try:
                     for part in parts:
                         self._add(part, writer)
-                except JobInterrupt as interrupt:
-                    self._add(interrupt.finished, writer)
+                except BaseException as error:
+                    if (finished := take_finished(error)) is not None:
+                        self._add(finished, writer)
                     raise
         except KeyboardInterrupt as interrupt:
             self._written *= not self._overwrite  # the earlier store stays
-            return KeyboardInterrupt().with_traceback(interrupt.__traceback__)
+            return interrupt
+        except Exception as error:
+            self._written, self._pieces = 0, []  # only the texts are kept
+            return error
         finally:
             self.seconds = time.perf_counter() - started
         return None

@@ -42,9 +42,10 @@ class Generated:
     drafted: Drafted | None = None
 
 
-class JobInterrupt(KeyboardInterrupt):
-    """Ctrl-C in the middle of a job, with what was finished by then."""
+def note_finished(error: BaseException, finished: Generated) -> None:
+    """Let Ctrl-C or an error in the middle of a job carry what was finished by then."""
+    vars(error)["finished"] = finished
 
-    def __init__(self, finished: Generated) -> None:
-        super().__init__()
-        self.finished = finished
+
+def take_finished(error: BaseException) -> Generated | None:
+    return vars(error).pop("finished", None)

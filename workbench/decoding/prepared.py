@@ -39,7 +39,8 @@ def prepared_for(settings: Settings, prompts: Sequence[Sample], repeats: int) ->
     inputs = padded_inputs(settings.model, [prompt.row for prompt in prompts])
     options = settings.options_for(prompts, inputs["attention_mask"]) | {"streamer": None}
     options |= {"num_return_sequences": repeats} if repeats != settings.repeats else {}
-    options |= {"min_length": 0, "min_new_tokens": None}  # the loop keeps these itself
+    if not settings.uses("sequence_bias"):  # which might be infinite
+        options |= {"min_length": 0, "min_new_tokens": None}  # the loop keeps these itself
     return _prepared(settings.model, inputs, options)
 
 

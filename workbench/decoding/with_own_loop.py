@@ -15,7 +15,7 @@ from .checks import packs_alike, shares_cache
 from .choosing import Cohort
 from .continuation import Continuation, Rules
 from .drafting import Drafter
-from .jobs import Generated, Job, JobInterrupt, Reply
+from .jobs import Generated, Job, Reply, note_finished
 from .prepared import prepared_for
 from .recording import dataset_of
 from .settings import Settings
@@ -35,14 +35,18 @@ def generate_texts(
         suits.given_cache = {name: x for name, x in settings.options.items() if x is settings.cache}
         texts[0].read = cached_length(settings.cache) or 0
 
-    def generated() -> Generated:
+    def generated(with_activations: bool = True) -> Generated:
         numbers = itertools.count(job.prompts[0].number * settings.repeats)
-        done = {number: text for text, number in zip(texts, numbers, strict=False) if text.is_finished}
+        done = {
+            number: text for text, number in zip(texts, numbers, strict=False) if text.is_finished and not text.error
+        }
         replies = [
             Reply(number, text.prompt.number, np.array(text.new, np.int64), _log_probs(text, settings))
             for number, text in done.items()
         ]
-        activations = dataset_of(list(done.values()), done) if layout is not None and done else None
+        activations = (
+            dataset_of(list(done.values()), done) if layout is not None and done and with_activations else None
+        )
         return Generated(replies, activations, first_token, speculation.tally if speculation else None)
 
     if streamer is not None:
@@ -62,8 +66,9 @@ def generate_texts(
         if streamer is not None:
             streamer.end()
         return generated()
-    except KeyboardInterrupt:
-        raise JobInterrupt(generated()) from None
+    except BaseException as error:  # it may be for lack of memory, so only Ctrl-C waits for the activations
+        note_finished(error, generated(isinstance(error, KeyboardInterrupt)))
+        raise
 
 
 def _texts(job: Job, settings: Settings, layout: Layout | None) -> list[Continuation]:

@@ -17,7 +17,7 @@ from ..progress import Advance
 from ..results.layout import Layout
 from .choosing import no_token_error, picked
 from .continuation import Rules
-from .jobs import Generated, Job, JobInterrupt, Reply
+from .jobs import Generated, Job, Reply, note_finished
 from .prepared import WARPERS, warpers_of
 from .retracing import Recorder
 from .settings import Settings
@@ -56,10 +56,11 @@ def generate_batch(job: Job, settings: Settings, layout: Layout | None, advance:
             options["logits_processor"] = recorder.paused_for(processors)
         try:
             output = model.generate(**inputs, **options)
-        except KeyboardInterrupt:
+        except BaseException as error:
             so_far = replies(watch.latest) if watch.latest is not None and (settings["num_beams"] or 1) == 1 else []
             done = [x for row, x in enumerate(so_far) if row in watch.ends or np.isin(x.ids[-1:], settings.ends).any()]
-            raise JobInterrupt(Generated(done, None, (watch.first_call or started) - started)) from None
+            note_finished(error, Generated(done, None, (watch.first_call or started) - started))
+            raise
         beams, activations = output.get("beam_indices"), None
         scores = _log_probs(output.logits, output.sequences[:, width:], beams) if settings.gives_log_probs else None
         found = replies(output.sequences, beams, scores)

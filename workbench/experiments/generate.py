@@ -56,7 +56,8 @@ def generate(
 ) -> Generation:
     """Go on from each prompt, with hooks in place, and capture variables for the prompt and every new token.
 
-    After Ctrl-C, the finished texts are in `sys.last_value.generation`, which is an attribute of the KeyboardInterrupt.
+    After Ctrl-C or an error, the finished texts are the exception's attribute `generation`. In a notebook, that is
+    `sys.last_value.generation`.
 
     Parameters
     ----------
@@ -149,11 +150,11 @@ def generate(
         def begin(session: Session) -> Work[Job, Generated]:
             return lambda job, advance: _run(session, job, settings, layout, drafter, seed is not None, advance)
 
-        interrupt = results.collect(
+        ending = results.collect(
             session.map("generate", begin, jobs, len, len(samples), settings.users_objects, seed is None)
         )
-    if interrupt is not None and not any(part.replies for part in results.parts):
-        raise interrupt
+    if ending is not None and not any(part.replies for part in results.parts):
+        raise ending
     approximate = session.marked(xr.Dataset()).attrs.get("approximate")
 
     def gathered() -> Generation:
@@ -162,15 +163,15 @@ def generate(
     try:
         generation = gathered()
     except KeyboardInterrupt as late:  # decoding many texts and joining their activations takes a while
-        interrupt, generation = late, gathered()
-    if to is not None and not is_stored:
+        ending, generation = late, gathered()
+    if to is not None and not is_stored and not isinstance(ending, Exception):
         to.save("generation", generation)
-    if interrupt is not None:
-        interrupt.generation = generation  # type: ignore[attr-defined]
-        interrupt.add_note(
+    if ending is not None:
+        ending.generation = generation  # type: ignore[attr-defined]
+        ending.add_note(
             f"{len(generation.texts)} of {len(streams)} texts were finished. They are in sys.last_value.generation."
         )
-        raise interrupt
+        raise ending
     return generation
 
 

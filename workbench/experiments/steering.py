@@ -10,11 +10,11 @@ import xarray as xr
 from torch import Tensor
 
 from ..hooks.context import HookContext
-from ..hooks.edits import steer
+from ..hooks.edits import Edit, steer
 from ..hooks.hook import Hook, HookFunction, InternalHook
-from ..hooks.scope import Hooks, as_context
+from ..hooks.scope import Hooks, active_scopes, as_context, wiring_of
 from ..hooks.tokens import Tokens
-from ..inputs.samples import Prompts
+from ..inputs.samples import Prompts, Sample
 from ..inputs.token_text import TokenTexts
 from ..prompts.labels import are_missing
 from ..results.labels import label_coords, labelled_rows, mark_of
@@ -129,6 +129,7 @@ def steering_sweep(
     if (allowed := options.get("prefix_allowed_tokens_fn")) is not None:
         options["prefix_allowed_tokens_fn"] = lambda row, ids: allowed(row // len(strengths), ids)
     rows = [replace(sample, labels={}, is_twin=bool(index)) for sample in samples for index in range(len(strengths))]
+    _refuse_attached_by_sample(model, rows)
     options["num_return_sequences"] = 1  # whatever the model's own config says
     out = generate(model, rows, pctx, **options)
     steps, shape = max(map(len, out.token_ids)), (len(samples), len(strengths))
@@ -144,6 +145,14 @@ def steering_sweep(
         {"prompt": np.arange(len(samples)), "strength": strengths, "step": np.arange(steps)} | labels,
         {"approximate": out.approximate} if out.approximate else {},
     )
+
+
+def _refuse_attached_by_sample(model: Any, rows: Sequence[Sample]) -> None:
+    """An attached edit cannot be told of prompts, so it would take each strength for another sample."""
+    numbered = [replace(sample.row, sample=number) for number, sample in enumerate(rows)]
+    for _, hook in wiring_of(active_scopes(), model).hooks():
+        if isinstance(hook, Edit) and rows[-1].is_twin and len({key for _, key in hook.effects(numbered)}) > 1:
+            raise ValueError(f"{hook} treats each sample differently, and is attached. Pass it in hooks= instead.")
 
 
 def _told_of_prompts(hook: Hook, repeats: int) -> Hook:
