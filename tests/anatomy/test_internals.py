@@ -34,6 +34,10 @@ def test_views_and_writes_are_told():
     assert internals.writes_to(aten.add.Tensor, ("first", "second"), {}) == []
 
 
+def test_a_subclass_can_give_plain_results():
+    assert type(torch.ones(2).as_subclass(internals.PlainResults) + 1) is torch.Tensor
+
+
 def test_a_wrapper_has_the_layout_of_its_model():
     class Empty(torch.Tensor):
         @classmethod

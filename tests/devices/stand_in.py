@@ -1,6 +1,7 @@
 """Two devices, "gpu:0" and "gpu:1", that compute with the CPU's kernels and keep CUDA's rules.
 
-Importing this module makes them torch's accelerator for the rest of the process, so import it only in a subprocess:
+Importing this module makes them torch's accelerator for the rest of the process, so import it only in a subprocess,
+and before transformers. `test_accelerator.py` runs the files `accelerator/check_*.py` in one:
 
     from tests.devices import stand_in
 
@@ -19,8 +20,10 @@ A tensor here is host memory under another device label, on torch's PrivateUse1 
 """
 
 import ctypes
+import os
 import sys
 import threading
+import traceback
 import weakref
 from collections import Counter
 from contextlib import contextmanager
@@ -43,9 +46,12 @@ _refused_dtypes = set()
 
 
 @contextmanager
-def host_waits():
-    """Count the times that any thread would wait for the device, by the operation and the line that asked for it."""
-    _counters.append(waits := Counter())
+def host_waits(inside=None):
+    """Count the times that any thread would wait for the device, by the operation and the line that asked for it.
+
+    With a class of module as `inside`, only those during a call of such a module count, its hooks included.
+    """
+    _counters.append((waits := Counter(), inside))
     try:
         yield waits
     finally:
@@ -68,8 +74,10 @@ def _wait(operation):
     while frame.f_back and _passes_calls_on(frame):
         frame = frame.f_back
     place = "/".join(Path(frame.f_code.co_filename).parts[-2:])
-    for waits in _counters:
-        waits[f"{operation} at {place}:{frame.f_lineno}"] += 1
+    calls = [each for each, _ in traceback.walk_stack(frame) if each.f_code.co_name == "_call_impl"]
+    for waits, inside in _counters:
+        if inside is None or any(isinstance(call.f_locals["self"], inside) for call in calls):
+            waits[f"{operation} at {place}:{frame.f_lineno}"] += 1
 
 
 def _passes_calls_on(frame):
@@ -365,12 +373,19 @@ def _clone_storage(storage, clone=torch.UntypedStorage.clone):
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
 
 
+def _backward_on_this_thread(*args, run=torch.autograd._engine_run_backward, **kwargs):
+    """Autograd keeps a thread for each device, and takes a back end in Python to have only one."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return run(*args, **kwargs)
+
+
 def _install():
+    os.environ["USE_HUB_KERNELS"] = "0"  # `from_pretrained` would look for this device's kernels on the hub
     backend_registration._setup_privateuseone_for_python_backend(NAME, module := _DeviceModule())
     library = torch.library.Library("aten", "IMPL")
     for name, kernel in dict(_kernels()).items():
         library.impl(name, _unseen(kernel), "PrivateUse1")
-    torch.autograd.set_multithreading_enabled(False)  # autograd would start a thread for one device only
+    torch.autograd._engine_run_backward = _backward_on_this_thread
     torch.Generator = _Generator
     torch.UntypedStorage.clone = _clone_storage
     torch.accelerator.synchronize = module.synchronize

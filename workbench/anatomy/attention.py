@@ -54,9 +54,19 @@ class Attention:
                 query, self.key, self.value, self.mask, self.dropout, scale=self.scale
             )
             return weighted.reshape(*self.query.shape[:-1], -1)
+        key, value = self.key, self.value
+        if grouped and not self._kernel_takes_groups:
+            key, value = (x.repeat_interleave(self.query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+            grouped = False
         return F.scaled_dot_product_attention(
-            self.query, self.key, self.value, self.mask, self.dropout, self.causal, scale=self.scale, enable_gqa=grouped
+            self.query, key, value, self.mask, self.dropout, self.causal, scale=self.scale, enable_gqa=grouped
         )
+
+    @property
+    def _kernel_takes_groups(self) -> bool:
+        """On a GPU, grouped heads need what flash attention needs. Otherwise torch would compute every score."""
+        suits_flash = self.mask is None and self.query.element_size() == 2
+        return self.query.is_cpu or (suits_flash and self.key.shape[3] == self.value.shape[3] <= 256)
 
     def pattern(self, visit: Callable[[V, Tensor], Tensor] = lambda _, x: x) -> Tensor:
         """The attention pattern (b h n keys), step by step, with each step passed through `visit`."""

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -86,10 +87,11 @@ class Frame(TorchFunctionMode):
             *(self.taps.visit_among(points, name, x) for name, x in zip(KEYS_AND_VALUES, args, strict=False)),
             *args[2:],
         )
+        usual = partial(kernel, query, *args, **kwargs)
         if not points.keys().isdisjoint(SCORES):
-            weighted, _ = self.taps.by_steps(points, _sdpa_arguments(query, *args, **kwargs))
+            weighted, _ = self.taps.by_steps(points, _sdpa_arguments(query, *args, **kwargs), usual)
         if weighted is None:
-            weighted = kernel(query, *args, **kwargs)
+            weighted = usual()
         return self.taps.visit_among(points, V.ATTN_WEIGHTED_VALUES, weighted)
 
 

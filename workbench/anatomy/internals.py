@@ -162,6 +162,12 @@ def int4_product(x: torch.Tensor, packed: torch.Tensor, group: int, scales: torc
     return torch._weight_int4pack_mm_for_cpu(x, packed, group, scales)
 
 
+class PlainResults(torch.Tensor):
+    """A base for subclasses of Tensor whose operations give plain tensors, as those of a Parameter do."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
 def write_count(tensor: torch.Tensor) -> int:
     return tensor._version
 

@@ -26,6 +26,11 @@ def input_device(model: nn.Module) -> torch.device:
     return next((weight.device for weight in model.parameters() if not weight.is_meta), torch.device("cpu"))
 
 
+def accelerators_of(model: nn.Module) -> set[torch.device]:
+    """The devices other than the CPU that hold some of its weights."""
+    return {weight.device for weight in model.parameters() if not (weight.is_cpu or weight.is_meta)}
+
+
 def input_embedding(model: nn.Module) -> Any:
     transformer = transformer_in(model)
     if isinstance(transformer, PreTrainedModel):

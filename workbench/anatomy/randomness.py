@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .internals import argument_names
+from .models import accelerators_of
 from .operations import tensors_in
 
 _lock = threading.RLock()
@@ -99,5 +100,14 @@ def _set_global_state(device: torch.device, state: Tensor) -> None:
         torch.get_device_module(device).set_rng_state(state, device)
 
 
-def forked_random_state(model: nn.Module) -> Any:
-    return torch.random.fork_rng({weight.device for weight in model.parameters() if weight.is_cuda}, device_type="cuda")
+@contextmanager
+def reseeded(model: nn.Module, seed: int) -> Iterator[None]:
+    """Seed the global generators of the CPU and of the model's devices for a while, and no others."""
+    before = {device: _global_state(device) for device in (torch.device("cpu"), *accelerators_of(model))}
+    try:
+        for device in before:
+            _set_global_state(device, torch.Generator(device).manual_seed(seed).get_state())
+        yield
+    finally:
+        for device, state in before.items():
+            _set_global_state(device, state)

@@ -11,7 +11,8 @@ def tolerance(model: nn.Module) -> float:
     dtypes = {weight.dtype for weight in model.parameters() if weight.ndim > 1}
     if dtypes - {torch.float16, torch.float32, torch.float64}:
         return 6e-2
-    uses_tf32 = input_device(model).type == "cuda" and torch.get_float32_matmul_precision() != "highest"
+    # This setting follows torch's older switches too, whereas their getters raise once it has been set.
+    uses_tf32 = input_device(model).type not in ("cpu", "mps") and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return 1e-2 if torch.float16 in dtypes or uses_tf32 else 2e-4
 
 

@@ -34,7 +34,7 @@ _ORDER: dict[str, int] = {variable: index for index, variable in enumerate(V)}
 _BEFORE_SCORES = (V.QUERY_STATES, *KEYS_AND_VALUES)
 
 Points = dict[str, Point]  # of one attention module, by variable
-Steps = Callable[[Any], tuple[Tensor | None, Tensor]]  # `Taps.by_steps` for one module
+Steps = Callable[..., tuple[Tensor | None, Tensor]]  # `Taps.by_steps` for one module
 Kernel = Callable[[InterfaceCall, Collection[str], Steps], Tensor]  # the second are the scores that `Steps` shows
 
 
@@ -200,7 +200,7 @@ class Taps:
         if path in self.kernels:
             weighted = self.kernels[path](call, points.keys() & SCORES, partial(self.by_steps, points))
         elif not points.keys().isdisjoint(SCORES):
-            weighted, probs = self.by_steps(points, call.attention())
+            weighted, probs = self.by_steps(points, call.attention(), lambda: call.run()[0].transpose(1, 2))
         if weighted is None:
             weighted, probs = call.run()
             weighted = weighted.transpose(1, 2)
@@ -209,17 +209,30 @@ class Taps:
     def visit_among(self, points: Points, variable: str, x: Tensor) -> Tensor:
         return self.visit(points[variable], x) if variable in points else x
 
-    def by_steps(self, points: Points, attention: Attention) -> tuple[Tensor | None, Tensor]:
-        """Show the scores and the pattern. Gives no weighted values if the model's own kernel can go on as usual."""
-        matters = False
+    def by_steps(
+        self, points: Points, attention: Attention, usual: Callable[[], Tensor] | None = None
+    ) -> tuple[Tensor | None, Tensor]:
+        """Show the scores and the pattern. Gives no weighted values if the `usual` kernel can go on as it would have.
+
+        That kernel rounds differently, so its result must stand where hooks change nothing. To ask a GPU whether they
+        did would be a wait in every layer, so there both results are computed and the GPU picks.
+        """
+        matters, changes = False, list[Tensor]()
 
         def visit(variable: V, x: Tensor) -> Tensor:
             nonlocal matters
             result = self.visit_among(points, variable, x)
-            matters = matters or result.requires_grad or not (result is x or torch.equal(result, x))
+            matters = matters or result.requires_grad
+            if not (matters or result is x):
+                if x.is_cpu or usual is None:
+                    matters = usual is None or not torch.equal(result, x)
+                else:
+                    changes.append((result != x).any())
             return result
 
         probs = attention.pattern(visit)
+        if changes and not matters and usual is not None:
+            return attention.weigh(probs).where(torch.stack(changes).any(), usual()), probs
         return attention.weigh(probs) if matters else None, probs
 
     def _newest(self, points: Points, variable: V, states: Tensor) -> Tensor:
@@ -232,7 +245,7 @@ class Taps:
         edited = self.visit(points[variable], newest)
         # The edit may lie in the heads of one rank alone.
         with nullcontext() if self.sites[points[variable]].slices is None else failing_together():
-            if not torch.equal(edited, newest):
+            if not (edited is newest or torch.equal(edited, newest)):
                 raise ValueError(
                     f"An edit of {variable} would not last: this model rebuilds them from its KV cache at each step. "
                     "Generate with use_cache=False."

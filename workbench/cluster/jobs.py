@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..anatomy.internals import has_torch_hooks, users_hooks, write_count
 from ..anatomy.models import input_device, names_of_parts, parts_by_name
-from ..anatomy.randomness import forked_random_state
+from ..anatomy.randomness import reseeded
 from ..hooks.scope import active_scopes
 from ..weights.offload import streamer_of
 from .carried_hooks import KEPT_STATE, CarriedHooks, Effects, KeptStateError
@@ -87,8 +87,7 @@ class _Job:
     def run(self, model: nn.Module, number: int, item: Any, call: Call) -> tuple[Any, Effects]:
         with ExitStack() as stack:
             if self.seed is not None:
-                stack.enter_context(forked_random_state(model))
-                torch.manual_seed(self.seed + number)
+                stack.enter_context(reseeded(model, self.seed + number))
             if self.autocast is not None:
                 stack.enter_context(torch.autocast(input_device(model).type, self.autocast))
             effects = stack.enter_context(self.hooks.holding())

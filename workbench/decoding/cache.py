@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..anatomy.attention import InterfaceCall
 from ..anatomy.taps import Steps
+from ..transfers import to_device
 from .continuation import Continuation, Piece
 from .prefill import Prefill
 from .sharing import Path, Prefix
@@ -96,7 +97,7 @@ class _PromptAttention:
         self._packing.keep = np.concatenate([*fresh.values(), *own_slots])
         rows = np.repeat([cache.texts.index(piece.text) for piece in prefill.pieces], list(map(len, own_slots)))
         columns = np.concatenate([np.arange(len(own)) for own in own_slots])
-        self._places = torch.from_numpy(np.stack([rows, columns])).to(cache.device)
+        self._places = to_device(np.stack([rows, columns]), cache.device)
 
     def attend(
         self, layer: int, call: InterfaceCall, states: list[Tensor], scores: Collection[str], by_steps: Steps

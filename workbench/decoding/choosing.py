@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import StoppingCriteriaList
 
+from ..transfers import to_device, to_host
 from .continuation import Continuation, Processor, Rules, Score
 
 K = TypeVar("K", bound=Hashable)
@@ -41,13 +42,13 @@ class Cohort:
             text.cohort = self
 
     def processed(self, texts: Sequence[Continuation], scores: Tensor) -> Tensor:
-        self._ids = self._ids.to(scores.device)
+        self._ids = to_device(self._ids, scores.device)
         rows = [self._rows[id(text)] for text in texts]
         if rows == list(range(len(self._rows))):
             return self._through_processors(scores)
-        batch = scores.new_zeros(len(self._rows), scores.shape[1])
-        batch[rows] = scores
-        return self._through_processors(batch)[rows]
+        batch, index = scores.new_zeros(len(self._rows), scores.shape[1]), to_device(rows, scores.device)
+        batch[index] = scores
+        return self._through_processors(batch)[index]
 
     def _through_processors(self, scores: Tensor) -> Tensor:
         return functools.reduce(lambda so_far, processor: processor(self._ids, so_far), self.processors, scores)
@@ -57,7 +58,7 @@ class Cohort:
         tokens = [self._pad] * len(self._rows)
         for text in texts:
             tokens[self._rows[id(text)]] = text.ids[-1]
-        self._ids = torch.cat([self._ids, self._ids.new_tensor(tokens)[:, None]], 1)
+        self._ids = torch.cat([self._ids, to_device(tokens, self._ids.device)[:, None]], 1)
         if self._streamer is not None:
             self._streamer.put(torch.tensor(tokens))
         if self._criteria:
@@ -76,11 +77,11 @@ def go_on(texts: Sequence[Continuation], logits: Tensor) -> None:
         rule_out_ends(scores[row], texts[row].rules)
     for cohort, rows in cohorts.items():
         if cohort is not None and cohort.processors:
-            scores[rows] = cohort.processed([texts[row] for row in rows], scores[rows]).float()
+            index = to_device(rows, scores.device)
+            scores[index] = cohort.processed([texts[row] for row in rows], scores[index]).float()
     for rules, rows in _rows_by(texts, lambda text: text.rules).items():
         alike = [texts[row] for row in rows]
-        own = scores if len(rows) == len(texts) else scores[rows]
-        tokens, is_sound = picked(own, rules, [(text.stream, len(text.new)) for text in alike])
+        tokens, is_sound = picked(_of_rows(scores, rows), rules, [(text.stream, len(text.new)) for text in alike])
         for text, (token, sound) in zip(alike, torch.stack([tokens, is_sound], 1).tolist(), strict=True):
             if sound or not (rules.samples or text.wiring.sites):  # greedy decoding takes NaN as transformers does
                 text.append(token)
@@ -91,7 +92,8 @@ def go_on(texts: Sequence[Continuation], logits: Tensor) -> None:
     rows = [row for row, text in enumerate(texts) if text.alternatives is not None and text.error is None]
     if rows:
         most = max(texts[row].alternatives or 0 for row in rows)
-        for row, score in zip(rows, scored(logits[rows], [texts[row].ids[-1] for row in rows], most), strict=True):
+        found = scored(_of_rows(logits, rows), [texts[row].ids[-1] for row in rows], most)
+        for row, score in zip(rows, found, strict=True):
             texts[row].scores.append(Score(score.log_prob, score.top[: texts[row].alternatives]))
     for cohort, rows in cohorts.items():
         if cohort is not None:
@@ -132,12 +134,14 @@ def scored(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[Sco
     scores: list[Score] = []
     for part, own in zip(logits.split(_SCORED_AT_ONCE), torch.tensor(tokens).split(_SCORED_AT_ONCE), strict=True):
         log_probs = part.log_softmax(-1, dtype=torch.promote_types(part.dtype, torch.float32))
-        chosen = log_probs.gather(1, own[:, None].to(part.device))[:, 0].tolist()
-        tops: list[Any] = [[] for _ in chosen]
+        found = {"chosen": log_probs.gather(1, to_device(own[:, None], part.device))[:, 0]}
         if alternatives:
-            values, ids = log_probs.topk(min(alternatives, part.shape[1]))
-            tops = [list(zip(*row, strict=True)) for row in zip(ids.tolist(), values.tolist(), strict=True)]
-        scores += map(Score, chosen, tops)
+            found["values"], found["ids"] = log_probs.topk(min(alternatives, part.shape[1]))
+        lists = {name: x.tolist() for name, x in to_host(found).items()}
+        tops: list[Any] = [[] for _ in own]
+        if alternatives:
+            tops = [list(zip(*row, strict=True)) for row in zip(lists["ids"], lists["values"], strict=True)]
+        scores += map(Score, lists["chosen"], tops)
     return scores
 
 
@@ -147,6 +151,11 @@ def _end_at_strings(texts: Sequence[Continuation], at_string: Any) -> None:
     ids = torch.stack([F.pad(tail, (width - len(tail), 0), value=NO_TOKEN) for tail in tails])
     for text, is_done in zip(texts, at_string(ids, None).tolist(), strict=True):
         text.end = "stop" if is_done else text.end
+
+
+def _of_rows(x: Tensor, rows: list[int]) -> Tensor:
+    """`rows` ascend, so as many as `x` has are all of them."""
+    return x if len(rows) == len(x) else x[to_device(rows, x.device)]
 
 
 def _rows_by(texts: Sequence[Continuation], key: Callable[[Continuation], K]) -> dict[K, list[int]]:

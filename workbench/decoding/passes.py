@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from transformers import Cache
 from transformers.pytorch_utils import Conv1D
@@ -22,11 +21,13 @@ from ..engine.batches import Batch
 from ..engine.engine import Engine
 from ..engine.forward import Logits
 from ..engine.kernels import faster_modules
+from ..engine.placeholder import placeholder_mask
 from ..engine.scoring import may_trim_logits
 from ..hooks.context import HookContext
 from ..hooks.passes import Pass
 from ..hooks.wiring import Wiring, internal_wiring
 from ..inputs.rows import Row
+from ..transfers import to_device
 from ..variables.names import V
 from ..variables.variable import Point
 from .cache import CachedAttention, SharedCache
@@ -74,8 +75,7 @@ class SharedPasses:
         tokens, run = pieces.tokens, self._standing_pass()
         is_all = all(piece.wanted == len(piece.ids) for piece in pieces.pieces)
         self._wanted = None if is_all else pieces.wanted
-        # transformers passes a 4-D mask on as it is, so this stops it from building one. It takes no memory.
-        mask = torch.zeros((), device=engine.device).expand(tokens.shape[0], 1, tokens.shape[1], tokens.shape[1])
+        mask = placeholder_mask(*tokens.shape, engine.device)
         assert tokens.ids is not None
         with ExitStack() as stack:
             for path, wrapper in (self._for_twins(len(steps), prefill) if prefill else {}).items():
@@ -123,7 +123,7 @@ class SharedPasses:
         distinct, inverse = np.unique(np.concatenate([np.arange(steps), steps + twins]), return_inverse=True)
         if len(distinct) == len(inverse):
             return {}
-        few, back = (torch.from_numpy(x).to(self._engine.device, non_blocking=True) for x in (distinct, inverse))
+        few, back = (to_device(x, self._engine.device) for x in (distinct, inverse))
 
         def once(multiply: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
             return multiply(x.index_select(1, few.to(x.device))).index_select(1, back.to(x.device))

@@ -11,7 +11,8 @@ from torch import Tensor
 from ..anatomy.running import is_out_of_memory
 from ..hooks.calling import call_hook
 from ..hooks.context import HookContext
-from ..hooks.tokens import Tokens
+from ..hooks.tokens import HostTokens, Tokens
+from ..transfers import to_device
 from ..variables.variable import Point
 from .continuation import Piece
 
@@ -33,7 +34,7 @@ class Pieces:
         table = np.concatenate([[[x for piece in self.pieces for x in piece.ids]], np.repeat(of_each, counts, 0).T])
         table[1] += np.arange(self.starts[-1])
         table = table.reshape(5, 1 if self.is_packed else len(prompts), -1)
-        ids, positions, samples, lengths, replies = torch.from_numpy(table).to(self._device, non_blocking=True)
+        ids, positions, samples, lengths, replies = to_device(table, self._device)
         if self.is_packed:
             spans, keys = [slice(*self.starts[i : i + 2].tolist()) for i in range(len(prompts))], positions
         else:
@@ -41,14 +42,15 @@ class Pieces:
             keys = keys.where(keys <= positions[:, -1:], -1)
         prompt_of = {prompt.number: prompt.ids for prompt in prompts}.get
         mask = torch.ones_like(ids, dtype=torch.bool)
-        return Tokens(ids, mask, positions, samples, lengths, replies, keys, prompt_of, spans)
+        known = HostTokens(samples=table[2], prompt_lengths=table[3], positions=table[1])
+        return Tokens(ids, mask, positions, samples, lengths, replies, keys, prompt_of, spans, made_from=known)
 
     @property
     def wanted(self) -> Tensor:
         """The tokens that need logits, as an index into the flattened batch."""
         ends = zip(self.pieces, self.starts[1:], strict=True)
         places = np.concatenate([np.arange(end - piece.wanted, end) for piece, end in ends])
-        return torch.from_numpy(places).to(self._device, non_blocking=True)
+        return to_device(places, self._device)
 
     def run_own_hooks(self, x: Tensor, ctx: HookContext) -> Tensor:
         """A hook that calls each text's own hooks on its part of `x`. If they fail, that text alone does."""
@@ -85,5 +87,5 @@ class Pieces:
             places = np.concatenate([np.arange(*self.starts[i : i + 2]) if self.is_packed else [i] for i in indices])
             group = Pieces([self.pieces[i] for i in indices], self.is_packed, self._device)
             is_all = len(indices) == len(self.pieces)
-            groups.append((group, None if is_all else torch.from_numpy(places).to(self._device, non_blocking=True)))
+            groups.append((group, None if is_all else to_device(places, self._device)))
         return groups

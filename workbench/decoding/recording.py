@@ -1,6 +1,5 @@
 """Capture in the token loop: each pass keeps its values, and each text notes where those of its tokens lie."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -13,6 +12,7 @@ from ..anatomy.sites import Sites
 from ..hooks.passes import LOSS
 from ..inputs.samples import Sample
 from ..results.layout import Layout, Table
+from ..transfers import to_host
 from ..variables.names import V
 from ..variables.variable import Point, Shape, Variable
 from .continuation import Continuation
@@ -41,15 +41,7 @@ class Recording:
         return point.variable.to_rows(x, self._shape, self._token_axes)
 
     def to_host(self) -> None:
-        """The values of one device move together, so that the host waits for it once."""
-        points: dict[tuple[torch.device, torch.dtype], list[Point]] = defaultdict(list)
-        for point, x in self.values.items():
-            if not x.is_cpu:
-                points[x.device, x.dtype].append(point)
-        for alike in points.values():
-            tensors = [self.values[point] for point in alike]
-            parts = torch.cat([x.flatten() for x in tensors]).cpu().split([x.numel() for x in tensors])
-            self.values |= {point: part.view(x.shape) for point, part, x in zip(alike, parts, tensors, strict=True)}
+        self.values = to_host(self.values)
 
 
 def recorded_sites(layouts: Iterable[Layout | None]) -> Sites:

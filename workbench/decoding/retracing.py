@@ -27,6 +27,7 @@ from ..hooks.state import changed_state
 from ..hooks.tokens import Tokens, cached_length
 from ..inputs.samples import Sample
 from ..results.layout import Layout, Table
+from ..transfers import to_device, to_host
 from ..variables.names import V
 from ..variables.variable import Point
 from .recording import Sequences, unseen
@@ -133,13 +134,17 @@ class Recorder:
         columns: np.ndarray,
         following: np.ndarray,
     ) -> None:
+        found = {}
         for point in self.layout.sites:
-            values = step.values[_LOGITS if point == LOSS else point][sources, columns]
+            kept = step.values[_LOGITS if point == LOSS else point]
+            values = kept[to_device(sources, kept.device), to_device(columns, kept.device)]
             if point == LOSS:
-                targets = torch.tensor(following, device=values.device)
+                targets = to_device(following, values.device)
                 values = F.cross_entropy(values.float(), targets, reduction="none", ignore_index=-1).where(
                     targets >= 0, torch.nan
                 )
+            found[point] = values
+        for point, values in to_host(found).items():
             table.put(point, rows, values)
 
     def _read_last_tokens(
@@ -150,6 +155,8 @@ class Recorder:
         caches = {name: item for name, item in items_of(output) if isinstance(item, Cache)}
         takes_one_more = any(not x.is_compileable and cached_length(x) in (None, stop - 1) for x in caches.values())
         is_plain = "beam_indices" not in output and prompts.keys() == {"input_ids", "attention_mask"}
+        if "beam_indices" not in output and last.stop == stop and _ends_as(last, output.sequences[:, :stop]):
+            return []  # on MPS, transformers learns a step late that all texts have ended
         if takes_one_more and is_plain and last.stop == stop - 1:
             self._step_on(output.sequences[:, stop - 1 : stop], prompts["attention_mask"], caches, stop)
         else:
@@ -177,6 +184,11 @@ class Recorder:
             use_cache=self._uses_cache,
             **ONE_GREEDY_SEQUENCE,
         )
+
+
+def _ends_as(step: _Step, sequences: Tensor) -> bool:
+    """Whether a step read these last tokens, and not guesses in their place."""
+    return step.tokens.ids is not None and torch.equal(step.tokens.ids[:, -1], sequences[:, -1])
 
 
 def _by_key_position(scores: Tensor, ctx: HookContext) -> Tensor:

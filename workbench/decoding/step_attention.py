@@ -14,6 +14,7 @@ from ..anatomy.attention import Attention, InterfaceCall
 from ..anatomy.internals import attention_with_totals
 from ..anatomy.taps import Steps
 from ..engine.packing import told_window
+from ..transfers import to_device
 from .continuation import Piece
 from .sharing import Path, Prefix
 
@@ -82,7 +83,7 @@ class StepAttention:
             return
         if held.device not in self._places:
             places = np.stack(np.broadcast_arrays(np.arange(len(new))[:, None], self._columns))
-            self._places[held.device] = torch.from_numpy(places).to(held.device, non_blocking=True)
+            self._places[held.device] = to_device(places, held.device)
         rows, columns = self._places[held.device]
         held[rows, :, columns] = new.transpose(1, 2)
 
@@ -111,13 +112,13 @@ class StepAttention:
             for prefix in path.prefixes:
                 members[prefix].append(row)
         users = [(prefix, _index(own_rows, device)) for prefix, own_rows in members.items()]
-        mask = None if visible.all() else torch.from_numpy(visible[:, None]).to(device, non_blocking=True)
+        mask = None if visible.all() else to_device(visible[:, None], device)
         return _Run(rows, shared, own, users, mask, not np.any(first))
 
 
 def _index(rows: list[int], device: torch.device) -> Rows:
     is_run = rows[-1] - rows[0] == len(rows) - 1
-    return slice(rows[0], rows[-1] + 1) if is_run else torch.tensor(rows).to(device, non_blocking=True)
+    return slice(rows[0], rows[-1] + 1) if is_run else to_device(rows, device)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -104,7 +104,9 @@ class _Watch(StoppingCriteria):
         self.ends: dict[int, int] = {}
 
     def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
-        self.first_call = self.first_call or time.perf_counter()
+        if self.first_call is None:
+            input_ids[:1, -1:].cpu()  # a GPU has only queued the token so far, and this waits for it
+            self.first_call = time.perf_counter()
         with nullcontext() if self._recorder is None else self._recorder.paused():
             done = self.criteria(input_ids, scores, **kwargs)
         if self.criteria:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..hooks.tokens import NO_LOSS, Tokens
 from ..inputs.rows import Row
+from ..transfers import to_device
 from .packing import Bank, Keeping, Packing
 
 
@@ -62,7 +63,7 @@ def packed_batch(rows: Sequence[Row], device: torch.device, bank: Bank, earliest
     )
     spans = [slice(*(starts[i : i + 2] - bank.size).tolist()) for i, row in enumerate(rows) if not row.is_check]
     following = np.concatenate([np.append(row.ids[len(row.known) + 1 :], NO_LOSS) for row in rows])
-    tokens = replace(tokens, packed_rows=spans, next_ids=torch.tensor(following, device=device)[None])
+    tokens = replace(tokens, packed_rows=spans, next_ids=to_device(following, device)[None])
     return Batch(rows, tokens, slots, Packing(slots, counts, bank, earliest, device))
 
 
@@ -76,12 +77,12 @@ def _tokens(
     """`spread` lays one value for each row out to broadcast against `ids`."""
 
     def of_each(value: Callable[[Row], int]) -> Tensor:
-        return torch.tensor(spread(list(map(value, rows))), device=device)
+        return to_device(spread(list(map(value, rows))), device)
 
     return Tokens(
-        ids=torch.tensor(ids, device=device),
+        ids=to_device(ids, device),
         mask=torch.ones(ids.shape, dtype=torch.bool, device=device),
-        positions=(places := torch.tensor(positions, device=device)),
+        positions=(places := to_device(positions.copy(), device)),
         samples=of_each(lambda row: row.sample),
         prompt_lengths=of_each(lambda row: len(row.ids)),
         reply_starts=of_each(lambda row: row.reply),

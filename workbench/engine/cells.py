@@ -15,6 +15,7 @@ from ..anatomy.sites import Sites
 from ..hooks.passes import differentiable
 from ..hooks.wiring import Wiring
 from ..progress import Advance
+from ..transfers import to_device
 from ..variables.names import KEYS_AND_VALUES, V
 from ..variables.selection import Positions, in_range
 from ..variables.variable import Point
@@ -63,7 +64,7 @@ class Cells:
                 if self.by_unit and unit_cells is not None
                 else torch.isin(every, units)
             )
-        return mask.view(*mask.shape, *[1] * (like.ndim - 2)).movedim(1, self.unit_axis).to(like.device)
+        return to_device(mask, like.device).view(*mask.shape, *[1] * (like.ndim - 2)).movedim(1, self.unit_axis)
 
     def blank(self, baseline: Baseline) -> np.ndarray:
         """The scores where a patch changes nothing, and NaN at positions that a pair lacks."""
@@ -116,7 +117,7 @@ def exact(
             units = torch.tensor(unit_cells)[rerun.rerun_of]
 
             def copy_clean(point: Point, x: Tensor) -> Tensor:
-                return baseline.clean[point][rerun.token_of.to(x.device)].where(cells.mask(x, here, units), x)
+                return baseline.clean[point][to_device(rerun.token_of, x.device)].where(cells.mask(x, here, units), x)
 
             patch = baseline.editing(sites, copy_clean)
             return baseline.score(rerun, patch, first_edit) if score is None else score(rerun, patch)
@@ -180,7 +181,7 @@ def _gradients(baseline: Baseline, cells: Cells, sites: Sites, fraction: float) 
 
         def watch(point: Point, x: Tensor) -> Tensor:
             if fraction:
-                clean = baseline.clean[point][rerun.token_of.to(x.device)]
+                clean = baseline.clean[point][to_device(rerun.token_of, x.device)]
                 x = (x + fraction * _change(x, clean)).where(cells.mask(x, chosen[rerun.token_of]), x)
             leaves[point] = differentiable(x)
             return leaves[point].clone()

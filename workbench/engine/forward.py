@@ -15,6 +15,7 @@ from ..anatomy.trials import made_up_tokens
 from ..hooks.passes import LOSS, Pass
 from ..hooks.wiring import Wiring, internal_wiring
 from ..inputs.rows import Row
+from ..transfers import to_device
 from ..variables.names import V
 from ..variables.variable import Point
 from ..weights.streamer import only_needed
@@ -109,7 +110,7 @@ def unembed(
     point = Point(V.POST_MLP, anatomy.layers(V.POST_MLP)[-1])
     token = made_up_tokens(model, 1, 1)
     batch = plain_batch([Row(0, token[0].cpu().numpy())] * len(streams), token.device)
-    put_in = internal_wiring({point: anatomy.sites[point]}, lambda x, _: streams[:, None].to(x))
+    put_in = internal_wiring({point: anatomy.sites[point]}, lambda x, _: to_device(streams[:, None], x.device, x.dtype))
     start = len(anatomy.blocks) if skip_blocks else 0
     logits, _ = forward(model, anatomy, batch, put_in, start=start, faster_kernels=faster_kernels)
     assert logits is not None
@@ -130,15 +131,15 @@ def _stop_when_empty(pending: set[Point], point: Point, _: Tensor) -> None:
 
 
 def _trimmed_head(head: Any, wanted: Logits, run_head: Callable[[Tensor], Tensor], stream: Tensor) -> Tensor:
-    stream = stream.flatten(0, 1)[wanted.tokens.to(stream.device)][None]
+    stream = stream.flatten(0, 1)[to_device(wanted.tokens, stream.device)][None]
     if wanted.vocabulary is None:
         return run_head(stream)
-    ids = wanted.vocabulary.to(head.weight.device)
+    ids = to_device(wanted.vocabulary, head.weight.device)
     return linear(stream.to(ids.device), head.weight[ids], None if head.bias is None else head.bias[ids])
 
 
 def _on_few_tokens(tokens: Tensor, count: int, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    tokens = tokens.to(x.device)
+    tokens = to_device(tokens, x.device)
     few = x.reshape(count, x.shape[-1])[tokens]
     result = run(few.view(*[1] * (x.ndim - 2), *few.shape)).reshape(len(tokens), -1)
     return result.new_zeros(count, result.shape[1]).index_copy(0, tokens, result).view(*x.shape[:-1], -1)

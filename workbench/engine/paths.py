@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..anatomy.sites import Sites
 from ..hooks.wiring import Wiring
 from ..progress import Advance
+from ..transfers import to_device
 from ..variables.variable import Point
 from .cells import Cells, exact
 from .reruns import Baseline, Rerun
@@ -47,7 +47,7 @@ class Paths:
         )
 
         def receive(point: Point, x: Tensor) -> Tensor:
-            heads = torch.tensor(receivers[point], device=x.device)
+            heads = to_device(receivers[point], x.device)
             return x.index_copy(1, heads, arrived[point][:, heads])
 
         return baseline.score(rerun, baseline.editing(sites, receive), next(iter(sites)))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..anatomy.overrides import Wrapper
+from ..transfers import to_device
 from ..variables.variable import Point
 from .engine import Engine
 
@@ -40,6 +41,6 @@ class KeptProducts:
         """Wrappers for a rerun of these tokens of the first run."""
 
         def give(rows: Tensor, *_: Any, **__: Any) -> Tensor:
-            return rows[tokens.to(rows.device)][None]
+            return rows[to_device(tokens, rows.device)][None]
 
         return {path: partial(give, rows) for path, rows in self._rows.items() if self._points[path] == first_edit}

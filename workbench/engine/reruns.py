@@ -16,6 +16,7 @@ from ..anatomy.sites import Sites
 from ..hooks.context import HookContext
 from ..hooks.wiring import Wiring, internal_wiring
 from ..inputs.rows import Row, common_prefix
+from ..transfers import to_device
 from ..variables.names import V
 from ..variables.variable import Point
 from .batches import Batch, plain_batch
@@ -102,7 +103,7 @@ class Baseline:
 
     def restoring(self, sites: Sites, rerun: Rerun, values: dict[Point, Tensor]) -> Wiring:
         """Put back values of the first run."""
-        return self.editing(sites, lambda point, _: values[point][rerun.token_of.to(values[point].device)])
+        return self.editing(sites, lambda point, _: values[point][to_device(rerun.token_of, values[point].device)])
 
     @cached_property
     def answers(self) -> np.ndarray:

@@ -64,7 +64,7 @@ class Scorer:
         return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
     def of(self, logits: Tensor, batch: Batch, clean: Tensor | None = None) -> Tensor:
-        return self.score(logits, torch.tensor([row.sample for row in batch.rows], device=logits.device), clean)
+        return self.score(logits, torch.tensor([row.sample for row in batch.rows], device="cpu"), clean)
 
 
 def may_trim_logits(engine: Engine, hooked: Iterable[Point]) -> bool:

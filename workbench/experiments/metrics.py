@@ -16,6 +16,7 @@ from ..digests.simple import digest, function_digest
 from ..engine.scoring import Scorer
 from ..inputs.answers import Answers, answer_ids, answer_position, for_samples, listed
 from ..inputs.rows import Row
+from ..transfers import to_device
 from ..variables.names import V
 from ..variables.selection import Positions
 
@@ -31,6 +32,7 @@ class Metric:
     fn : callable
         `fn(logits, samples)`. `logits` is (batch, position, vocab), without padding, and `samples` has each row's
         number among the inputs. With `position`, `logits` is (batch, vocab), and `samples` may be left out.
+        `logits` is on the model's device. `samples` is on the CPU, so it can index a tensor on any device.
     name : str
         The name of the result.
     position : int, optional
@@ -42,6 +44,11 @@ class Metric:
     >>> entropy = wb.Metric(lambda logits: -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1), position=-1)
     >>> wb.score(model, ["One, two, three,", "I"], entropy).argmin("sample").item()
     0
+    >>> import torch
+    >>> answers = torch.tensor(model.tokenizer.encode(" three Tuesday"))
+    >>> own = wb.Metric(lambda logits, samples: logits[range(len(samples)), answers[samples]], position=-1)
+    >>> wb.score(model, ["One, two,", "Monday,"], own).shape
+    (2,)
     """
 
     fn: Callable[..., Tensor]
@@ -103,7 +110,7 @@ class NextTokenMetric:
             columns = [torch.searchsorted(vocabulary, ids) for ids in columns]
 
         def score(logits: Tensor, samples: Tensor, clean: Tensor | None) -> Tensor:
-            return self.fn(logits, clean, *(for_samples(ids, samples.cpu()).to(logits.device) for ids in columns))
+            return self.fn(logits, clean, *(to_device(for_samples(ids, samples), logits.device) for ids in columns))
 
         return Scorer(
             self.name,

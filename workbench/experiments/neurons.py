@@ -92,7 +92,8 @@ def fit_predictor(model: nn.Module, acts: xr.Dataset, rank: int | None = None, p
         lengths = _stream_lengths(model, acts, mlps[0].layer)
         for mlp in mlps:
             layer = inputs.sel(layer=mlp.layer).isel(token=chosen).transpose("token", "hidden")
-            x = torch.tensor(layer.values, dtype=torch.float32, device=input_device(model))
+            device = matrix_of(root.get_submodule(mlp.output)).device
+            x = torch.tensor(layer.values, dtype=torch.float32, device=device)
             if not (x.isfinite().all() and x.std(0).median() > 1e-4):
                 raise ValueError(f"In layer {mlp.layer}, the capture is not finite, or is the same for all tokens.")
             predictors.append(_fit(root, mlp, x, rank, lengths[mlp.layer]))
@@ -132,9 +133,9 @@ def _fit(root: nn.Module, mlp: Mlp, x: Tensor, rank: int, stream_length: float) 
     neurons = mlp.activate(parts)
     slopes = neurons.std(0) / parts.std(0).clamp(min=1e-12)
 
-    covariance = torch.cov(x.T).double()
+    covariance = torch.cov(x.T).cpu().double()  # some devices have no float64
     covariance.diagonal().add_(_RIDGE * covariance.diagonal().median() + 1e-12)
-    root_of_covariance = torch.linalg.cholesky(covariance).float()
+    root_of_covariance = torch.linalg.cholesky(covariance).float().to(x.device)
     whitened = matrix @ root_of_covariance
     weighted = whitened * (slopes * reach).view(-1, 1)
     directions = torch.linalg.eigh(weighted.T @ weighted).eigenvectors[:, -rank:]

@@ -11,7 +11,7 @@ import torch
 import xarray as xr
 from tqdm.auto import tqdm
 
-from ..anatomy.models import context_length, input_device
+from ..anatomy.models import accelerators_of, context_length
 from ..anatomy.trials import made_up_tokens
 from ..digests.simple import digest
 from ..hooks.scope import Hooks
@@ -129,19 +129,20 @@ def _measure(model: Any, hooks: Hooks, method: str, length: int, new: int, rows:
         return np.array([0, 0] if streamer is None else [streamer.bytes_moved, streamer.seconds_waiting])
 
     before = moved()
-    out, peak = _with_peak_memory(
-        lambda: generate(model, prompts, hooks, progress=False, **options), input_device(model)
-    )
+    out, peak = _with_peak_memory(lambda: generate(model, prompts, hooks, progress=False, **options), model)
     timing = out.timing
     per_token = (timing.total - timing.first_token) / (new - 1) if new > 1 else np.nan
     values = [timing.first_token, per_token, timing.tokens_per_second, peak, *(moved() - before)]
     return values, digest(repr(out.token_ids).encode())
 
 
-def _with_peak_memory(work: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        return work(), torch.cuda.max_memory_allocated(device)
+def _with_peak_memory(work: Callable[[], Any], model: Any) -> tuple[Any, int]:
+    """The sum of the peaks on the model's GPUs, or else the peak of this process, whose memory Apple's GPU shares."""
+    if gpus := [device for device in accelerators_of(model) if device.type != "mps"]:
+        for device in gpus:
+            torch.accelerator.synchronize(device)  # so that earlier work is not timed
+            torch.accelerator.reset_peak_memory_stats(device)
+        return work(), sum(map(torch.accelerator.max_memory_allocated, gpus))
     process, done = psutil.Process(), threading.Event()
     sizes = [process.memory_info().rss]
 

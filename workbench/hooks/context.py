@@ -10,6 +10,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..transfers import to_device
 from ..variables.variable import Variable
 from .tokens import Tokens
 
@@ -83,7 +84,7 @@ class HookContext:
 
     def along_tokens(self, values: Tensor) -> Tensor:
         """(batch, position, ...) values with their axes placed to broadcast against `x`."""
-        values = values.to(self.like.device)
+        values = to_device(values, self.like.device)
         values = values.view(*values.shape, *[1] * (self.like.ndim - values.ndim))
         return values.movedim(1, self.variable.token_axis)
 

@@ -12,6 +12,7 @@ import xarray as xr
 from torch import Tensor
 
 from ..digests.simple import digest, digest_of_array
+from ..transfers import to_device
 from ..variables.names import V
 from ..variables.selection import Indices, Selection, TokenChoice
 from .context import HookContext
@@ -59,9 +60,9 @@ class Edit(Hook):
         edited, selection = self._edited(x, ctx).to(x), self.selection
         if selection.units:
             axis = selection.variable.unit_axis % x.ndim
-            chosen = torch.zeros(x.shape[axis], dtype=torch.bool, device=x.device)
+            chosen = torch.zeros(x.shape[axis], dtype=torch.bool, device="cpu")
             chosen[selection.units_at(ctx.layer, len(chosen))] = True
-            edited = edited.where(chosen.view(-1, *[1] * (x.ndim - 1 - axis)), x)
+            edited = edited.where(to_device(chosen, x.device).view(-1, *[1] * (x.ndim - 1 - axis)), x)
         if ctx.variable.has_token_axes(x, ctx.tokens.shape):
             return edited.where(ctx.along_tokens(self._chosen_tokens(ctx)), x)
         if selection.positions.given is not None:
@@ -75,9 +76,9 @@ class Edit(Hook):
         positions, device = self.selection.positions, ctx.like.device
         if positions.given is None:
             return ctx.mask
-        lengths = ctx.tokens.prompt_lengths.to(device)
-        if self.first_position < 0 and self.first_position < -(shortest := int(lengths.min())):
+        if self.first_position < 0 and self.first_position < -(shortest := ctx.tokens.on_host.prompt_lengths.min()):
             raise ValueError(f"There is no position {self.first_position} in a prompt of {shortest} tokens.")
+        lengths = ctx.tokens.prompt_lengths.to(device)
         return ctx.mask & positions.mask(ctx.positions, lengths, ctx.tokens.reply_starts.to(device))
 
     def differs_by_sample(self) -> bool:
@@ -173,14 +174,14 @@ class Steering(Edit):
         if direction is None:
             raise ValueError(f"The steering vector has layers {list(self.vectors)}, and not layer {ctx.layer}.")
         precise = torch.promote_types(x.dtype, torch.float32)
-        scale = self.strength.to(x.device, precise)
+        scale = to_device(self.strength, x.device, precise)
         if scale.ndim:
-            if (last := int(ctx.tokens.samples.max())) >= len(scale):
+            if (last := ctx.tokens.on_host.samples.max()) >= len(scale):
                 raise ValueError(
                     f"`strength` has {len(scale)} values, one for each sample, but there is a sample {last}."
                 )
             scale = ctx.along_tokens(scale[ctx.tokens.samples.to(x.device)])
-        return x + scale * _for_one_token(direction, x, ctx).to(x.device, precise)
+        return x + scale * to_device(_for_one_token(direction, x, ctx), x.device, precise)
 
     def _options(self) -> dict[str, Any]:
         vector = xr.DataArray(np.stack([part.detach().cpu().double().numpy() for part in self.vectors.values()]))
@@ -209,8 +210,9 @@ class Ablation(Edit):
         if self.reference is None:
             return x.new_zeros(())
         if self.method == "resample":
-            return _narrowed(ctx.along_tokens(self.reference.of_donors(ctx)), x)
-        first, later = (_for_one_token(_narrowed(part, x), x, ctx).to(x) for part in self.reference.means(ctx.layer))
+            return _narrowed(ctx.along_tokens(self.reference.of_donors(ctx).to(x.dtype)), x)
+        means = (_for_one_token(_narrowed(part, x), x, ctx) for part in self.reference.means(ctx.layer))
+        first, later = (to_device(mean, x.device, x.dtype) for mean in means)
         is_first = ctx.positions == 0
         if ctx.variable.has_token_axes(x, ctx.tokens.shape):
             return first.where(ctx.along_tokens(is_first), later)

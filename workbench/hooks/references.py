@@ -54,9 +54,10 @@ class Reference:
 
     def of_donors(self, ctx: HookContext) -> Tensor:
         """(batch, position, ...): for each token, the value at its position in another sample."""
-        numbers, inverse = np.unique(ctx.tokens.samples.cpu().numpy(), return_inverse=True)
+        numbers, inverse = np.unique(ctx.tokens.on_host.samples, return_inverse=True)
         chosen = np.array([self._donors.choose(number, ctx.tokens.prompt_of(number)) for number in numbers.tolist()])
-        rows = self._donors.rows(chosen[inverse], ctx.positions.cpu().numpy())
+        positions = ctx.tokens.on_host.positions
+        rows = self._donors.rows(chosen[inverse], positions[:, :-1] if ctx.variable.looks_ahead else positions)
         return torch.tensor(self._at(ctx.layer).isel(token=rows.ravel()).values).unflatten(0, rows.shape)
 
     @functools.cached_property

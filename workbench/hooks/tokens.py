@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,18 @@ from torch import Tensor
 from transformers import Cache
 
 from ..anatomy.attention import cache_among
+from ..transfers import to_device, to_host
 
 NO_LOSS = -100  # transformers' label for a token that is not scored
+
+
+@dataclass(frozen=True)
+class HostTokens:
+    """The fields of `Tokens` that Python code reads, as arrays."""
+
+    samples: np.ndarray
+    prompt_lengths: np.ndarray
+    positions: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,15 @@ class Tokens:
     # and the token after each in its own sample, or `NO_LOSS`.
     packed_rows: Sequence[slice] | None = None
     next_ids: Tensor | None = None
+    made_from: HostTokens | None = None  # where the host has these values already
+
+    @cached_property
+    def on_host(self) -> HostTokens:
+        """Fetched at most once in a pass, however many layers ask."""
+        if self.made_from is not None:
+            return self.made_from
+        fields = to_host({name: getattr(self, name) for name in ("samples", "prompt_lengths", "positions")})
+        return HostTokens(**{name: values.numpy() for name, values in fields.items()})
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -46,7 +66,7 @@ class Tokens:
 
     def _rearranged(self, change: Callable[[Tensor], Tensor]) -> "Tokens":
         tensors: dict[str, Any] = {name: change(x) for name, x in vars(self).items() if isinstance(x, Tensor)}
-        return replace(self, packed_rows=None, **tensors)
+        return replace(self, packed_rows=None, made_from=None, **tensors)
 
 
 @dataclass
@@ -64,8 +84,13 @@ class History:
         numbers, ids = self.samples or range(len(self.prompt_mask)), self.prompt_ids
         if ids is None or ids.shape != self.prompt_mask.shape or sample not in numbers:
             return None
-        row = numbers.index(sample)
-        return ids[row].cpu().numpy()[self.prompt_mask[row].cpu().numpy()]
+        row, prompts = numbers.index(sample), self._prompts_on_host
+        return prompts["ids"][row].numpy()[prompts["mask"][row].numpy()]
+
+    @cached_property
+    def _prompts_on_host(self) -> dict[str, Tensor]:
+        assert self.prompt_ids is not None
+        return to_host({"ids": self.prompt_ids, "mask": self.prompt_mask})
 
 
 # A decoding loop written by hand carries nothing from call to call but the cache, which it may copy.
@@ -136,7 +161,7 @@ def remember(history: History, outputs: tuple[Any, ...]) -> None:
 def for_each_row(of_prompts: Tensor, otherwise: Tensor) -> Tensor:
     """Beams, and several samples of one prompt, are neighbouring rows. A loop that drops rows loses track of them."""
     repeats, rest = divmod(len(otherwise), len(of_prompts))
-    return otherwise if rest else of_prompts.to(otherwise.device).repeat_interleave(repeats, dim=0)
+    return otherwise if rest else to_device(of_prompts, otherwise.device).repeat_interleave(repeats, dim=0)
 
 
 def cached_length(cache: Cache | None) -> int | None:

@@ -17,6 +17,7 @@ from ..anatomy.sites import Site
 from ..inputs.samples import Sample
 from ..inputs.token_text import TokenTexts
 from ..store.selection import LENGTH
+from ..transfers import to_device
 from ..variables.names import V, as_variable
 from ..variables.selection import Indices, integers
 from ..variables.variable import Point, Variable
@@ -100,7 +101,7 @@ class Table:
                 f"The shape of {point} changes with the sample, so it cannot be captured. Read it with a Hook."
             )
         if point.variable.has_keys:  # a batch may be wider than a row, and hold anything there
-            lengths = torch.from_numpy(self._lengths[rows]).to(values.device)
+            lengths = to_device(self._lengths[rows], values.device)
             is_past_end = torch.arange(values.shape[-1], device=values.device) >= lengths[:, None, None]
             values = values.masked_fill(is_past_end, self._arrays[name].attrs["past_end"])[..., : array.shape[-1]]
         corner = array[(slice(None), *map(slice, values.shape[1:]))]

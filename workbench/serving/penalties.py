@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ..transfers import to_device
+
 
 class Bias:
     """Adds a number to the logits of some tokens."""
@@ -13,7 +15,8 @@ class Bias:
         self._ids, self._values = torch.tensor(list(biases)), torch.tensor(list(biases.values()))
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
-        return scores.index_add(1, self._ids.to(scores.device), self._values.to(scores).expand(len(scores), -1))
+        values = to_device(self._values, scores.device, scores.dtype).expand(len(scores), -1)
+        return scores.index_add(1, to_device(self._ids, scores.device), values)
 
 
 class Penalties:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor
 
+from ..transfers import to_device
 from .names import as_variable
 from .variable import Layers, Variable
 
@@ -65,7 +66,8 @@ class Positions:
 
     def absolute(self, lengths: Any) -> Any:
         """(..., listed): where each lies in prompts of these lengths, an array or a tensor. It may lie outside."""
-        wanted = lengths.new_tensor(self.listed) if isinstance(lengths, Tensor) else np.array(self.listed, int)
+        wanted: Any = np.array(self.listed, int)
+        wanted = to_device(wanted, lengths.device) if isinstance(lengths, Tensor) else wanted
         return wanted + lengths[..., None] * (wanted < 0)
 
     def mask(self, positions: Any, lengths: Any, reply_starts: Any) -> Any:

@@ -79,7 +79,7 @@ def _kind_of(model: nn.Module) -> str:
 def to_dataset(predictors: Sequence[Predictor], model: nn.Module) -> xr.Dataset:
     return xr.Dataset(
         {
-            name: (("layer", *dims), torch.stack([getattr(each, name) for each in predictors]).float().cpu().numpy())
+            name: (("layer", *dims), torch.stack([getattr(each, name).cpu() for each in predictors]).float().numpy())
             for name, dims in _DIMS.items()
         },
         {"layer": [each.mlp.layer for each in predictors]},

@@ -25,6 +25,7 @@ from ...inputs.samples import Sample, in_groups
 from ...progress import Advance
 from ...results.layout import GRADIENT, Layout, Table
 from ...room import free_memory, require_disk, require_memory
+from ...transfers import to_device
 from ...variables.selection import Positions
 from ...variables.variable import Variable
 
@@ -162,7 +163,7 @@ def _fill(table: Table, reading: Reading, positions: list[np.ndarray], first: in
     for suffix, tensors in (("", reading.values), (GRADIENT, reading.gradients)):
         for point, values in tensors.items():
             if not (is_in_order and len(wanted) == len(values)):
-                values = values.index_select(0, wanted.to(values.device))
+                values = values.index_select(0, to_device(wanted, values.device))
             if is_mean:
                 values = torch.stack([_mean(point.variable, part) for part in values.split(list(map(len, slots)))])
             table.put(point, rows, values, suffix)

@@ -1,0 +1,67 @@
+"""Every public call gives on a GPU what it gives on the CPU."""
+
+import functools
+import inspect
+
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+
+import workbench as wb
+from tests.devices import stand_in
+from tests.devices.accelerator.calls import CALLS
+from tests.devices.accelerator.placements import PLACEMENTS, placed, rules_of
+
+# Streaming weights takes CUDA's own streams, events and pinned memory.
+NEED_CUDA = {"offload", "evaluate_predictor"}
+# The first two check a model on made-up tokens. The last drops padding from statistics, in the steps that it logs.
+WAIT_IN_BLOCKS = ("load", "fit_predictor", "Run.watch")
+
+
+def assert_same(found, expected):
+    if isinstance(expected, xr.Dataset | xr.DataArray):
+        xr.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
+    elif isinstance(expected, torch.Tensor | np.ndarray | float):
+        found, expected = (torch.as_tensor(x).detach().cpu() for x in (found, expected))
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4, equal_nan=True)
+    elif isinstance(expected, dict):
+        assert found.keys() == expected.keys()
+        assert_same([found[key] for key in expected], list(expected.values()))
+    elif isinstance(expected, list | tuple):
+        for pair in zip(found, expected, strict=True):
+            assert_same(*pair)
+    else:
+        assert found == expected
+
+
+@functools.cache
+def on_the_cpu(name, kind="llama"):
+    return CALLS[name](placed("cpu", kind))
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("name", CALLS)
+def test_the_result_is_that_of_the_cpu_and_no_block_waits(name, placement):
+    expected, model = on_the_cpu(name), placed(placement)
+    wb.describe(model)  # the check of a model's first use reads every layer
+    with rules_of(placement), stand_in.host_waits(inside=type(model.model.layers[0])) as waits:
+        assert_same(CALLS[name](model), expected)
+    # Edits that need the samples' numbers fetch them once in a pass. `check_waits.py` counts that.
+    unexpected = [line for line in waits if "to the host at workbench/transfers.py" not in line]
+    assert not unexpected or name.startswith(WAIT_IN_BLOCKS)
+
+
+@pytest.mark.parametrize("name", ["capture: shared prefixes", "patch: heads", "generate: shared prefixes"])
+def test_with_a_sliding_window(name):
+    assert_same(CALLS[name](placed("two devices", "mistral")), on_the_cpu(name, "mistral"))
+
+
+def test_no_call_that_takes_a_model_is_left_out():
+    public = {name: getattr(wb, name) for name in wb.__all__}
+    for owner, kind in [item for item in public.items() if inspect.isclass(item[1])]:
+        public |= {f"{owner}.{name}": getattr(kind, name) for name in vars(kind) if not name.startswith("_")}
+    callables = {name: x for name, x in public.items() if inspect.isfunction(x) or inspect.isclass(x)}
+    needed = {name for name, x in callables.items() if "model" in inspect.signature(x).parameters}
+    covered = {callables[name] for name in NEED_CUDA | {name.partition(":")[0] for name in CALLS}}
+    assert not {name for name in needed if callables[name] not in covered}, "Add a use of each to calls.py."

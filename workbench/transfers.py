@@ -1,0 +1,41 @@
+"""Move values between the host and a device with as few waits as may be.
+
+The host queues a GPU's work ahead of it. An ordinary copy in either direction waits until that queue is empty, and the
+GPU then idles until the host has caught up. So does indexing a GPU's tensor with a list or an array.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+K = TypeVar("K")
+
+
+def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """A tensor, an array or a list as a tensor on `device`. The host does not wait for its own values to arrive."""
+    tensor = values if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
+    tensor = tensor if dtype is None else tensor.to(dtype)  # before the move, since some devices have no float64
+    # CUDA has taken the bytes when the call returns. MPS may read them later, when they are gone.
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
+
+
+def to_host(tensors: Mapping[K, Tensor]) -> dict[K, Tensor]:
+    """The same tensors on the host. Those of one device move together, so that the host waits for it once."""
+    moved, by_device = dict(tensors), defaultdict(list)
+    # With the widest types first, each part starts at a multiple of its own element size.
+    for key in sorted(tensors, key=lambda key: -tensors[key].element_size()):
+        if not tensors[key].is_cpu:
+            by_device[tensors[key].device].append(key)
+    for keys in by_device.values():
+        raw = [_bytes_of(tensors[key]) for key in keys]
+        for key, part in zip(keys, torch.cat(raw).cpu().split(list(map(len, raw))), strict=True):
+            moved[key] = part.view(tensors[key].dtype).view(tensors[key].shape)
+    return moved
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().flatten()
+    return (flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
