@@ -318,6 +318,8 @@ def _kernels():
                 yield full, lambda *args, _op=operation, **kwargs: _op.redispatch(_CPU_KERNEL, *args, **kwargs)
             elif name != "_fused_sdp_choice":  # so attention is computed from its definition
                 yield full, _kernel(operation, name)
+    count = _kernel(aten.histc.default, "histc")  # CUDA's takes integers too, and mixtures of experts rely on that
+    yield "histc", lambda x, *args: count(x.float(), *args).to(x.dtype)
     yield "resize_", _resize
     yield "copy_", _copy
     yield "_to_copy", _to_copy

@@ -26,7 +26,7 @@ GB = 10**9
 def on_a_gpu_with(*free):
     """One device for each amount."""
     devices = {torch.device("cuda", index): amount for index, amount in enumerate(free)}
-    return mock.patch.multiple(sizes, accelerators_of=lambda _: set(devices), free_memory_on=devices.get)
+    return mock.patch.multiple(sizes, compute_devices=lambda _: set(devices), free_memory_on=devices.get)
 
 
 def llama_8b():

@@ -9,7 +9,7 @@ from collections.abc import Collection
 import torch
 from torch import nn
 
-from ..anatomy.models import input_device
+from ..anatomy.models import accelerators_of, input_device
 from ..anatomy.parallel import least_on_all
 from ..anatomy.sites import Anatomy
 from ..room import free_memory_on
@@ -23,16 +23,14 @@ _ALIVE_IN_A_BLOCK = {V.POST_MLP: 8, V.POST_ACT: 4}  # how many tensors as wide a
 _SAVED = (V.PRE_BLOCK, V.QUERY_STATES, V.KEY_STATES, V.VALUE_STATES, V.ATTN_WEIGHTED_VALUES, V.POST_ATTN, V.POST_ACT)
 
 
-def accelerators_of(model: nn.Module) -> set[torch.device]:
+def compute_devices(model: nn.Module) -> set[torch.device]:
     """The devices that the model computes on, or none if that is the CPU."""
-    if input_device(model).type == "cpu":
-        return set()
-    return {weight.device for weight in model.parameters() if weight.device.type not in ("cpu", "meta")}
+    return set() if input_device(model).type == "cpu" else accelerators_of(model)
 
 
 def free_for_batches(model: nn.Module) -> int | None:
     """The free bytes of the fullest device of the model, on any of its ranks. It is None on a CPU."""
-    devices = accelerators_of(model)
+    devices = compute_devices(model)
     return least_on_all(model, min(map(free_memory_on, devices))) if devices else None
 
 

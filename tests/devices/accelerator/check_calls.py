@@ -1,5 +1,6 @@
 """Every public call gives on a GPU what it gives on the CPU."""
 
+import copy
 import functools
 import inspect
 
@@ -53,8 +54,18 @@ def test_the_result_is_that_of_the_cpu_and_no_block_waits(name, placement):
 
 
 @pytest.mark.parametrize("name", ["capture: shared prefixes", "patch: heads", "generate: shared prefixes"])
-def test_with_a_sliding_window(name):
-    assert_same(CALLS[name](placed("two devices", "mistral")), on_the_cpu(name, "mistral"))
+@pytest.mark.parametrize(
+    ("placement", "kind"),
+    [("two devices", "mistral"), ("two devices", "qwen3_moe"), ("one device", "gpt2"), ("half on the cpu", "llama")],
+)
+def test_with_other_models_and_placements(name, placement, kind):
+    assert_same(CALLS[name](placed(placement, kind)), on_the_cpu(name, kind))
+
+
+@pytest.mark.parametrize("name", ["score: divergence", "patch: heads", "patch: attribution", "attribute_logits: parts"])
+def test_runs_of_a_16_bit_model_are_compared_in_float32(name):
+    widened = wb.load(copy.deepcopy(placed("cpu", dtype="bfloat16")), dtype="float32")
+    assert_same(CALLS[name](placed("two devices", dtype="bfloat16")), CALLS[name](widened))
 
 
 def test_no_call_that_takes_a_model_is_left_out():

@@ -13,20 +13,21 @@ _TOKENIZER = small_tokenizer()
 
 
 @functools.cache
-def placed(placement, kind="llama"):
-    """Llama here has grouped heads, and Mistral a sliding window too."""
+def placed(placement, kind="llama", dtype=None):
+    """Besides `PLACEMENTS` there are "cpu", and "half on the cpu", where accelerate brings weights as they are used."""
     if placement == "cpu":
-        return small_model(kind)
+        return wb.load(small_model(kind), dtype=dtype)
     with tempfile.TemporaryDirectory() as folder, rules_of(placement):
         placed("cpu", kind).save_pretrained(folder)
-        where = {"device_map": _halves()} if placement == "two devices" else {"device": "gpu"}
-        return wb.load(folder, tokenizer=_TOKENIZER, **where)
+        second = {"two devices": "gpu:1", "half on the cpu": "cpu"}.get(placement)
+        where = {"device": "gpu"} if second is None else {"device_map": _halves(second)}
+        return wb.load(folder, tokenizer=_TOKENIZER, dtype=dtype, **where)
 
 
-def _halves():
+def _halves(device):
     first = ["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.layers.1"]
     second = ["model.layers.2", "model.layers.3", "model.norm", "lm_head"]
-    return dict.fromkeys(first, "gpu:0") | dict.fromkeys(second, "gpu:1")
+    return dict.fromkeys(first, "gpu:0") | dict.fromkeys(second, device)
 
 
 def rules_of(placement):
