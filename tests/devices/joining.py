@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM, DistributedConfig
 
 import workbench as wb
@@ -14,6 +14,7 @@ from tests.devices.harness import IDS, RANK, TEXTS, check, hooked, ramp, same, s
 from tests.tiny import random_ids
 from workbench import ranks
 from workbench.anatomy.parallel import from_all, is_split
+from workbench.execution.precision import computing_in
 
 
 @check
@@ -41,6 +42,12 @@ def ranks_with_whole_models_stay_independent():
         return run.history().drop_vars("time")
 
     same(watched(sharded), watched(model))
+
+    mixed = fully_shard(wb.load(saved("llama")), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    with pytest.raises(ValueError, match="cannot compute in float32: FSDP"):
+        wb.score(mixed, IDS, wb.logit(5))
+    with computing_in("model", mixed) as dtype:
+        assert dtype == "bfloat16"
 
 
 @check

@@ -21,3 +21,10 @@ def test_a_product_of_few_rows(rows, inputs, outputs, threads, case):
         result = kernels._product(x, weight, bias)
     close(result, F.linear(x, weight, bias))
     assert result.is_contiguous()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+def test_a_model_may_write_to_a_product_that_has_a_gradient():
+    x, weight = torch.randn(2, 3, 8, requires_grad=True), torch.randn(5, 8)
+    result = kernels._FrozenLinear.apply(x, weight, None).mul_(2)
+    close(torch.autograd.grad(result.sum(), x)[0], 2 * weight.sum(0).expand_as(x))

@@ -306,3 +306,17 @@ def test_flash_attention_is_refused():
     model.config._attn_implementation_internal = "flash_attention_2"
     with pytest.raises(ValueError, match=r"set_attn_implementation.*precision='model'"):
         CALLS["score"](model)
+
+
+def test_data_parallel_is_refused():
+    model = nn.DataParallel(narrow())
+    model.device_ids = [0, 1]
+    with pytest.raises(ValueError, match=r"DataParallel.*model\.module"):
+        CALLS["score"](model)
+
+
+def test_a_call_in_inference_mode():
+    model = narrow()
+    expected = CALLS["attribution"](copy.deepcopy(model).float())
+    with torch.inference_mode():
+        same(CALLS["attribution"](model), expected)

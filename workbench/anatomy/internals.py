@@ -144,6 +144,11 @@ def inner_tensors(tensor: Any) -> list[torch.Tensor]:
     return [inner for part in parts for inner in inner_tensors(part)] or [tensor]
 
 
+def gathered_dtype(module: Any) -> torch.dtype | None:
+    """The type to which the mixed precision of a module under `fully_shard` casts its weights, if it has one."""
+    return module._get_fsdp_state()._mp_policy.param_dtype
+
+
 def placing_hook(module: nn.Module) -> Any:
     """The object through which accelerate brings a module's weights and inputs to its device, or None."""
     return vars(module).get("_hf_hook")

@@ -7,12 +7,13 @@ from typing import Any, Literal, NoReturn, get_args
 from weakref import WeakSet
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from ..anatomy import anatomy_of, require_eager
-from ..anatomy.internals import ATTENTION_SETTING, inner_tensors, placing_hook
+from ..anatomy.internals import ATTENTION_SETTING, gathered_dtype, inner_tensors, placing_hook
 from ..anatomy.models import input_device, text_config, transformer_in
 from ..anatomy.operations import name_of, tensors_in
 from ..anatomy.overrides import wrapped
@@ -36,7 +37,7 @@ def computing_in(precision: Precision, model: nn.Module) -> Iterator[str]:
     with ExitStack() as stack:
         stack.enter_context(widening(False))  # a hook in a widened call may make a call of its own
         kinds = {(weight.dtype, weight.device.type) for weight in model.parameters()}
-        dtypes = {dtype for dtype, _ in kinds if dtype.is_floating_point and dtype.itemsize > 1}
+        dtypes = {dtype for dtype, _ in kinds if dtype.is_floating_point and dtype.itemsize > 1} | _cast_by_fsdp(model)
         devices = {kind for _, kind in kinds} | {input_device(model).type}
         casting = [
             kind for kind in devices if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
@@ -51,6 +52,13 @@ def computing_in(precision: Precision, model: nn.Module) -> Iterator[str]:
                 dtypes = {torch.float32}
         narrowest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
         yield str(narrowest).removeprefix("torch.")
+
+
+def _cast_by_fsdp(model: nn.Module) -> set[torch.dtype]:
+    modules = list(model.modules()) if dist.is_initialized() else []
+    dtypes = [gathered_dtype(module) for module in modules if isinstance(module, FSDPModule)]
+    dtypes += [each.mixed_precision.param_dtype for each in modules if isinstance(each, FullyShardedDataParallel)]
+    return set(filter(None, dtypes))
 
 
 @contextmanager
@@ -106,6 +114,8 @@ def _require_plain_weights(model: nn.Module) -> None:
         _refuse(f"its attention ({kernel}) takes only 16 bits", "Call model.set_attn_implementation('sdpa')")
     if any(isinstance(module, FSDPModule | FullyShardedDataParallel) for module in model.modules()):
         _refuse("FSDP gathers its 16-bit weights by itself", "Load it whole or with tensor parallelism")
+    if any(isinstance(module, nn.DataParallel) and len(module.device_ids) > 1 for module in model.modules()):
+        _refuse("DataParallel runs it on threads of its own", "Pass the model that it wraps, `model.module`")
 
 
 def _require_float32_throughout(model: nn.Module) -> None:
