@@ -110,6 +110,18 @@ def test_patching_shows_the_pattern_of_the_head_that_is_clicked(panel, model, tm
     assert "has 14 tokens and the corrupt one 2" in text_of(tab.aligned)
 
 
+def test_patching_a_16_bit_model_in_either_precision(model):
+    half = wb.load(tiny_model("gpt2", vocab_size=len(model.tokenizer), n_layer=1).bfloat16())
+    half.tokenizer = model.tokenizer
+    panel = Workbench(half)
+    for precision, dtype in (("float32", "float32"), ("model", "bfloat16")):
+        panel.patching.precision.value = precision
+        panel.patch()
+        assert (effect := panel.wait()).attrs["precision"] == dtype
+        xr.testing.assert_identical(run_code(panel.code, model=half, half=half)[0]["effect"], effect)
+    panel.close()
+
+
 def test_patching_over_a_file_of_pairs(panel, model, tmp_path):
     clean, corrupt, tab = ["The key", "The old keys"], ["The keys", "The old key"], panel.patching
     (file := tmp_path / "pairs.csv").write_text(

@@ -45,6 +45,8 @@ class Patching(FileTab):
         sweeps = [name for name, (variable, _) in _SWEEPS.items() if variable in bench.description.variables]
         self.sweep = field(ipywidgets.Dropdown(description="Sweep", options=sweeps), 145)
         self.method = field(ipywidgets.Dropdown(description="Method", options=["exact", "attribution"]), 110)
+        self.precision = field(ipywidgets.Dropdown(description="Precision", options=["float32", "model"]), 90)
+        set_visible(self.precision, any(weight.element_size() < 4 for weight in bench.model.value.parameters()))
         self.path.description, self.path.placeholder = "Pairs file", "optional: clean, corrupt, correct, wrong"
         self.first.description = "First pairs (0: all)"
         self.aligned = Markup(self.errors)
@@ -57,11 +59,10 @@ class Patching(FileTab):
             control.observe(self._align, "value")
         self._show_typed()
         self._align()
-        self.watch(self.clean, self.corrupt, self.correct, self.wrong, self.sweep, self.method)
+        self.watch(self.clean, self.corrupt, self.correct, self.wrong, self.sweep, self.method, self.precision)
         set_visible(self._pattern_section, False)
-        controls = row(
-            self.correct, self.wrong, self.sweep, self.method, self.start_button, self.stop_button, self.status
-        )
+        choices = self.correct, self.wrong, self.sweep, self.method, self.precision
+        controls = row(*choices, self.start_button, self.stop_button, self.status)
         typed = self.clean, self.corrupt, self.aligned
         self.children = [
             section(*typed, self.file_row, self.options, controls, self.errors, self.table, self.notice),
@@ -72,13 +73,13 @@ class Patching(FileTab):
 
     def settings(self) -> dict[str, Any]:
         pairs = self.file_settings() if self.path.value.strip() else self._typed() | self.options.values
-        return pairs | {"sweep": self.sweep.value, "method": self.method.value}
+        return pairs | {"sweep": self.sweep.value, "method": self.method.value} | self._chosen_precision()
 
     def job(self) -> Callable[[], None]:
         if self.sweep.value is None:
             raise ValueError("This model has none of the variables that this tab patches. See wb.describe(model).")
         (variable, axis), hooks = _SWEEPS[self.sweep.value], self.bench.hooks.edits or None
-        options = {"over": ["layer", axis], "method": self.method.value, "hooks": hooks}
+        options = {"over": ["layer", axis], "method": self.method.value, "hooks": hooks} | self._chosen_precision()
         patch = functools.partial(self._patch, variable, options | self.options.keywords(*_FOR_PATCH))
         path, chosen = self.path.value.strip(), self.options.values
         if not path:
@@ -117,6 +118,9 @@ class Patching(FileTab):
     def close(self) -> None:
         super().close()
         self._patterns = None
+
+    def _chosen_precision(self) -> dict[str, Any]:
+        return {} if self.precision.value == "float32" else {"precision": self.precision.value}
 
     def _typed(self) -> dict[str, Any]:
         return {name: getattr(self, name).value for name in ("clean", "corrupt", *ANSWERS)}
