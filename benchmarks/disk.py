@@ -4,6 +4,7 @@ import json
 import mmap
 import os
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -40,18 +41,29 @@ def read_rate(folder: str) -> float:
     return sum(file.stat().st_size for file in files) / (time.perf_counter() - started)
 
 
+def _without_values(config: PretrainedConfig, dtype: torch.dtype) -> torch.nn.Module:
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def random_weights(config: PretrainedConfig, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each weight with its name. All are cut from one run of noise, which is much faster than drawing each."""
+    weights = dict(_without_values(config, dtype).named_parameters())
+    noise = torch.randn(max(weight.numel() for weight in weights.values()) + 10_000).mul_(0.02).to(dtype)
+    for number, (name, weight) in enumerate(weights.items()):
+        yield name, noise[number:][: weight.numel()].view(weight.shape) + ("norm.weight" in name)
+
+
 def write_random(config: PretrainedConfig, dtype: torch.dtype, folder: Path) -> int:
     """A checkpoint of random weights that is never in memory whole. Returns its bytes."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    model = _without_values(config, dtype)
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
-    noise = torch.randn(max(weight.numel() for weight in model.parameters()) + 10_000).mul_(0.02).to(dtype)
-    places, shard, weights = {}, {}, list(model.named_parameters())
-    for number, (name, weight) in enumerate(weights):
-        shard[name] = noise[number:][: weight.numel()].view(weight.shape) + ("norm.weight" in name)
+    places, shard, weights = {}, {}, list(model.parameters())
+    for number, (name, values) in enumerate(random_weights(config, dtype)):
+        shard[name] = values
         if sum(x.nbytes for x in shard.values()) > 1e9 or number == len(weights) - 1:
             save_file(shard, folder / f"{number}.safetensors")
             places, shard = places | dict.fromkeys(shard, f"{number}.safetensors"), {}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
-    return sum(weight.nbytes for _, weight in weights)
+    return sum(weight.nbytes for weight in weights)
