@@ -5,7 +5,9 @@ GPU then idles until the host has caught up. So does indexing a GPU's tensor wit
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -14,10 +16,36 @@ from torch import Tensor
 K = TypeVar("K")
 
 
+class Constants:
+    """What `to_device` has moved, by its values. A CUDA graph cannot copy from the host, and reads these instead."""
+
+    def __init__(self) -> None:
+        self._moved: dict[Hashable, Tensor] = {}
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        token = _constants.set(self)
+        try:
+            yield
+        finally:
+            _constants.reset(token)
+
+    def on(self, device: torch.device, tensor: Tensor) -> Tensor:
+        key = device, tensor.dtype, tensor.shape, _bytes_of(tensor).numpy().tobytes()
+        if key not in self._moved:
+            self._moved[key] = tensor.to(device, non_blocking=True, copy=True)
+        return self._moved[key]
+
+
+_constants: ContextVar[Constants | None] = ContextVar("constants", default=None)
+
+
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """A tensor, an array or a list as a tensor on `device`. The host does not wait for its own values to arrive."""
     tensor = values if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
     tensor = tensor if dtype is None else tensor.to(dtype)  # before the move, since some devices have no float64
+    if tensor.is_cpu and device.type != "cpu" and (constants := _constants.get()) is not None:
+        return constants.on(device, tensor)
     # CUDA has taken the bytes when the call returns. MPS may read them later, when they are gone.
     return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
 

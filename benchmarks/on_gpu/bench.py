@@ -38,7 +38,7 @@ class Bench:
     longest: int = 256
     batch_tokens: Sequence[int] = (4096, 16_384)  # for plain torch to choose from
     prompts: int = 32
-    new_tokens: int = 48
+    new_tokens: int = 128
     largest: OPTConfig = field(default_factory=partial(opt, 7168, 48))
     most_memory: int = 2 << 30  # for `largest`, with its activations
     medium: OPTConfig = field(default_factory=partial(opt, 2048, 24))

@@ -57,7 +57,7 @@ def decode(model: Any, prompts: Tensor, count: int) -> list[list[int]]:
     """Greedy tokens for prompts of one length. The host waits only at the end."""
     cache, ids, chosen = DynamicCache(config=model.config), prompts, []
     for _ in range(count):
-        chosen.append(ids := model(ids, past_key_values=cache, logits_to_keep=1).logits.argmax(-1))
+        chosen.append(ids := model(ids, None, None, cache, logits_to_keep=1).logits.argmax(-1))
     return torch.cat(chosen, 1).tolist()
 
 

@@ -101,7 +101,7 @@ def decoding(bench: Bench, _: Path) -> None:
             "transformers": partial(steered, by_transformers, model, prompts, count),
             "plain torch": partial(steered, plain.decode, model, prompts, count),
         }
-        results = warm_race(calls | {_LIMIT: plain.products([model], [rows] * count)}, bench.repeats)
+        results = warm_race(calls | {_LIMIT: plain.products([model], [rows] * count)}, min(bench.repeats, 2))
         ours = results["workbench"]
         print_table(
             f"Steered decoding of {count} tokens, for a batch of {rows}",

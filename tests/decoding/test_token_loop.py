@@ -29,7 +29,7 @@ def _small_limits():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sharing, "LEAST_SPARED", 4)
         patch.setattr(sharing, "SHORTEST", 2)
-        patch.setattr(cache, "_AHEAD", 2)
+        patch.setattr(cache, "_AHEAD_ON_CPU", 2)
         patch.setattr(step_attention, "_CALL_COST", {"cpu": 12})
         yield
 
@@ -140,7 +140,7 @@ def test_a_prefix_is_held_once(llama, monkeypatch):
     def counting(loop):
         texts = step(loop)
         prefixes = {prefix for path in loop._cache.paths.values() for prefix in path.prefixes}
-        held.append(np.prod(loop._cache._room) + sum(prefix.states[0][0].shape[1] for prefix in prefixes))
+        held.append(np.prod(loop._cache.room) + sum(prefix.states[0][0].shape[1] for prefix in prefixes))
         return texts
 
     monkeypatch.setattr(TokenLoop, "step", counting)

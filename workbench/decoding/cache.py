@@ -13,9 +13,10 @@ from ..transfers import to_device
 from .continuation import Continuation, Piece
 from .prefill import Prefill
 from .sharing import Path, Prefix
-from .step_attention import StepAttention
+from .step_attention import FixedStepAttention, StepAttention
 
-_AHEAD = 32  # positions of room at the least. Beyond that a row grows by half, as most texts end far short of `most`.
+# Positions of room at the least. Beyond that a row grows by half, as most texts end far short of `most`.
+_AHEAD_ON_CPU, _AHEAD_ELSEWHERE = 32, 256
 
 
 class SharedCache:
@@ -26,7 +27,8 @@ class SharedCache:
         self.texts: list[Continuation] = []  # by row
         self.paths: dict[Continuation, Path] = {}
         self._states: dict[int, list[Tensor]] = {}  # keys and values (row, kv_heads, position, c) by layer
-        self._room = 0, 0  # rows and positions
+        self.room = 0, 0  # rows and positions
+        self.moves = 0  # how often the room has changed, and so the keys and values have moved
 
     def admit(self, text: Continuation, path: Path) -> None:
         self.texts.append(text)
@@ -44,16 +46,17 @@ class SharedCache:
     def make_room(self, stops: Mapping[Continuation, int]) -> None:
         """For each text up to its position in `stops`."""
         rows, length = len(self.texts), max(stop - self.paths[text].held for text, stop in stops.items())
-        if rows > self._room[0] or length > self._room[1]:
+        if rows > self.room[0] or length > self.room[1]:
             longest = max(text.longest - path.held for text, path in self.paths.items())
-            more = rows + rows // 2 if self._room[0] and rows > self._room[0] else rows  # they come one by one
-            self._room = more, max(length, min(longest, length + max(_AHEAD, length // 2)))
+            more = rows + rows // 2 if self.room[0] and rows > self.room[0] else rows  # they come one by one
+            ahead = max(_AHEAD_ON_CPU if self.device.type == "cpu" else _AHEAD_ELSEWHERE, length // 2)
+            self.room, self.moves = (more, max(length, min(longest, length + ahead))), self.moves + 1
 
     def states(self, layer: int, call: InterfaceCall) -> list[Tensor]:
         """Made when a layer is first met, since only then are its sizes known."""
-        rows, length = self._room
+        rows, length = self.room
         old = self._states.get(layer)
-        if old is None or (len(old[0]), old[0].shape[2]) != self._room:
+        if old is None or (len(old[0]), old[0].shape[2]) != self.room:
             self._states[layer] = [x.new_zeros(rows, x.shape[1], length, x.shape[3]) for x in (call.key, call.value)]
             for new, kept in zip(self._states[layer], old or (), strict=False):
                 new[: len(kept), :, : kept.shape[2]] = kept[:rows, :, :length]
@@ -84,6 +87,17 @@ class CachedAttention:
         packed = replace(call, **{name: x[:, :, self._count :] for name, x in parts.items()})
         first = self._steps.attend(layer, stacked, states, None).transpose(0, 2)
         return torch.cat([first, self._prompts.attend(layer, packed, states, scores, by_steps)], 2)
+
+
+class FixedAttention:
+    """Attention for a pass that can be replayed, with one token at `positions` (b 1) for each of the first rows."""
+
+    def __init__(self, cache: SharedCache, positions: Tensor) -> None:
+        self._cache = cache
+        self._steps = FixedStepAttention(positions, cache.paths[cache.texts[0]], cache.earliest)
+
+    def attend(self, layer: int, call: InterfaceCall, *_: object) -> Tensor:
+        return self._steps.attend(layer, call, self._cache.states(layer, call))
 
 
 class _PromptAttention:

@@ -23,7 +23,7 @@ from ..inputs.rows import Row
 from ..inputs.samples import Sample
 from .choosing import Cohort
 from .continuation import Continuation, Rules
-from .suitability import Suitability
+from .suitability import FEWEST_REPLAYS, Suitability
 from .token_loop import TokenLoop
 
 _TAIL = 12  # tokens of a real prompt that are tried
@@ -68,21 +68,26 @@ def packs_alike(engine: Engine, prompts: Sequence[np.ndarray]) -> bool:
     return fits and true_on_all(engine.model, undisturbed(engine.model, trial))
 
 
+def replays_alike(engine: Engine) -> bool:
+    """Whether the model's step can be replayed as a graph, and then gives the same logits."""
+    return engine.shortcuts.fault("replay", partial(_try, engine.model, [(0, FEWEST_REPLAYS + 1)], True, True)) is None
+
+
 def _fault(engine: Engine, shared: bool) -> str | None:
-    return engine.shortcuts.fault("shared_cache" if shared else "own_cache", partial(_try, engine.model, shared))
+    """On the shared cache, three texts take two rows, so that one starts while another runs."""
+    trial = partial(_try, engine.model, [(0, 3), (1, 1), (1, 2)] if shared else [(0, 3)], shared)
+    return engine.shortcuts.fault("shared_cache" if shared else "own_cache", trial)
 
 
-def _try(model: Any, shared: bool) -> bool:
-    """Three texts in two rows, so that one starts while another runs, against transformers' loop.
+def _try(model: Any, plans: Sequence[tuple[int, int]], shared: bool, replays: bool = False) -> bool:
+    """Our loop against transformers'. All texts follow one sequence, as each pass counts on a large offloaded model.
 
-    All follow one sequence, as each pass counts on a large offloaded model.
+    For each text, `plans` says how many of its new tokens come with the prompt, and how many steps follow.
     """
     if not hasattr(model, "generate") or is_encoder_decoder(model) or own_method(transformer_in(model), "generate"):
         raise NotFoundError("it is no plain decoder, or generates in a way of its own")
     ids, force = made_up_tokens(model, 1, 8)[0].cpu().numpy(), force_made_up_token(model)
-    longer = np.append(ids, ids[0])  # with the token that is forced
-    plans = [(ids, 3), (longer, 1), (longer, 2)] if shared else [(ids, 3)]
-    texts = [Continuation(Sample(0, prompt, {}), steps, Rules()) for prompt, steps in plans]
+    texts = [Continuation(Sample(0, np.append(ids, ids[:1].repeat(more)), {}), steps, Rules()) for more, steps in plans]
     seen: list[list[Tensor]] = [[] for _ in texts]
 
     def note(kept: list[Tensor], tokens: Tensor, scores: Tensor) -> Tensor:
@@ -91,10 +96,10 @@ def _try(model: Any, shared: bool) -> bool:
 
     for text, kept in zip(texts, seen, strict=True):
         Cohort([text], [partial(note, kept)])
-    with TokenLoop(Suitability(Engine(model, ()), shared), rows=2) as loop:
+    with TokenLoop(Suitability(Engine(model, ()), shared, replays_alike=lambda: replays), rows=2) as loop:
         loop.add(texts)
         while loop.is_busy:
             loop.step()
-    logits = forced_logits(model, padded_inputs(model, [texts[0].prompt.row]), 3)
-    expected = [logits[len(prompt) - len(ids) :][:steps] for prompt, steps in plans]
+    logits = forced_logits(model, padded_inputs(model, [texts[0].prompt.row]), plans[0][1])
+    expected = [logits[more:][:steps] for more, steps in plans]
     return agree(torch.stack([x for kept in seen for x in kept]), torch.cat(expected), tolerance(model))

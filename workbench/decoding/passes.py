@@ -1,6 +1,6 @@
 """Run the model's own `forward` on pieces of texts: many on the shared cache, or one on a cache of the model's own."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -30,7 +30,7 @@ from ..inputs.rows import Row
 from ..transfers import to_device
 from ..variables.names import V
 from ..variables.variable import Point
-from .cache import CachedAttention, SharedCache
+from .cache import CachedAttention, FixedAttention, SharedCache
 from .continuation import Continuation, Piece
 from .pieces import Pieces
 from .prefill import Prefill
@@ -63,22 +63,34 @@ class SharedPasses:
 
     def run(self, steps: Sequence[Piece], prefill: Prefill | None, records: bool) -> tuple[Tensor, Recording | None]:
         """The logits (token, vocab) that the pieces want, in their order, and what was recorded."""
-        engine, prompts = self._engine, prefill.pieces if prefill else []
-        self._pieces = pieces = Pieces(
-            [*steps, *prompts], bool(prompts) and len(steps) + len(prompts) > 1, engine.device
-        )
-        self._attention = CachedAttention(self._cache, steps, prefill)
+        prompts = prefill.pieces if prefill else []
+        pieces = Pieces([*steps, *prompts], bool(prompts) and len(steps) + len(prompts) > 1, self._engine.device)
+        wrappers = self._for_twins(len(steps), prefill) if prefill else {}
+        return self.forward(pieces, CachedAttention(self._cache, steps, prefill), records, wrappers)
+
+    def reach(self, pieces: Sequence[Piece]) -> None:
+        """Note how far the texts have got, for the error about an edit at a position that none has reached."""
+        self._longest = max(self._longest, *(piece.stop for piece in pieces))
+
+    def forward(
+        self,
+        pieces: Pieces,
+        attention: CachedAttention | FixedAttention,
+        records: bool,
+        wrappers: Mapping[str, Wrapper] | None = None,
+    ) -> tuple[Tensor, Recording | None]:
+        engine, self._pieces, self._attention = self._engine, pieces, attention
         self._recording = (
             Recording(pieces.tokens.shape, engine.anatomy.token_axes) if records and self._sites[1] else None
         )
-        self._longest = max(self._longest, *(piece.stop for piece in pieces.pieces))
+        self.reach(pieces.pieces)
         tokens, run = pieces.tokens, self._standing_pass()
         is_all = all(piece.wanted == len(piece.ids) for piece in pieces.pieces)
         self._wanted = None if is_all else pieces.wanted
         mask = placeholder_mask(*tokens.shape, engine.device)
         assert tokens.ids is not None
         with ExitStack() as stack:
-            for path, wrapper in (self._for_twins(len(steps), prefill) if prefill else {}).items():
+            for path, wrapper in (wrappers or {}).items():
                 stack.enter_context(run.taps.around(path, "forward", wrapper, outermost=True))
             stack.enter_context(run.again(tokens))
             output = run_on(engine.model, tokens.ids, position_ids=tokens.positions, attention_mask=mask)

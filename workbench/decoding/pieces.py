@@ -25,7 +25,8 @@ class Pieces:
         self.starts = np.cumsum([0, *(len(piece.ids) for piece in pieces)])  # in the flattened batch
 
     @cached_property
-    def tokens(self) -> Tokens:
+    def table(self) -> np.ndarray:
+        """For each token (5, b, n): its id, its position, and its prompt's number, length and start of the reply."""
         prompts, counts = [piece.text.prompt for piece in self.pieces], np.diff(self.starts)
         of_each = [
             (piece.start - top, prompt.number, len(prompt.ids), prompt.row.reply)
@@ -33,8 +34,16 @@ class Pieces:
         ]
         table = np.concatenate([[[x for piece in self.pieces for x in piece.ids]], np.repeat(of_each, counts, 0).T])
         table[1] += np.arange(self.starts[-1])
-        table = table.reshape(5, 1 if self.is_packed else len(prompts), -1)
-        ids, positions, samples, lengths, replies = to_device(table, self._device)
+        return table.reshape(5, 1 if self.is_packed else len(prompts), -1)
+
+    @cached_property
+    def table_on_device(self) -> Tensor:
+        return to_device(self.table, self._device)
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        prompts, table = [piece.text.prompt for piece in self.pieces], self.table
+        ids, positions, samples, lengths, replies = self.table_on_device
         if self.is_packed:
             spans, keys = [slice(*self.starts[i : i + 2].tolist()) for i in range(len(prompts))], positions
         else:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..hooks.hook import Hook
@@ -21,7 +22,7 @@ from .continuation import Continuation
 
 # A prefix that is held apart costs each step some operations in every layer. So it must spare the reading of so many
 # keys, and be so long. A smaller one is computed once too, but copied into each text's own row of the cache.
-LEAST_SPARED, SHORTEST = 512, 16
+LEAST_SPARED, LEAST_SPARED_ELSEWHERE, SHORTEST = 512, 8192, 16
 
 _numbers = itertools.count()
 
@@ -53,7 +54,9 @@ class Path:
         return self.prefixes[-1].stop if self.prefixes else 0
 
 
-def paths_of(texts: Sequence[Continuation], common: Wiring, blocks: int, most_rows: int) -> list[Path]:
+def paths_of(
+    texts: Sequence[Continuation], common: Wiring, blocks: int, most_rows: int, device: torch.device
+) -> list[Path]:
     """For texts under the hooks of `common` and their own, in a model of so many blocks."""
     effects, first_block = _effects(texts, common, blocks)
     keys = [{place: key for place, (_, key) in own.items()} for own in effects]
@@ -65,12 +68,13 @@ def paths_of(texts: Sequence[Continuation], common: Wiring, blocks: int, most_ro
     early = _walks(texts, alike, keeps_records=False) if early_blocks else itertools.repeat(())
     users = Counter(node for own in nodes for node in own[:-1])  # a text reads its last token itself, for the logits
     prefixes: dict[int, Prefix] = {}
+    least = LEAST_SPARED if device.type == "cpu" else LEAST_SPARED_ELSEWHERE
 
     def prefixes_of(own: list[int]) -> Iterator[Prefix]:
         start = stop = 0
         for count, run in itertools.groupby(own[:-1], users.get):
             stop += len(list(run))
-            if stop - start >= SHORTEST and (stop - start) * (min(count or 0, max(2, most_rows)) - 1) >= LEAST_SPARED:
+            if stop - start >= SHORTEST and (stop - start) * (min(count or 0, max(2, most_rows)) - 1) >= least:
                 yield prefixes.setdefault(own[stop - 1], Prefix(start, stop))
                 start = stop
 

@@ -35,11 +35,12 @@ class _Run:
     users: list[tuple[Prefix, Rows]]
     mask: Tensor | None  # b 1 n keys
     sees_whole_prefixes: bool
+    dtype: torch.dtype
 
     @cached_property
     def own_bias(self) -> Tensor | None:
         """The mask of the own columns, as a term to add to the scores."""
-        return None if self.mask is None else torch.where(self.mask[..., self.shared :], 0.0, -torch.inf)
+        return None if self.mask is None else torch.where(self.mask[..., self.shared :], 0.0, -torch.inf).to(self.dtype)
 
 
 class StepAttention:
@@ -113,7 +114,40 @@ class StepAttention:
                 members[prefix].append(row)
         users = [(prefix, _index(own_rows, device)) for prefix, own_rows in members.items()]
         mask = None if visible.all() else to_device(visible[:, None], device)
-        return _Run(rows, shared, own, users, mask, not np.any(first))
+        return _Run(rows, shared, own, users, mask, not np.any(first), call.query.dtype)
+
+
+class FixedStepAttention:
+    """The same for rows that all have the prefixes of `path`, with shapes that do not depend on their `positions`."""
+
+    def __init__(self, positions: Tensor, path: Path, earliest: Mapping[int, np.ndarray]) -> None:
+        self._positions, self._path, self._earliest = positions, path, earliest
+        self._columns = (positions - path.held)[:, :, None, None]
+        self._runs: dict[Any, _Run] = {}
+
+    def attend(self, layer: int, call: InterfaceCall, states: list[Tensor]) -> Tensor:
+        keys, values = (
+            held[: len(new)].scatter_(2, self._columns.expand_as(new), new)
+            for held, new in zip(states, (call.key, call.value), strict=True)
+        )
+        kind = id(self._earliest.get(layer)), told_window(call)
+        if kind not in self._runs:
+            self._runs[kind] = self._run(layer, call, keys.shape[2])
+        run = self._runs[kind]
+        if run.users:
+            return _WithPrefixes(**vars(call.over(call.query, keys, values, run.mask)), run=run, layer=layer).fused()
+        return call.over(call.query, keys, values, run.own_bias).fused()
+
+    def _run(self, layer: int, call: InterfaceCall, own: int) -> _Run:
+        queries, shared = self._positions[:, :, None, None], self._path.held
+        keys = torch.arange(shared + own, device=queries.device)
+        visible = keys <= queries
+        if (window := told_window(call)) is not None:
+            visible &= keys > queries - window
+        elif layer in self._earliest:
+            visible &= keys >= to_device(self._earliest[layer][: len(keys)], keys.device)[queries]
+        users: list[tuple[Prefix, Rows]] = [(prefix, slice(None)) for prefix in self._path.prefixes]
+        return _Run(slice(None), shared, own, users, visible, sees_whole_prefixes=False, dtype=call.query.dtype)
 
 
 def _index(rows: list[int], device: torch.device) -> Rows:

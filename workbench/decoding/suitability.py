@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from transformers import DynamicCache
 
 from ..anatomy.models import context_length, float_size, text_config, vocabulary_size
@@ -17,6 +18,7 @@ from ..hooks.demands import Demands
 from ..room import free_memory_on
 from ..variables.names import KEYS_AND_VALUES, V
 from ..variables.variable import Point
+from . import graphs
 from .continuation import Continuation
 from .recording import recorded_sites
 from .sharing import Path
@@ -25,6 +27,7 @@ from .sharing import Path
 _MOST_ROWS, _MOST_ROWS_ELSEWHERE = 128, 512
 _SHARE_OF_MEMORY = 0.4  # of what is free, for the cache. It may grow to half as many rows again.
 _COPIES_OF_LOGITS = 4
+FEWEST_REPLAYS = 6  # making a graph takes about as long as two steps
 
 
 @dataclass
@@ -33,6 +36,7 @@ class Suitability:
 
     `given_cache` has a user's cache under its argument's name. In a `mixed` loop, texts bring hooks and layouts of
     their own, and one that needs scores of attention would slow the others, so it runs alone.
+    `replays_alike` checks a replayed step.
     """
 
     engine: Engine
@@ -40,6 +44,7 @@ class Suitability:
     confirm: Callable[[], bool] = lambda: True
     is_mixed: bool = False
     given_cache: dict[str, Any] = field(default_factory=dict)
+    replays_alike: Callable[[], bool] = lambda: False
 
     @cached_property
     def longest(self) -> int:
@@ -109,6 +114,21 @@ class Suitability:
 
     def may_share(self, texts: Collection[Continuation]) -> bool:
         return self.may_pack(texts) and self.may_mix(texts)
+
+    def may_replay(self, texts: Collection[Continuation]) -> bool:
+        """Whether it is worth making a graph of a step for these texts, and nothing could tell."""
+        if not self._has_graphs or max(text.most - len(text.new) for text in texts) < FEWEST_REPLAYS:
+            return False
+        points = (*self.engine.wiring.sites, *self._recorded(texts))
+        return not any(point.variable.has_keys for point in points) and self.replays_alike()
+
+    @cached_property
+    def _has_graphs(self) -> bool:
+        engine, device = self.engine, self.engine.device
+        if not graphs.are_available(device) or torch.is_autocast_enabled(device.type):
+            return False
+        is_whole = all(weight.device == device for weight in engine.model.parameters()) and not is_split(engine.model)
+        return is_whole and engine.streamer is None and engine.demands.allows_replay
 
     def fit_in_memory(self, paths: Mapping[Continuation, Path]) -> bool:
         """Whether the cache could hold all these texts at their longest."""

@@ -19,6 +19,7 @@ from .continuation import Continuation, Piece
 from .passes import OwnCache, SharedPasses
 from .prefill import Prefill
 from .recording import Recording
+from .replaying import Replays
 from .sharing import Path, paths_of
 from .speculation import Speculation
 from .suitability import Suitability
@@ -38,6 +39,7 @@ class TokenLoop:
         self._rows = 1 if speculation is not None else rows or self._suits.most_rows
         self._cache = SharedCache(self._suits.earliest, engine.device)
         self._passes = SharedPasses(engine, self._cache)
+        self._replays = Replays(suits, self._cache, self._passes)
         self._waiting: deque[Continuation] = deque()
         self._paths: dict[Continuation, Path] = {}  # of the waiting texts that will run on the shared cache
         self._alone: dict[Continuation, OwnCache] = {}
@@ -46,6 +48,7 @@ class TokenLoop:
         if self._engine.streamer is not None:
             self._stack.enter_context(self._engine.streamer.running(loops=True))
         self._stack.callback(self._passes.close)
+        self._stack.callback(self._replays.close)
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -65,7 +68,9 @@ class TokenLoop:
         together = [text for text in texts if self._suits.may_join(text)]
         paths = [Path(kind=id(text.wiring)) for text in together]
         if len(together) > 1 and self._suits.may_share(together):
-            paths = paths_of(together, self._engine.wiring, len(self._engine.anatomy.blocks), self._rows)
+            paths = paths_of(
+                together, self._engine.wiring, len(self._engine.anatomy.blocks), self._rows, self._engine.device
+            )
         self._paths.update(zip(together, paths, strict=True))
 
         def order(text: Continuation) -> Any:
@@ -160,7 +165,7 @@ class TokenLoop:
         prompts = deque(text for text in starting if text in cache.paths)
         packs = bool(prompts) and len(cache.texts) > 1 and suits.may_pack(cache.texts)
         if steps and not (packs and suits.may_mix(cache.texts)):
-            yield steps, self._run(steps, None)
+            yield steps, self._run(steps, None, may_replay=not prompts)
             steps = []
         while prompts:
             prefill, room = Prefill(), (self._engine.batch_tokens, suits.longest_packed - len(steps))
@@ -171,8 +176,11 @@ class TokenLoop:
             yield [*steps, *prefill.pieces], self._run(steps, prefill if prefill.pieces else None)
             steps = []
 
-    def _run(self, steps: Sequence[Piece], prefill: Prefill | None, records: bool = True) -> Tensor:
-        logits, recording = self._passes.run(steps, prefill, records)
+    def _run(
+        self, steps: Sequence[Piece], prefill: Prefill | None, records: bool = True, may_replay: bool = False
+    ) -> Tensor:
+        replayed = self._replays.run(steps) if may_replay else None
+        logits, recording = replayed or self._passes.run(steps, prefill, records)
         if recording is not None:
             _note_records(recording, steps, prefill)
         return logits

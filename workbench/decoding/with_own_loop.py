@@ -11,7 +11,7 @@ from ..engine.engine import Engine
 from ..hooks.tokens import cached_length
 from ..progress import Advance
 from ..results.layout import Layout
-from .checks import packs_alike, shares_cache
+from .checks import packs_alike, replays_alike, shares_cache
 from .choosing import Cohort
 from .continuation import Continuation, Rules
 from .drafting import Drafter
@@ -31,6 +31,7 @@ def generate_texts(
     speculation, streamer = drafter.speculation() if drafter else None, settings.options.get("streamer")
     confirm = partial(packs_alike, engine, [prompt.ids for prompt in job.prompts])
     suits, shown = Suitability(engine, shares_cache(engine), confirm), dict.fromkeys(texts, 0.0)
+    suits.replays_alike = partial(replays_alike, engine)
     if settings.cache is not None:
         suits.given_cache = {name: x for name, x in settings.options.items() if x is settings.cache}
         texts[0].read = cached_length(settings.cache) or 0

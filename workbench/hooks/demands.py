@@ -46,6 +46,11 @@ class Demands:
         return not any(hook.differs_by_sample() for hook in {id(hook): hook for _, hook in self._hooks}.values())
 
     @property
+    def allows_replay(self) -> bool:
+        """Whether a step of generation can be repeated on the device, without the Python code that made it."""
+        return not self.has_code_inside and all(hook.is_replayable() for _, hook in self._hooks)
+
+    @property
     def may_lift_the_mask(self) -> bool:
         """Whether a hook could let a token see later ones, or padding."""
         return any(hook.may_lift_the_mask() for _, hook in self._hooks)

@@ -196,6 +196,9 @@ class Steering(Edit):
     def differs_by_sample(self) -> bool:
         return super().differs_by_sample() or self.strength.ndim > 0
 
+    def is_replayable(self) -> bool:
+        return True
+
     def _variant(self, sample: int) -> Hashable:
         return tuple(self.strength[sample : sample + 1].tolist()) if self.strength.ndim else None
 
@@ -226,6 +229,9 @@ class Ablation(Edit):
 
     def differs_by_sample(self) -> bool:
         return super().differs_by_sample() or self.method == "resample"
+
+    def is_replayable(self) -> bool:
+        return self.method != "resample"  # the host looks up each position's donor
 
     def _variant(self, sample: int) -> Hashable:
         return sample if self.method == "resample" else None

@@ -80,6 +80,10 @@ class Hook:
     def reach(self) -> Reach:
         return Reach.of(self.fn if type(self) is Hook else self)
 
+    def is_replayable(self) -> bool:
+        """Whether it asks the same of the device in every step of generation, and does nothing else."""
+        return False
+
     def may_lift_the_mask(self) -> bool:
         return self.variable in (V.POST_MASK_ATTN_WEIGHTS, V.ATTN_PROBS)
 

@@ -3,14 +3,18 @@
 import copy
 import functools
 import tempfile
+from unittest import mock
 
+import numpy as np
 import torch
+import xarray as xr
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 import workbench as wb
 from tests.devices.accelerator.placements import placed
 from tests.serving.served import direction, send
 from tests.tiny import random_ids
+from workbench.decoding import sharing
 
 IDS = random_ids(4, 9)
 RAGGED = [ids[: 4 + 2 * row].tolist() for row, ids in enumerate(random_ids(4, 10, seed=1))]
@@ -23,6 +27,23 @@ PATTERN_EDIT = wb.ablate("attn_probs", layers=[1, 2], heads=0, positions=2)
 PATTERNS = ["post_mlp", "attn_probs", "post_mask_attn_weights", "unreduced_loss"]
 
 CALLS = {}  # by the public name, and after a colon the way in which it is used
+DRAWING = {"generate: sampling", "generate: function", "generate: transformers loop", "serve: completions"}
+
+
+def assert_same(found, expected):
+    if isinstance(expected, xr.Dataset | xr.DataArray):
+        xr.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
+    elif isinstance(expected, torch.Tensor | np.ndarray | float):
+        found, expected = (torch.as_tensor(x).detach().cpu() for x in (found, expected))
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4, equal_nan=True)
+    elif isinstance(expected, dict):
+        assert found.keys() == expected.keys()
+        assert_same([found[key] for key in expected], list(expected.values()))
+    elif isinstance(expected, list | tuple):
+        for pair in zip(found, expected, strict=True):
+            assert_same(*pair)
+    else:
+        assert found == expected
 
 
 def use(name, **ways):
@@ -124,7 +145,9 @@ SAMPLING = {"do_sample": True, "seed": 3, "top_p": 0.9, "temperature": 0.8}
 use(
     "generate",
     ragged_rows=generating(batch_size=3, log_probs=True),
-    shared_prefixes=generating(PREFIXED, capture="post_mlp", batch_size=3),
+    shared_prefixes=mock.patch.object(sharing, "LEAST_SPARED_ELSEWHERE", 64)(
+        generating(PREFIXED, capture="post_mlp", batch_size=3)
+    ),
     sampling=generating(num_return_sequences=2, log_probs=True, repetition_penalty=1.2, **SAMPLING),
     patterns=generating(hooks=lambda: PATTERN_EDIT, capture=PATTERNS),
     edits=generating(hooks=every_edit),

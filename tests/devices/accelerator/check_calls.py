@@ -4,36 +4,17 @@ import copy
 import functools
 import inspect
 
-import numpy as np
 import pytest
-import torch
-import xarray as xr
 
 import workbench as wb
 from tests.devices import stand_in
-from tests.devices.accelerator.calls import CALLS
+from tests.devices.accelerator.calls import CALLS, assert_same
 from tests.devices.accelerator.placements import PLACEMENTS, placed, rules_of
 
 # Streaming weights takes CUDA's own streams, events and pinned memory.
 NEED_CUDA = {"offload", "evaluate_predictor"}
 # The first two check a model on made-up tokens. The last drops padding from statistics, in the steps that it logs.
 WAIT_IN_BLOCKS = ("load", "fit_predictor", "Run.watch")
-
-
-def assert_same(found, expected):
-    if isinstance(expected, xr.Dataset | xr.DataArray):
-        xr.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
-    elif isinstance(expected, torch.Tensor | np.ndarray | float):
-        found, expected = (torch.as_tensor(x).detach().cpu() for x in (found, expected))
-        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4, equal_nan=True)
-    elif isinstance(expected, dict):
-        assert found.keys() == expected.keys()
-        assert_same([found[key] for key in expected], list(expected.values()))
-    elif isinstance(expected, list | tuple):
-        for pair in zip(found, expected, strict=True):
-            assert_same(*pair)
-    else:
-        assert found == expected
 
 
 @functools.cache

@@ -1,11 +1,12 @@
-"""One tiny model in each place that a user may have it."""
+"""One tiny model in each place that a user may have it, on the stand-in or on real GPUs."""
 
 import functools
 import tempfile
 from contextlib import nullcontext
 
+import torch
+
 import workbench as wb
-from tests.devices import stand_in
 from tests.serving.served import small_model, small_tokenizer
 
 PLACEMENTS = ("one device", "two devices", "no float64")
@@ -19,16 +20,21 @@ def placed(placement, kind="llama", dtype=None):
         return wb.load(small_model(kind), dtype=dtype)
     with tempfile.TemporaryDirectory() as folder, rules_of(placement):
         placed("cpu", kind).save_pretrained(folder)
-        second = {"two devices": "gpu:1", "half on the cpu": "cpu"}.get(placement)
-        where = {"device": "gpu"} if second is None else {"device_map": _halves(second)}
+        gpu = torch.accelerator.current_accelerator().type
+        second = {"two devices": f"{gpu}:1", "half on the cpu": "cpu"}.get(placement)
+        where = {"device": gpu} if second is None else {"device_map": _halves(f"{gpu}:0", second)}
         return wb.load(folder, tokenizer=_TOKENIZER, dtype=dtype, **where)
 
 
-def _halves(device):
+def _halves(one, other):
     first = ["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.layers.1"]
     second = ["model.layers.2", "model.layers.3", "model.norm", "lm_head"]
-    return dict.fromkeys(first, "gpu:0") | dict.fromkeys(second, device)
+    return dict.fromkeys(first, one) | dict.fromkeys(second, other)
 
 
 def rules_of(placement):
-    return stand_in.without_float64() if placement == "no float64" else nullcontext()
+    if placement != "no float64":
+        return nullcontext()
+    from tests.devices import stand_in  # importing it would hide a real GPU
+
+    return stand_in.without_float64()
