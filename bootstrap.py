@@ -3,7 +3,7 @@
 Arguments after the command go to JupyterLab or to pytest. Only the standard library is needed to run this file.
 """
 
-from __future__ import annotations
+from __future__ import annotations  # so that an older Python gets as far as the message about its version
 
 import argparse
 import hashlib
@@ -59,8 +59,8 @@ def test(python: str, arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
-    if sys.version_info < (3, 11):  # noqa: UP036 (nothing has checked the version yet)
-        sys.exit(f"The workbench needs Python 3.11 or newer, and this is {sys.version.split()[0]}.")
+    if sys.version_info < (3, 14):  # noqa: UP036 (nothing has checked the version yet)
+        sys.exit(f"The workbench needs Python 3.14 or newer, and this is {sys.version.split()[0]}.")
     commands = {"lab": lab, "test": test}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-install", action="store_true", help="use this Python as it is, and leave .venv alone")

@@ -4,7 +4,7 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python>=3.11
+  - python>=3.14
   - pytorch>=2.11
   - transformers>=5.17
   - huggingface_hub>=1.5

@@ -52,7 +52,7 @@ class Worker:
         command = [python, __file__, (OURS | PEERS | OTHERS)[library], *map(str, arguments)]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
-    def __enter__(self) -> "Worker":
+    def __enter__(self) -> Worker:
         return self
 
     def __exit__(self, *_: Any) -> None:

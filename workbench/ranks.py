@@ -7,9 +7,7 @@ import os
 import pickle
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 _store: Any = None
 _rank = 0
@@ -34,7 +32,7 @@ def is_follower() -> bool:
     return _rank > 0
 
 
-def on_first(topic: str, work: Callable[[], T]) -> T:
+def on_first[T](topic: str, work: Callable[[], T]) -> T:
     """Rank 0 does the work. The n-th call on a topic has the same result, or error, on every rank."""
     _posts[topic] += 1
     # The store may outlive the ranks that torchrun restarts.

@@ -8,12 +8,10 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
-
-K = TypeVar("K")
 
 
 class Constants:
@@ -50,7 +48,7 @@ def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = Non
     return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
 
 
-def to_host(tensors: Mapping[K, Tensor]) -> dict[K, Tensor]:
+def to_host[K](tensors: Mapping[K, Tensor]) -> dict[K, Tensor]:
     """The same tensors on the host. Those of one device move together, so that the host waits for it once."""
     moved, by_device = dict(tensors), defaultdict(list)
     # With the widest types first, each part starts at a multiple of its own element size.

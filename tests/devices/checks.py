@@ -30,7 +30,7 @@ def main():
         try:
             CHECKS[name]()
             outcomes[name] = "passed"
-        except (Exception, pytest.fail.Exception):
+        except Exception, pytest.fail.Exception:
             outcomes[name] = traceback.format_exc()
         Path(f"rank{RANK}.json").write_text(json.dumps(outcomes))
         dist.barrier()

@@ -68,7 +68,7 @@ def test_requests_with_different_edits_share_each_pass(model, monkeypatch):
         monkeypatch.setattr(
             torch.nn.functional, "embedding", lambda *args, **more: passes.append(1) or embed(*args, **more)
         )
-        answers = together(server, gate, pool, list(map(asking, prompts, edits)))
+        answers = together(server, gate, pool, list(map(asking, prompts, edits, strict=True)))
     assert [status for status, _ in answers] == [200] * 6, answers
     assert [answer["choices"][0]["token_ids"] for _, answer in answers] == expected
     assert 10 <= len(passes) <= 30  # one after another, they would take 60

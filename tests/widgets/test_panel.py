@@ -117,7 +117,8 @@ def test_patching_a_16_bit_model_in_either_precision(model):
     for precision, dtype in (("float32", "float32"), ("model", "bfloat16")):
         panel.patching.precision.value = precision
         panel.patch()
-        assert (effect := panel.wait()).attrs["precision"] == dtype
+        effect = panel.wait()
+        assert effect.attrs["precision"] == dtype
         xr.testing.assert_identical(run_code(panel.code, model=half, half=half)[0]["effect"], effect)
     panel.close()
 

@@ -30,7 +30,7 @@ class Item:
             own | {f"config.{k}": x for k, x in self.config.items()} | {f"last.{k}": x for k, x in self.results.items()}
         )
 
-    def now(self) -> "Item":
+    def now(self) -> Item:
         """As it stands now."""
         if self.kind == "run":
             found = [_run(Path(self.path))] if Path(self.path).exists() else []

@@ -68,7 +68,7 @@ class Definitions:
     _written: dict[tuple[Path, str], Path] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, model: Any, has_changed: bool, inputs: Mapping[str, Any]) -> "Definitions":
+    def of(cls, model: Any, has_changed: bool, inputs: Mapping[str, Any]) -> Definitions:
         """`has_changed` says that the model is known to differ from its checkpoint."""
         definitions = cls(model, dict(inputs), _steps={"model": _loading(model, has_changed)})
         for name, value in inputs.items():

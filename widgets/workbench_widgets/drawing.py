@@ -20,7 +20,7 @@ _MOST_POINTS, _MOST_IN_LEGEND, _MOST_TEXT_ROWS = 1200, 14, 40
 _STRONG = 0.3  # the share of its attention from which a head is named for what it does
 
 
-def drawn(sketch: "wb.views.Sketch", marked: Mapping[str, int], can_ablate: bool) -> list[Node]:
+def drawn(sketch: wb.views.Sketch, marked: Mapping[str, int], can_ablate: bool) -> list[Node]:
     """`marked` has the chosen index along some dims."""
     array = sketch.array
     if sketch.form == "lines":
@@ -66,7 +66,7 @@ def strip(
     return node("div.wb-output.wb-tokens.wb-scroll", *spans)
 
 
-def grid(sketch: "wb.views.Sketch", marked: Mapping[str, int], height: int = 420) -> list[Node]:
+def grid(sketch: wb.views.Sketch, marked: Mapping[str, int], height: int = 420) -> list[Node]:
     """A click sends the row and the column, in the sketch's array, of the very value whose colour it met."""
     array, texts, window = sketch.array, sketch.texts, range(len(sketch.array))
     down, across = map(str, array.dims)
@@ -193,7 +193,7 @@ def _tiles(tiles: xr.DataArray, can_ablate: bool) -> list[Node]:
     return [node("div.wb-beside", table(["head", *heads], rows, "wb-tiles"), node("div.wb-aside", *kinds, hint))]
 
 
-def _ranking(sketch: "wb.views.Sketch", chosen: int | None) -> Node:
+def _ranking(sketch: wb.views.Sketch, chosen: int | None) -> Node:
     array, rows = sketch.array, []
     assert sketch.texts is not None
     columns = {name: _along(array, name, None) for name in ("sample", "position") if name in array.coords}

@@ -28,7 +28,7 @@ _FOR_CAPTURE = ("existing", "dtype", "batch_tokens")
 
 
 class FromFile(FileTab):
-    result: "wb.Generation | xr.Dataset | None" = None
+    result: wb.Generation | xr.Dataset | None = None
 
     def __init__(self, bench: Bench) -> None:
         super().__init__(bench, "Generate", Viewer("", self._ablate), "prompt", _FOR_CAPTURE)

@@ -35,7 +35,7 @@ _REMEDIES = {
 
 
 class Generating(Tab):
-    result: "wb.Generation | None" = None
+    result: wb.Generation | None = None
 
     def __init__(self, bench: Bench, prompt: str | None) -> None:
         super().__init__(

@@ -114,7 +114,7 @@ def file_version(path: str) -> str:
     """A digest of a file's size and the time of its last change. It is empty if the file cannot be reached."""
     try:
         found = Path(path).expanduser().stat()
-    except (OSError, ValueError, RuntimeError):  # any text may be typed as a path
+    except OSError, ValueError, RuntimeError:  # any text may be typed as a path
         return ""
     return digest((found.st_size, found.st_mtime_ns))
 

@@ -26,7 +26,7 @@ class Task:
     wrong: str | Given
 
     @classmethod
-    def of_table(cls, pairs: pd.DataFrame, path: str, options: Mapping[str, Any]) -> "Task":
+    def of_table(cls, pairs: pd.DataFrame, path: str, options: Mapping[str, Any]) -> Task:
         """`options` may name the column of each part, and say how to take answers that are numbers."""
         columns = columns_of(options)
         for role, name in columns.items():

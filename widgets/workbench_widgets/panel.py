@@ -65,10 +65,10 @@ class Workbench(Part):
         model: Any = None,
         *,
         prompt: str | None = None,
-        hooks: Iterable["wb.Hook"] = (),
+        hooks: Iterable[wb.Hook] = (),
         capture: str | Iterable[str] | None = None,
         vectors: Mapping[str, Any] | None = None,
-        run: "wb.Run | str | os.PathLike[str]" = "runs",
+        run: wb.Run | str | os.PathLike[str] = "runs",
     ) -> None:
         super().__init__()
         if model is not None and getattr(model, "tokenizer", None) is None:
@@ -87,7 +87,7 @@ class Workbench(Part):
             self._lay_out()
 
     @property
-    def result(self) -> "wb.Generation | None":
+    def result(self) -> wb.Generation | None:
         """The latest result of the Generate tab, or None."""
         return self.generating.result if self._tab else None
 
@@ -115,12 +115,12 @@ class Workbench(Part):
         return self.tab.code
 
     @property
-    def hooks(self) -> list["wb.Hook"]:
+    def hooks(self) -> list[wb.Hook]:
         """The edits that are switched on, ready for `wb.generate(..., hooks=)`."""
         with wb.isolated():
             return evaluated(self.tab.bench.hooks.edits)
 
-    def attach(self, hook: "wb.Hook") -> None:
+    def attach(self, hook: wb.Hook) -> None:
         """Add a hook from the notebook to the list.
 
         Parameters
@@ -193,7 +193,7 @@ class Workbench(Part):
                 raise box.error
         return self.tab.wait() if self._tab else None
 
-    def save(self, run: "wb.Run | str | os.PathLike[str] | None" = None) -> "wb.Run":
+    def save(self, run: wb.Run | str | os.PathLike[str] | None = None) -> wb.Run:
         """Keep the result on show, its code and its figure in a run.
 
         Parameters
@@ -287,7 +287,7 @@ class Workbench(Part):
         self.tab.start()
 
 
-def _entry_of(hook: "wb.Hook") -> Entry:
+def _entry_of(hook: wb.Hook) -> Entry:
     if not isinstance(hook, wb.Hook):
         raise TypeError(f"Expected a Hook, as in wb.Hook('post_mlp', fn), but got a {type(hook).__name__}.")
     return Entry(

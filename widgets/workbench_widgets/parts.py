@@ -4,14 +4,13 @@ import contextlib
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import anywidget
 import ipywidgets
 import traitlets
 
 STATIC = Path(__file__).parent / "static"
-_W = TypeVar("_W", bound=ipywidgets.DOMWidget)
 
 logger = logging.getLogger("workbench_widgets")
 logger.addHandler(logging.NullHandler())  # or Python would print each traceback into whichever cell ran last
@@ -99,7 +98,7 @@ def offer(control: Any, options: Sequence[Any], wanted: object) -> None:
         control.value = wanted if wanted in values else next(iter(values), None)
 
 
-def field(control: _W, width: int) -> _W:
+def field[W: ipywidgets.DOMWidget](control: W, width: int) -> W:
     """`control`, this many pixels wide (0: all the room there is), with its description above it."""
     control.layout.width = f"{width}px" if width else "auto"
     return control.add_class("wb-field")

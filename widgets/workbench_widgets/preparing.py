@@ -61,15 +61,15 @@ def piped(helper: Callable[..., pd.DataFrame], *arguments: Any) -> Step:
 # Code shows the source of the functions below. Their annotations are quoted, so that it needs no import for them.
 
 
-def as_chats(table: "pd.DataFrame") -> "pd.DataFrame":
+def as_chats(table: pd.DataFrame) -> pd.DataFrame:
     """Each text as a user's message."""
     return table.assign(text=[[{"role": "user", "content": x}] if isinstance(x, str) else x for x in table["text"]])
 
 
-def shortened(table: "pd.DataFrame", model: "Any", count: int, columns: list[str]) -> "pd.DataFrame":
+def shortened(table: pd.DataFrame, model: Any, count: int, columns: list[str]) -> pd.DataFrame:
     """Each prompt of more than `count` tokens as the ids of the first so many."""
 
-    def first_tokens(prompt: "Any") -> "Any":
+    def first_tokens(prompt: Any) -> Any:
         ids = model.tokenizer.encode(prompt, verbose=False) if isinstance(prompt, str) else prompt
         if isinstance(ids[0], dict):
             ids = model.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False)

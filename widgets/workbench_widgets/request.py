@@ -25,11 +25,11 @@ class Request:
         file = {"file_version": self.file_version} if self.file_version else {}
         return self.settings | file | {"hooks": self.hooks, "inputs": self.inputs}
 
-    def without(self, names: Collection[str]) -> "Request":
+    def without(self, names: Collection[str]) -> Request:
         """The same request, but independent of these inputs."""
         return replace(self, inputs={name: value for name, value in self.inputs.items() if name not in names})
 
-    def changes(self, now: "Request") -> list[str]:
+    def changes(self, now: Request) -> list[str]:
         """A phrase for each way in which this request differs from `now`."""
         changed = [name for name, value in self.settings.items() if now.settings.get(name) != value]
         phrases = [f"{name.replace('_', ' ')} was {_short(self.settings[name])}" for name in changed]
@@ -43,7 +43,7 @@ class Request:
             phrases.append(f"{', '.join(inputs)} {'have' if len(inputs) > 1 else 'has'} changed in the notebook")
         return phrases
 
-    def changed_inputs(self, now: "Request") -> list[str]:
+    def changed_inputs(self, now: Request) -> list[str]:
         return [name for name, value in self.inputs.items() if now.inputs.get(name) != value]
 
 

@@ -57,7 +57,7 @@ def _compares(value: Any, sign: str, wanted: str) -> bool:
         if typed != typed:  # NaN
             value, typed = repr(value), repr(typed)
         return _OPERATORS[sign](_folded(value), typed)
-    except (SyntaxError, ValueError, TypeError):  # no value of this kind, or one with no order, such as None
+    except SyntaxError, ValueError, TypeError:  # no value of this kind, or one with no order, such as None
         return sign == "!="
 
 

@@ -9,7 +9,7 @@ import workbench as wb
 from .calls import Call
 
 
-def stream(call: Call, on_text: Callable[[str, int], None], stop: threading.Event) -> "wb.Generation":
+def stream(call: Call, on_text: Callable[[str, int], None], stop: threading.Event) -> wb.Generation:
     """`on_text` gets the new text and its count of tokens. After `stop` is set, it ends at the next one."""
 
     def stopped(token_ids: Any, scores: Any, **_: Any) -> Any:

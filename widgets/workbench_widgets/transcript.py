@@ -31,8 +31,8 @@ class _Piece:
 class Transcript:
     prompt: str | Chat
     tokenizer: Any
-    result: "wb.Generation | None" = None
-    baseline: "wb.Generation | None" = None
+    result: wb.Generation | None = None
+    baseline: wb.Generation | None = None
     is_unfolded: bool = False
 
     def nodes(self, token: int | None) -> list[Node | None]:
@@ -91,7 +91,7 @@ class Transcript:
         other = node("div.wb-output.wb-scroll", "".join(piece.text for piece in read), node("span.wb-baseline", new))
         same = " (the same text)" * (self.baseline.token_ids == self.result.token_ids)
         labels = (f"{speaker}, {how}" if speaker else how.capitalize() for how in (f"with the hooks{same}", "without"))
-        return node("div.wb-sides", *map(_labelled, labels, (own, other)))
+        return node("div.wb-sides", *map(_labelled, labels, (own, other), strict=True))
 
     def _turn(self, number: int, turn: dict[str, str], read: list[_Piece]) -> Node:
         places = () if self._tokens is None else self._places[number]

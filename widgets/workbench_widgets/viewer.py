@@ -281,7 +281,7 @@ class Viewer(Part):
         self._image.layout.width = f"{figure.get_figwidth() * figure.dpi:.0f}px"
         return [], wb.views.to_png(figure), part.note
 
-    def _sketched(self, sketch: "wb.views.Sketch", part: Slice) -> list[Node]:
+    def _sketched(self, sketch: wb.views.Sketch, part: Slice) -> list[Node]:
         array, marked = sketch.array, {}
         for dim in map(str, array.dims):
             if dim == "token" and (at := part.row_of(self._picks.get("sample"), self.token)) is not None:

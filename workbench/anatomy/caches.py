@@ -11,7 +11,7 @@ class PlainCache:
     cache: Any
 
     @classmethod
-    def of(cls, cache: Any) -> "PlainCache | None":
+    def of(cls, cache: Any) -> PlainCache | None:
         """None for a cache with a sliding window, a recurrent state, a fixed size or any other form."""
         is_plain = type(cache) is DynamicCache and not getattr(cache, "offloading", False)
         return cls(cache) if is_plain and all(type(layer) is DynamicLayer for layer in cache.layers) else None

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Frame(TorchFunctionMode):
     """Sees the operations in one module's own code. It steps out while the module calls others."""
 
-    def __init__(self, taps: "Taps") -> None:
+    def __init__(self, taps: Taps) -> None:
         super().__init__()
         self.taps = taps
         self.targets: dict[tuple[str, int], list[tuple[Point, Operation]]] = defaultdict(list)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,8 +11,6 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from .. import ranks
-
-T = TypeVar("T")
 
 
 def is_split(model: nn.Module) -> bool:
@@ -50,7 +48,7 @@ def whole(values: Tensor) -> Tensor:
     return values.detach().full_tensor() if isinstance(values, DTensor) else values  # type: ignore[attr-defined]
 
 
-def from_all(value: T) -> list[T]:
+def from_all[T](value: T) -> list[T]:
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values

@@ -27,7 +27,7 @@ from .parallel import failing_together
 from .sites import AttentionFunction, CacheEntry, ModuleInput, ModuleOutput, Operation, Site, hook_shape
 
 # The taps of the pass that this thread is running.
-current: ContextVar["Taps | None"] = ContextVar("taps", default=None)
+current: ContextVar[Taps | None] = ContextVar("taps", default=None)
 
 _ORDER: dict[str, int] = {variable: index for index, variable in enumerate(V)}
 
@@ -194,7 +194,7 @@ class Taps:
     def _interface(self, path: str, points: Points, call: InterfaceCall) -> tuple[Tensor, Tensor | None]:
         visit = partial(self.visit_among, points)
         if not points.keys().isdisjoint(_BEFORE_SCORES):
-            key, value = map(partial(self._newest, points), KEYS_AND_VALUES, (call.key, call.value))
+            key, value = map(partial(self._newest, points), KEYS_AND_VALUES, (call.key, call.value), strict=True)
             call = replace(call, query=visit(V.QUERY_STATES, call.query), key=key, value=value)
         weighted, probs = None, None
         if path in self.kernels:

@@ -38,16 +38,16 @@ class Call:
     path: str
     module: nn.Module
     start: int  # the values made inside are those with start <= time < end
-    caller: "Call | None" = None
+    caller: Call | None = None
     end: int = 0
-    inputs: list[tuple[ModuleInput, "Value"]] = field(default_factory=list)
-    outputs: list[tuple[Any, "Value"]] = field(default_factory=list)
+    inputs: list[tuple[ModuleInput, Value]] = field(default_factory=list)
+    outputs: list[tuple[Any, Value]] = field(default_factory=list)
     returns: int | None = None  # the length of the output, if it is a tuple
     cache_argument: ModuleInput | None = None
     callees: set[str] = field(default_factory=set)
     tally: Counter[str] = field(default_factory=Counter)
 
-    def with_its_wrappers(self) -> "Call":
+    def with_its_wrappers(self) -> Call:
         """The call of an adapter that only hands on to this module. Switched off, it may hand on to another."""
         caller = self.caller
         if (
@@ -58,7 +58,7 @@ class Call:
             return self
         return caller.with_its_wrappers()
 
-    def made(self, value: "Value") -> bool:
+    def made(self, value: Value) -> bool:
         return self.start <= value.time < self.end
 
 
@@ -70,25 +70,25 @@ class Value:
     shape: tuple[int, ...]
     floating: bool
     op: str
-    operands: list[tuple[int | str, "Value"]]
+    operands: list[tuple[int | str, Value]]
     call: Call
     ordinal: int | None = None
     masked: bool = False
     sliced_by: Call | None = None  # if it is one rank's slice: the layer that returned only some of its features
-    users: list["Value"] = field(default_factory=list)
+    users: list[Value] = field(default_factory=list)
 
     @property
-    def inputs(self) -> list["Value"]:
+    def inputs(self) -> list[Value]:
         return [value for _, value in self.operands]
 
-    def source(self, through: Iterable[str] = ops.PLUMBING) -> "Value":
+    def source(self, through: Iterable[str] = ops.PLUMBING) -> Value:
         """This value before any reshaping, casting and dropout."""
         value = self
         while value.op in through and value.operands:
             value = value.inputs[0]
         return value
 
-    def ancestors(self, stop: Callable[["Value"], bool]) -> set["Value"]:
+    def ancestors(self, stop: Callable[[Value], bool]) -> set[Value]:
         """This value and all that it was computed from, short of the values that `stop` picks."""
         found: set[Value] = set()
         pending = [self]

@@ -3,7 +3,6 @@
 import contextvars
 import itertools
 from collections.abc import Callable, Mapping
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +14,6 @@ from .randomness import seeded
 from .running import evaluating, main_output, run_on
 from .sites import Site
 from .taps import Taps
-
-T = TypeVar("T")
 
 # Offloaded weights are not read for a trial: it is about the model's code, and noise serves as well.
 is_trial = contextvars.ContextVar("is_trial", default=False)
@@ -34,7 +31,7 @@ def made_up_tokens(model: nn.Module, rows: int, length: int) -> Tensor:
     return torch.tensor(ids, device=input_device(model)).view(rows, length)
 
 
-def undisturbed(model: nn.Module, trial: Callable[[], T]) -> T:
+def undisturbed[T](model: nn.Module, trial: Callable[[], T]) -> T:
     """Run `trial` where no hook sees it, and leave the model's mode and the random state as they were."""
 
     def run() -> T:

@@ -9,7 +9,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,6 @@ from torch.overrides import TorchFunctionMode
 from .internals import is_grouped_product, is_onednn_linear, view_base, wrapper_tensor, writes_to
 from .operations import is_in_place, mapped, tensors_in
 
-T = TypeVar("T")
 aten = torch.ops.aten
 
 NARROW = (torch.float16, torch.bfloat16)
@@ -61,7 +60,7 @@ def widening(is_on: bool = True) -> Iterator[None]:
 
 
 @contextmanager
-def made_as_stored(manager: AbstractContextManager[T]) -> Iterator[T]:
+def made_as_stored[T](manager: AbstractContextManager[T]) -> Iterator[T]:
     """For code that moves a weight's bytes: it is entered and left without widening, which holds again in its block."""
     with widening(False), manager as value:
         _thread.is_widening = True
@@ -126,7 +125,7 @@ class _Widened(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, values: Tensor) -> "_Widened":
+    def __new__(cls, values: Tensor) -> _Widened:
         tensor = wrapper_tensor(cls, values, values.device, torch.float32)
         tensor.narrow_values = values
         return tensor

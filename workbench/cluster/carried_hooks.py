@@ -53,7 +53,7 @@ class CarriedHooks:
     scopes: list[tuple[int, nn.Module, tuple[Hook, ...]]]  # each one's context, owner and hooks
 
     @classmethod
-    def of(cls, scopes: Sequence[Scope]) -> "CarriedHooks":
+    def of(cls, scopes: Sequence[Scope]) -> CarriedHooks:
         contexts = _contexts_of(scopes)
         described = [(contexts.index(scope.pctx), scope.owner, scope.hooks) for scope in scopes]
         return cls([_without_logs(pctx, pctx.context) for pctx in contexts], described)
@@ -66,7 +66,7 @@ class CarriedHooks:
     def holding(self) -> Iterator[Effects]:
         """The effects are filled in when the block ends. Whether a hook ever fired is for the client to judge."""
         dicts = [_Context(pctx.context) for pctx in self.contexts]
-        contexts, scopes, effects = list(map(_without_logs, self.contexts, dicts)), [], Effects()
+        contexts, scopes, effects = list(map(_without_logs, self.contexts, dicts, strict=True)), [], Effects()
         for number, owner, hooks in self.scopes:
             contexts[number].hooks = list(hooks)
             scopes.append(Scope(contexts[number], owner))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import xarray as xr
@@ -21,9 +21,6 @@ from .models import ModelDescription, ModelSender, WorkerModel
 from .pickling import Pickled
 from .tasks import Call, Tasks, alone, threads_of
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
 _worker_model = WorkerModel()
 
 
@@ -35,7 +32,7 @@ class Workers:
         self.threads = threads_of(client)
 
     @contextmanager
-    def map(
+    def map[Item, Result](
         self,
         name: str,
         work: Callable[[Item, Callable[..., None]], Result],

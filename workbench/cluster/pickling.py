@@ -34,7 +34,7 @@ class Pickled:
     hooks_made: int
 
     @classmethod
-    def of(cls, value: Any, what: str, name_of: Callable[[Any], Any] = lambda _: None) -> "Pickled":
+    def of(cls, value: Any, what: str, name_of: Callable[[Any], Any] = lambda _: None) -> Pickled:
         """An object for which `name_of` gives a name is left out. `load` must be told how to find it."""
         try:
             with _lock, ExitStack() as registered:

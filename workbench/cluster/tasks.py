@@ -33,7 +33,7 @@ _POLL_SECONDS = 0.1
 _FETCH_SECONDS = 60  # for the result of a task that only its own worker could make again
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
-_calls: dict[str, "Call"] = {}
+_calls: dict[str, Call] = {}
 _lock = threading.RLock()
 
 
@@ -55,7 +55,7 @@ class Call:
 
     supplies: dict[str, bytearray] = field(default_factory=dict)
     arriving: dict[str, bytearray] = field(default_factory=dict)
-    work: Callable[[Any, "Call"], Any] | None = None
+    work: Callable[[Any, Call], Any] | None = None
     is_over: bool = False
 
     def check(self, *_: Any) -> None:
@@ -98,7 +98,7 @@ class Tasks:
         self._supplied: dict[str, int] = {}  # by worker: when last
         self._lost = 0
 
-    def __enter__(self) -> "Tasks":
+    def __enter__(self) -> Tasks:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -107,7 +107,7 @@ class Tasks:
             alive = [worker for worker in self._client.nthreads() if worker in self._supplied]
             self._client.run(_forget, self._id, workers=alive, on_error="ignore")
 
-    def in_order(self, items: Iterable[Any]) -> Generator[Any, None, None]:
+    def in_order(self, items: Iterable[Any]) -> Generator[Any]:
         """The results. An error, of a task or of `items`, comes after all the results before it."""
         pending, ahead = itertools.starmap(self._task, enumerate(items)), deque[_Task]()
         end: Exception | None = None  # of the items
@@ -125,7 +125,7 @@ class Tasks:
         if not isinstance(end, StopIteration):
             raise end
 
-    def one_a_worker(self, items: Iterable[Any]) -> Generator[tuple[int, Any], None, None]:
+    def one_a_worker(self, items: Iterable[Any]) -> Generator[tuple[int, Any]]:
         """Each item's number and its result or `WorkersDiedError`, as it ends. For work that may kill its process.
 
         Dask blames a death on every task that the worker had, and moves them on together. So each task is tied to a
@@ -173,10 +173,10 @@ class Tasks:
                 self._deliver(task.value)
             self._submit(task)
 
-    def _task(self, number: int, item: Any) -> "_Task":
+    def _task(self, number: int, item: Any) -> _Task:
         return _Task(number, pickle.dumps(Pickled.of(item, f"a part of the {self._name}")))
 
-    def _submit(self, task: "_Task") -> "_Task":
+    def _submit(self, task: _Task) -> _Task:
         task.submitted, task.has_ended = next(self._clock), False
         options = {"key": f"{self._name}-{secrets.token_hex(16)}", "priority": -task.number, "workers": task.worker}
         future = self._client.submit(_run, self._id, task.item, **options)
@@ -184,7 +184,7 @@ class Tasks:
         self._completed.add(future)
         return task
 
-    def _deliver(self, request: "_Request") -> None:
+    def _deliver(self, request: _Request) -> None:
         try:
             for name in request.names:
                 data = memoryview(self._work) if name == _WORK or self._supply is None else self._supply(name)

@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +12,6 @@ from transformers import StoppingCriteriaList
 
 from ..transfers import to_device, to_host
 from .continuation import Continuation, Processor, Rules, Score
-
-K = TypeVar("K", bound=Hashable)
 
 NO_TOKEN = 1 << 30  # beyond any vocabulary, so it is part of no stop string
 _STRIDE = 0x9E3779B97F4A7C15  # odd, so that the steps of a stream differ in the low bits that seed a CPU's generator
@@ -141,7 +139,7 @@ def scored(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[Sco
         tops: list[Any] = [[] for _ in own]
         if alternatives:
             tops = [list(zip(*row, strict=True)) for row in zip(lists["ids"], lists["values"], strict=True)]
-        scores += map(Score, lists["chosen"], tops)
+        scores += map(Score, lists["chosen"], tops, strict=True)
     return scores
 
 
@@ -158,7 +156,7 @@ def _of_rows(x: Tensor, rows: list[int]) -> Tensor:
     return x if len(rows) == len(x) else x[to_device(rows, x.device)]
 
 
-def _rows_by(texts: Sequence[Continuation], key: Callable[[Continuation], K]) -> dict[K, list[int]]:
+def _rows_by[K: Hashable](texts: Sequence[Continuation], key: Callable[[Continuation], K]) -> dict[K, list[int]]:
     rows = defaultdict(list)
     for row, text in enumerate(texts):
         rows[key(text)].append(row)

@@ -31,7 +31,7 @@ class Drafter:
     @classmethod
     def chosen(
         cls, engine: Engine, draft: Any, settings: Settings, samples: Sequence[Sample], captured: Sequence[str]
-    ) -> "Drafter | None":
+    ) -> Drafter | None:
         """The drafter that `generate`'s argument `draft` asks for. By default there is one only where it pays."""
         model = engine.model
         if not (draft is None or isinstance(draft, bool | nn.Module)):

@@ -85,7 +85,7 @@ class Pieces:
         return result
 
     @cached_property
-    def _groups(self) -> list[tuple["Pieces", Tensor | None]]:
+    def _groups(self) -> list[tuple[Pieces, Tensor | None]]:
         """The pieces of each set of own hooks, and their rows, or their tokens if packed. None stands for all."""
         members: dict[int, list[int]] = defaultdict(list)
         for index, piece in enumerate(self.pieces):

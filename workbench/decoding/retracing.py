@@ -115,7 +115,7 @@ class Recorder:
         wanted: dict[_Step, list[tuple[int, int, int, int]]] = defaultdict(list)
         for row, sample in enumerate(samples):
             for position in range(len(sample.ids)):
-                column = ends[row] - len(sample.ids) + position
+                column = int(ends[row]) - len(sample.ids) + position
                 is_final = column == ends[row] - 1 and column in final_of
                 step = final_of[column] if is_final else step_of[column]
                 source = row if is_final or rows_at is None else rows_at[row, max(0, column - width + 1)]

@@ -38,7 +38,7 @@ class Drafted:
     seconds: float = 0.0
 
     @classmethod
-    def total(cls, parts: Sequence["Drafted"]) -> "Drafted | None":
+    def total(cls, parts: Sequence[Drafted]) -> Drafted | None:
         counts = zip(*(astuple(part)[1:] for part in parts), strict=True)
         return cls(parts[0].by, *map(sum, counts)) if parts else None
 

@@ -103,6 +103,7 @@ class StepAttention:
         shared, own = int(held.max()), int(self._columns[rows].max()) + 1
         of_prefixes = np.where(np.arange(shared) < held, np.arange(shared), -1)
         keys = np.concatenate([of_prefixes, held + np.arange(own)], 1)[:, None]
+        first: np.ndarray | int
         if (window := told_window(call)) is not None:
             first = np.maximum(queries - window + 1, 0)
         else:

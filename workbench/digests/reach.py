@@ -31,7 +31,7 @@ class Reach:
     _seen: dict[int, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, function: Any) -> "Reach":
+    def of(cls, function: Any) -> Reach:
         reach = cls()
         reach._visit(function)
         # Of a library's modules, only what the code names can be used. That may be more code, which names more.

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -27,8 +26,6 @@ from .forward import Logits, forward
 from .packing import Bank
 from .shortcuts import Shortcuts
 from .sizes import fitting_tokens, free_for_batches, saved_for_backward, usually_kept, width
-
-T = TypeVar("T")
 
 _BATCH_TOKENS_ON_A_CPU = 1024  # larger batches only push the activations out of the processor's cache
 _SAVED_OVER_LEAST = 3  # a gated MLP saves three tensors of neurons for the backward pass, and each norm two streams
@@ -82,7 +79,7 @@ class Engine:
         is_noticed = shortcut in _LEAVE_BLOCKS_OUT and self.demands.sees_every_pass
         return not (is_ruled_out or is_noticed) and self.shortcuts.allows(shortcut)
 
-    def plain(self, with_functions: bool = True) -> "Engine":
+    def plain(self, with_functions: bool = True) -> Engine:
         """The same engine without the shortcuts that need confirming and, on request, without users' functions."""
         twin = copy.copy(self)
         twin.is_plain = True
@@ -157,7 +154,7 @@ class Engine:
         """Tell the hooks' scopes of a pass, so that they can complain of a hook that had no effect."""
         note_pass(self._scopes, self.model, reached, longest)
 
-    def in_plain_batches(
+    def in_plain_batches[T](
         self, rows: Sequence[Row], work: Callable[[Batch, slice], T], size: int | None = None
     ) -> Iterator[T]:
         """`work(batch, which of the rows)` over runs of neighbouring rows of one form, `size` of them if possible."""
@@ -171,7 +168,7 @@ class Engine:
 
         return self.in_batches(rows, step)
 
-    def in_packed_batches(self, rows: Sequence[Row], bank: Bank, work: Callable[[Batch, slice], T]) -> Iterator[T]:
+    def in_packed_batches[T](self, rows: Sequence[Row], bank: Bank, work: Callable[[Batch, slice], T]) -> Iterator[T]:
         """The same for packed rows, whose known tokens are all in the bank."""
         before = np.cumsum([0, *(len(row.ids) - len(row.known) for row in rows)])
 
@@ -181,7 +178,7 @@ class Engine:
 
         return self.in_batches(rows, step)
 
-    def in_batches(self, rows: Sequence[Row], step: Callable[[int], tuple[int, Callable[[], T]]]) -> Iterator[T]:
+    def in_batches[T](self, rows: Sequence[Row], step: Callable[[int], tuple[int, Callable[[], T]]]) -> Iterator[T]:
         """`step(start)` says where a batch ends and how to run it. A batch that runs out of memory is cut smaller."""
         start = 0
         while start < len(rows):
@@ -220,7 +217,7 @@ class Engine:
         else:
             self.batch_tokens = max(1, min(self.batch_tokens, sum(len(row.ids) for row in rows)) // 2)
 
-    def together(self, works: Sequence[Callable[[], T]]) -> list[T]:
+    def together[T](self, works: Sequence[Callable[[], T]]) -> list[T]:
         """Independent pieces of work. On an offloaded model they go weight by weight, so that each arrives once."""
         with nullcontext() if self.streamer is None else self.streamer.running():
             size = self.passes_at_once

@@ -41,7 +41,7 @@ class Reading:
     logits: Tensor | None = None
     results: dict[Any, Tensor] = field(default_factory=dict)
 
-    def without(self, index: int) -> "Reading":
+    def without(self, index: int) -> Reading:
         kept = [other for other in range(len(self.rows)) if other != index]
         results = {key: values[kept] for key, values in self.results.items()}
         rows, slots = [self.rows[i] for i in kept], [self.slots[i] for i in kept]

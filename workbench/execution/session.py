@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -29,10 +29,7 @@ from .footprint import pass_bytes
 from .precision import Precision, computing_in
 from .shared_writer import shared_writer
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-Labelled = TypeVar("Labelled", xr.Dataset, xr.DataArray)
-Work = Callable[[Item, Advance], Result]
+type Work[Item, Result] = Callable[[Item, Advance], Result]
 
 _LEAST_SHARE = 512  # tokens for one task on a worker
 
@@ -83,7 +80,7 @@ class Session:
         return Engine(self.model, self._scopes[: self._outer_scopes], self.batch_tokens)
 
     @cached_property
-    def _workers(self) -> "cluster.Workers":
+    def _workers(self) -> cluster.Workers:
         with widening(False):  # the model goes to the workers as it is stored
             return cluster.Workers(self._client, self.model)
 
@@ -92,10 +89,10 @@ class Session:
         return 1 if self.is_local else self._workers.threads
 
     @contextmanager
-    def map(
+    def map[Item, Result](
         self,
         name: str,
-        begin: Callable[["Session"], Work[Item, Result]],
+        begin: Callable[[Session], Work[Item, Result]],
         items: Iterable[Item],
         size: Callable[[Item], float],
         total: float | None,
@@ -138,7 +135,7 @@ class Session:
         return max(min(_LEAST_SHARE, self.engine.batch_tokens), left // (2 * self.tasks_at_once))
 
     def results_by_sample(
-        self, name: str, reader: Callable[["Session"], Reader], rows: Sequence[Row], users_objects: Any = None
+        self, name: str, reader: Callable[[Session], Reader], rows: Sequence[Row], users_objects: Any = None
     ) -> dict[Any, np.ndarray]:
         """A reader's `results` for these rows, which are numbered from 0: arrays with the samples along axis 0."""
 
@@ -175,7 +172,7 @@ class Session:
         if self._is_split:
             keep_in_step(**arguments)
 
-    def of_first_rank(self, value: Item) -> Item:
+    def of_first_rank[Item](self, value: Item) -> Item:
         return from_all(value)[0] if self._is_split else value
 
     def require_pass(
@@ -198,7 +195,7 @@ class Session:
     def origin(self, layout: Layout, **settings: Any) -> dict[str, Any]:
         return origin(self.model, self.engine.wiring, layout, **settings)
 
-    def marked(self, result: Labelled) -> Labelled:
+    def marked[Labelled: (xr.Dataset, xr.DataArray)](self, result: Labelled) -> Labelled:
         """The result, with the attribute `precision`, and `approximate` if the model is not run exactly."""
         return result.assign_attrs(approximation(self.model), precision=self.dtype)
 

@@ -1,5 +1,7 @@
 """Generate text with hooks and capture."""
 
+from __future__ import annotations  # `inspect.signature` would evaluate the names that are not imported
+
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -49,7 +51,7 @@ def generate(
     to: Any = None,
     overwrite: bool = False,
     draft: Any = None,
-    client: "Client | None" = None,
+    client: Client | None = None,
     batch_tokens: int | None = None,
     progress: Progress = True,
     **options: Any,

@@ -1,5 +1,7 @@
 """The logit lens: what the model would predict if it stopped after each layer."""
 
+from __future__ import annotations  # `inspect.signature` would evaluate the names that are not imported
+
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -45,7 +47,7 @@ def logit_lens(
     layers: Indices = None,
     tokens: Literal["all", "last"] | TokenChoice = "all",
     hooks: Hooks = None,
-    client: "Client | None" = None,
+    client: Client | None = None,
     batch_tokens: int | None = None,
     progress: Progress = True,
 ) -> xr.Dataset:

@@ -5,6 +5,8 @@ the graph, which cuts all paths through later heads and MLPs; its share is then 
 So no architecture needs a formula of its own.
 """
 
+from __future__ import annotations  # `inspect.signature` would evaluate the names that are not imported
+
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -54,7 +56,7 @@ def attribute_logits(
     *,
     precision: Precision = "float32",
     hooks: Hooks = None,
-    client: "Client | None" = None,
+    client: Client | None = None,
     batch_tokens: int | None = None,
     progress: Progress = True,
 ) -> xr.Dataset:

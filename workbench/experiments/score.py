@@ -1,5 +1,7 @@
 """A metric for each prompt, as the model is or under hooks: the test of what an ablation does."""
 
+from __future__ import annotations  # `inspect.signature` would evaluate the names that are not imported
+
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,7 +28,7 @@ def score(
     *,
     precision: Precision = "float32",
     hooks: Hooks = None,
-    client: "Client | None" = None,
+    client: Client | None = None,
     batch_tokens: int | None = None,
     progress: Progress = True,
 ) -> xr.DataArray:

@@ -27,7 +27,7 @@ class Checkpointing:
     is_reentrant: bool = False
 
     @classmethod
-    def here(cls) -> "Checkpointing":
+    def here(cls) -> Checkpointing:
         return cls(recording_checkpoint(), is_in_autograd_function())
 
 

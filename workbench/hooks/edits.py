@@ -139,7 +139,7 @@ class Edit(Hook):
         return json.dumps({"edit": self.kind, "variable": self.variable} | self.selection.arguments() | options)
 
     @staticmethod
-    def from_json(text: str) -> "Edit":
+    def from_json(text: str) -> Edit:
         """Read an edit that `to_json` wrote, or one typed in that form. No code is run.
 
         Parameters

@@ -61,7 +61,7 @@ class Reference:
         return torch.tensor(self._at(ctx.layer).isel(token=rows.ravel()).values).unflatten(0, rows.shape)
 
     @functools.cached_property
-    def _donors(self) -> "_Donors":
+    def _donors(self) -> _Donors:
         return _Donors(self.values, self.seed)
 
     def _at(self, layer: int | None) -> xr.DataArray:

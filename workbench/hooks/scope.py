@@ -79,7 +79,7 @@ class PrecomputeContext(SharedState):
                 raise TypeError(f"Expected a Hook, got {hook!r}. Wrap a function as wb.Hook(variable, function).")
         self.hooks += added
 
-    def attach(self, model: nn.Module) -> AbstractContextManager["PrecomputeContext"]:
+    def attach(self, model: nn.Module) -> AbstractContextManager[PrecomputeContext]:
         """Hook every call of a model inside a `with` block, on any thread.
 
         Parameters
@@ -107,7 +107,7 @@ class PrecomputeContext(SharedState):
 
 Hooks = Hook | Iterable[Hook] | PrecomputeContext | None
 
-_attached: list["Scope"] = []
+_attached: list[Scope] = []
 
 
 class Scope:

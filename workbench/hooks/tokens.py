@@ -56,15 +56,15 @@ class Tokens:
     def shape(self) -> tuple[int, int]:
         return self.mask.shape[0], self.mask.shape[1]
 
-    def row_at(self, columns: slice) -> "Tokens":
+    def row_at(self, columns: slice) -> Tokens:
         """One sample of a packed batch."""
         return self._rearranged(lambda values: values[:, columns])
 
-    def one_a_row(self) -> "Tokens":
+    def one_a_row(self) -> Tokens:
         """A packed batch with each token as a row."""
         return self._rearranged(lambda values: values.T)
 
-    def _rearranged(self, change: Callable[[Tensor], Tensor]) -> "Tokens":
+    def _rearranged(self, change: Callable[[Tensor], Tensor]) -> Tokens:
         tensors: dict[str, Any] = {name: change(x) for name, x in vars(self).items() if isinstance(x, Tensor)}
         return replace(self, packed_rows=None, made_from=None, **tensors)
 
@@ -78,7 +78,7 @@ class History:
     samples: list[int] | None = None  # the number of each prompt, where it is not its row
     reply_starts: list[int] | None = None  # of each prompt, where it is not the prompt's end
     columns: int = 0  # read so far
-    decoder: "History | None" = None  # of an encoder-decoder model, where the rest is about the encoder
+    decoder: History | None = None  # of an encoder-decoder model, where the rest is about the encoder
 
     def prompt_of(self, sample: int) -> np.ndarray | None:
         numbers, ids = self.samples or range(len(self.prompt_mask)), self.prompt_ids

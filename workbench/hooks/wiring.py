@@ -20,15 +20,15 @@ class Wiring:
     sites: Mapping[Point, Site] = field(default_factory=dict)
     chains: Mapping[Point, tuple[Link, ...]] = field(default_factory=dict)
 
-    def __add__(self, later: "Wiring") -> "Wiring":
+    def __add__(self, later: Wiring) -> Wiring:
         sites = {**self.sites, **later.sites}
         return Wiring(sites, {point: self.chains.get(point, ()) + later.chains.get(point, ()) for point in sites})
 
-    def only(self, keep: Callable[[Point], bool]) -> "Wiring":
+    def only(self, keep: Callable[[Point], bool]) -> Wiring:
         sites = {point: site for point, site in self.sites.items() if keep(point)}
         return Wiring(sites, {point: self.chains[point] for point in sites})
 
-    def of_tokenwise_hooks(self) -> "Wiring":
+    def of_tokenwise_hooks(self) -> Wiring:
         chains = {point: tuple(link for link in chain if link[0].tokenwise) for point, chain in self.chains.items()}
         return Wiring(self.sites, chains)
 

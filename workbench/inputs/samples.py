@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,6 @@ from ..prompts.table import PAIR_NAMES
 from .extras import Extras, as_array, is_along_tokens
 from .rows import Row, common_prefix
 
-T = TypeVar("T")
 Labels = Mapping[str, Iterable[Any]] | Sequence[str] | str | None
 
 _TEXTS_AT_ONCE = 128  # for the tokenizer's threads
@@ -234,7 +233,7 @@ class Prompts(Inputs):
         return {"continue_final_message" if messages[-1]["role"] == "assistant" else "add_generation_prompt": True}
 
 
-def in_groups(items: Iterable[T], is_full: Callable[[list[T]], bool]) -> Iterator[list[T]]:
+def in_groups[T](items: Iterable[T], is_full: Callable[[list[T]], bool]) -> Iterator[list[T]]:
     """`is_full` is asked after each item. A stream cannot be reread, so what precedes a fault is yielded first."""
     group: list[T] = []
     try:

@@ -41,7 +41,7 @@ def _goes_on(first_line: str) -> bool:
         json.loads(first_line)
     except json.JSONDecodeError as error:
         return first_line.lstrip().startswith("[") or error.pos == len(first_line)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         pass
     return False
 

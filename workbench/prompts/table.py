@@ -32,7 +32,7 @@ class Table:
         as_label: Callable[[Sequence[Any]], Sequence[Any]],
         places: Sequence[int],
         unit: str = "line",
-    ) -> "Table":
+    ) -> Table:
         """With the prompts in the column `name`. Beside `clean`, the column `corrupt` holds prompts too."""
         renamed = pair_names([own for own in columns if own != name])
         others = {renamed.get(own, own): values for own, values in columns.items() if own != name}
@@ -42,9 +42,9 @@ class Table:
     def to_frame(self) -> pd.DataFrame:
         if not self.prompts:
             raise ValueError("There are no prompts in it.")
-        columns: dict[str, Sequence[Any]] = {"text": list(map(self._checked, self.prompts, self.places))}
+        columns: dict[str, Sequence[Any]] = {"text": list(map(self._checked, self.prompts, self.places, strict=True))}
         if self.corrupt is not None:
-            columns["corrupt"] = list(map(self._checked, self.corrupt, self.places))
+            columns["corrupt"] = list(map(self._checked, self.corrupt, self.places, strict=True))
         for name, values in self.labels.items():
             own = name
             while own in columns or (own != name and own in self.labels):

@@ -195,7 +195,7 @@ def _as_json(text: str) -> Any:
     """The dict or list that a text spells, or None."""
     try:
         return json.loads(text) if text.lstrip().startswith(("{", "[")) else None
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
 
 

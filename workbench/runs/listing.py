@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from .history import Part, current, of_run, over_steps
 from .record import RECORD
 from .saved import SavedRun, open_run
 
-Runs: TypeAlias = str | os.PathLike[str] | SavedRun | pd.DataFrame | Iterable[SavedRun | str | os.PathLike[str]]
+type Runs = str | os.PathLike[str] | SavedRun | pd.DataFrame | Iterable[SavedRun | str | os.PathLike[str]]
 
 _FIRST, _LAST = ["name", "attempt", "repeat", "status", "started", "step"], ["ended", "error", "path"]
 
@@ -158,5 +158,5 @@ def histories(runs: Runs = "runs", names: str | Iterable[str] | None = None) -> 
             is_numeric = all(isinstance(value, int | float) for value in values)
             labels = np.array(values) if is_numeric else np.array(list(map(str, values)), object)
             is_taken = key in history.variables or key in history.dims
-            history.coords[f"config.{key}" if is_taken else key] = xr.Variable(dim, labels, fastpath=True)
+            history.coords[f"config.{key}" if is_taken else key] = xr.Variable([dim], labels, fastpath=True)
     return history

@@ -36,7 +36,7 @@ class Chunk:
     name: str
     dims: tuple[str, ...]
     labels: dict[str, list[Any]]
-    values: "np.ndarray | Placed | _Stretch"
+    values: np.ndarray | Placed | _Stretch
     lines: np.ndarray
     steps: np.ndarray
     times: np.ndarray

@@ -110,7 +110,7 @@ class Memmap:
             seal_single(self.path)
             self.path.chmod(self.path.stat().st_mode & ~0o222)
 
-    def __enter__(self) -> "Memmap":
+    def __enter__(self) -> Memmap:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -29,7 +29,7 @@ class Identity:
     _unfiltered_name: str = field(repr=False)
 
     @classmethod
-    def of(cls, config: Any) -> "Identity":
+    def of(cls, config: Any) -> Identity:
         """The digest covers all that is not surely a credential. The rest of the name has only short, plain values."""
         given, hider = plain(config), Hider(Secrecy.MAYBE)
         stored, counted = hider.value(given), _comparable(Hider(Secrecy.SURELY).value(given))

@@ -33,7 +33,7 @@ class Record:
     segments: list[tuple[int, int]] = field(default_factory=list)  # those of the log that are sealed, likewise
 
     @classmethod
-    def read(cls, folder: Path) -> "Record":
+    def read(cls, folder: Path) -> Record:
         file = folder / RECORD
         try:
             content = file.read_bytes()
@@ -45,7 +45,7 @@ class Record:
             if format_version == 1 and len(data["sessions"]) > 1:
                 data["step"] = data["last"] = None  # they left out all that an evaluation in a resumed run had hidden
             return cls(**data)
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             raise FileNotFoundError(f"There is no run at {folder}. wb.list_runs(root) gives the paths.") from None
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise StoreError(f"The run is damaged: {file} cannot be read. Restore it from a copy.") from error

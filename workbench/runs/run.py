@@ -1,5 +1,7 @@
 """A run that this process writes."""
 
+from __future__ import annotations  # `inspect.signature` would evaluate the names that are not imported
+
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -205,7 +207,7 @@ class Run(Attempt):
         stats: bool | str | Iterable[str] = (),
         histograms: bool = False,
         start: int | None = None,
-    ) -> AbstractContextManager["Watcher"]:
+    ) -> AbstractContextManager[Watcher]:
         """Record what happens inside a model while it trains in a `with` block.
 
         Every step is also checked for NaNs and infinities: see `first_non_finite`. docs/runs.md lists the series.
@@ -253,7 +255,7 @@ class Run(Attempt):
 
     def callback(
         self, pctx: Any = None, every: int = 10, *, stats: bool | str | Iterable[str] = (), histograms: bool = False
-    ) -> "TrainerCallback":
+    ) -> TrainerCallback:
         """Make a callback that does for transformers' `Trainer` what `watch` does, and keeps what the Trainer logs.
 
         Parameters

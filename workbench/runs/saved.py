@@ -21,7 +21,7 @@ from .record import RECORD, Record, standing
 from .resumes import NON_FINITE
 
 
-def open_run(path: str | os.PathLike[str]) -> "SavedRun":
+def open_run(path: str | os.PathLike[str]) -> SavedRun:
     """Open a run for reading, also while another process writes it. See docs/runs.md.
 
     Parameters

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from .. import ranks
 from .attempt import Attempt
@@ -15,10 +15,8 @@ from .memmap import Memmap
 from .record import Record
 from .writer import Writer
 
-T = TypeVar("T")
-
 # The runs that were opened while no ranks were known to share a model.
-_unshared: "weakref.WeakKeyDictionary[Attempt, Sharing]" = weakref.WeakKeyDictionary()
+_unshared: weakref.WeakKeyDictionary[Attempt, Sharing] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ class Sharing:
                 )
             self._follow(run, first)
 
-    def once(self, what: str, write: Callable[[], T]) -> T:
+    def once[T](self, what: str, write: Callable[[], T]) -> T:
         """One process calls `write`, and all that share the run get its result or its error."""
         return write() if self._topic is None else ranks.on_first(f"{self._topic}/{what}", write)
 
@@ -110,7 +108,7 @@ def refuse_workers() -> None:
         raise ValueError("Each rank of a split model would give the whole sweep to the workers. Leave client= out.")
 
 
-def seen_by_all(look: Callable[[], T]) -> T:
+def seen_by_all[T](look: Callable[[], T]) -> T:
     """Ranks that looked at the disk by themselves would do so at different times, and go different ways."""
     return ranks.on_first("sweep", look) if ranks.has_joined() else look()
 

@@ -1,5 +1,7 @@
 """A run for each combination of settings."""
 
+from __future__ import annotations  # `inspect.signature` would evaluate the names that are not imported
+
 import itertools
 import json
 import os
@@ -67,7 +69,7 @@ def sweep(
     *,
     root: str | os.PathLike[str] = "runs",
     resume: bool = False,
-    client: "Client | None" = None,
+    client: Client | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
     """Make a run for each combination of settings, and call a function with it. See docs/runs.md.
@@ -142,8 +144,8 @@ def _credentials(config: dict[str, Any]) -> list[str]:
 
 
 def _on_workers(
-    client: "Client", fn: Callable[[Run], Any], cases: list[_Case], root: Path
-) -> Generator[tuple[int, _Outcome], None, None]:
+    client: Client, fn: Callable[[Run], Any], cases: list[_Case], root: Path
+) -> Generator[tuple[int, _Outcome]]:
     """Each case's number and outcome, as it ends."""
     pickled = cluster.Pickled.of(fn, "the sweep's function", partial(_refuse_among, _ids_of_hooked_models()))
     root.mkdir(parents=True, exist_ok=True)

@@ -71,7 +71,7 @@ class Watcher:
     @contextmanager
     def watching(
         self, model: nn.Module, optimizer: Any, start: int | None, holds: Callable[[], bool] = lambda: True
-    ) -> Iterator["Watcher"]:
+    ) -> Iterator[Watcher]:
         optimizer = getattr(optimizer, "optimizer", optimizer)  # accelerate's wrapper
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"watch counts the steps of a torch optimizer, not of a {type(optimizer).__name__}.")

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -23,14 +23,12 @@ from .planning import Planner
 from .protocol import Chat, Completion, Detokenize, Tokenize
 from .replies import ChatReply, CompletionReply, Json, Reply, encode, event
 
-T = TypeVar("T")
-
 _HELPERS = 2
 
 log = logging.getLogger("workbench.serving")
 
 
-def application(routes: "Routes", token: str, origins: Sequence[str]) -> FastAPI:
+def application(routes: Routes, token: str, origins: Sequence[str]) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.get("/v1/models", response_model=None)(routes.models)
     app.get("/v1/models/{name:path}", response_model=None)(routes.model)
@@ -133,7 +131,7 @@ class Routes:
         except Exception as error:
             yield event(Refusal.of_failure(error).body)
 
-    async def _read(self, request: Request, understand: Callable[[bytes], T]) -> T:
+    async def _read[T](self, request: Request, understand: Callable[[bytes], T]) -> T:
         """Reads no further than the limit, whatever length was declared."""
         limits, parts, size = self._planner.limits, [], 0
         limits.require_small_body(int(request.headers.get("content-length", 0)))
@@ -148,7 +146,7 @@ class Routes:
         finally:
             self._reading -= size
 
-    async def _aside(self, work: Callable[..., T], *arguments: Any) -> T:
+    async def _aside[T](self, work: Callable[..., T], *arguments: Any) -> T:
         """On a thread that ends with the work, for the same reason as the scheduler's."""
         async with self._helpers:
             helper = ThreadPoolExecutor(1, "workbench-serve-helper")

@@ -21,7 +21,7 @@ class Refusal(Exception):
         self.param, self.status, self.code = param, status, code
 
     @classmethod
-    def of_failure(cls, error: BaseException) -> "Refusal":
+    def of_failure(cls, error: BaseException) -> Refusal:
         """For an error that the request is not known to have caused."""
         return error if isinstance(error, cls) else cls(f"{type(error).__name__}: {error}", status=500)
 

@@ -15,7 +15,7 @@ from .transcript import Transcript
 class Piece:
     """More of a choice's text, and which of its new tokens go with that. Only the last piece has an `end`."""
 
-    choice: "Choice"
+    choice: Choice
     text: str
     tokens: range
     end: str | None

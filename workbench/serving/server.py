@@ -1,5 +1,7 @@
 """`serve`, and the handle on the server that it starts. FastAPI is imported only when it is called."""
 
+from __future__ import annotations  # `inspect.signature` would evaluate the names that are not imported
+
 import atexit
 import re
 import secrets
@@ -37,7 +39,7 @@ class Server:
     >>> server.stop()
     """
 
-    def __init__(self, url: str, token: str, models: list[str], _listener: "Listener") -> None:
+    def __init__(self, url: str, token: str, models: list[str], _listener: Listener) -> None:
         self.url, self.token, self.models = url, token, models
         self._listener: Listener | None = _listener
         atexit.register(self.stop)

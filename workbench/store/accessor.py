@@ -1,7 +1,6 @@
 """`acts.wb`: three methods for ragged samples, on which plain xarray is clumsy."""
 
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -10,13 +9,12 @@ from . import regroup
 from .schema import row_dim
 from .selection import TOKENS_HELD, selected_rows
 
-Activations = TypeVar("Activations", xr.Dataset, xr.DataArray)
 Wanted = int | Sequence[int] | np.ndarray | slice | None
 
 
 @xr.register_dataset_accessor("wb")
 @xr.register_dataarray_accessor("wb")
-class WorkbenchAccessor(Generic[Activations]):
+class WorkbenchAccessor[Activations: (xr.Dataset, xr.DataArray)]:
     """`acts.wb` selects, pads and pools activations that have one row for each token.
 
     Parameters

@@ -39,7 +39,7 @@ class Blocks:
     salt: int
 
     @classmethod
-    def of(cls, place: Sequence[Any], blocks: Sequence[Any], salt: int) -> "Blocks":
+    def of(cls, place: Sequence[Any], blocks: Sequence[Any], salt: int) -> Blocks:
         """From what the index, or a single file's description, lists for one array."""
         return cls(place[1], blocks[0], blocks[1], blocks[2], salt)
 

@@ -60,7 +60,7 @@ def write_columns(
     return layout
 
 
-def _fill(image: "_FileImage", columns: Mapping[str, Column], places: Places) -> Layout:
+def _fill(image: _FileImage, columns: Mapping[str, Column], places: Places) -> Layout:
     """Give `image` the bytes of every array, and after its end their checksums."""
     found, blocks = [np.empty(0, SUM)], dict[str, list[Any]]()
     start = next_sum = image.end()

@@ -38,11 +38,11 @@ class Manifest:
     began_in_format_1: bool = False  # then its first shards and their lines have no checksums
 
     @classmethod
-    def new(cls, dtype: str, origin: dict[str, Any]) -> "Manifest":
+    def new(cls, dtype: str, origin: dict[str, Any]) -> Manifest:
         return cls(secrets.token_hex(6), dtype, origin)
 
     @classmethod
-    def read(cls, folder: Path) -> "Manifest":
+    def read(cls, folder: Path) -> Manifest:
         file = folder / MANIFEST
         if not folder.exists():
             raise FileNotFoundError(f"There is no store at {folder}: the path does not exist.")
@@ -103,7 +103,7 @@ class Index:
     schema: Schema | None  # of all entries together; None while there are none
 
     @classmethod
-    def read(cls, folder: Path, manifest: Manifest) -> "Index":
+    def read(cls, folder: Path, manifest: Manifest) -> Index:
         file = folder / manifest.index_name
         try:
             content = file.read_bytes()

@@ -8,7 +8,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -21,7 +21,6 @@ from .schema import RAGGED_DIM, Schema
 from .selection import LENGTH, TOKENS_HELD
 from .shard_reader import ShardReader, size_fault
 
-_T = TypeVar("_T")
 _STEP_BYTES = 8 << 20  # the most that is read at a time where only a part of each row is kept
 
 
@@ -68,7 +67,7 @@ class WorkbenchBackend(BackendEntrypoint):
     def guess_can_open(self, filename_or_obj: Any) -> bool:
         try:
             Manifest.read(Path(filename_or_obj).expanduser())
-        except (OSError, TypeError, ValueError):
+        except OSError, TypeError, ValueError:
             return False
         return True
 
@@ -78,7 +77,7 @@ def check_store(folder: Path) -> None:
     _of_current_generation(folder, lambda manifest: check_shards(folder, Index.read(folder, manifest).entries))
 
 
-def _of_current_generation(folder: Path, read: Callable[[Manifest], _T]) -> _T:
+def _of_current_generation[T](folder: Path, read: Callable[[Manifest], T]) -> T:
     while True:
         manifest = Manifest.read(folder)
         try:
@@ -158,7 +157,7 @@ class _StoredArray(OuterArray):
         ascending = rows if order is None else rows[order]
         cuts = np.searchsorted(ascending, starts)
         row_shape = self.shape[axis + 1 :]
-        is_whole = all(map(picks_all, within, row_shape))
+        is_whole = all(map(picks_all, within, row_shape, strict=False))
         step = max(1, _STEP_BYTES // (len(slabs) * math.prod(row_shape) * self.dtype.itemsize))
         for number in np.flatnonzero(np.diff(cuts)).tolist():
             entry = self._shards.entries[number]

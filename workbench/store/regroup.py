@@ -128,7 +128,8 @@ def _mean(variable: xr.Variable, samples: Samples, step_bytes: int) -> xr.Variab
         while done < len(block):  # a sample may go on in the next block
             part = block[done : ends[group] - start]
             done += len(part)
-            sums, counts = part.sum(0, np.float64), len(part)
+            sums = part.sum(0, np.float64)
+            counts: np.ndarray | int = len(part)
             if np.isnan(sums).any():
                 sums, counts = np.nansum(part, 0, np.float64), (~np.isnan(part)).sum(0)
             total += sums

@@ -17,7 +17,7 @@ class Samples:
     order: np.ndarray | None  # the grouped rows; None when the rows are grouped as they lie
 
     @classmethod
-    def of(cls, sample: np.ndarray) -> "Samples":
+    def of(cls, sample: np.ndarray) -> Samples:
         starts = np.flatnonzero(np.concatenate([[len(sample) > 0], sample[1:] != sample[:-1]]))
         ids = sample[starts]
         if (ids[1:] > ids[:-1]).all() or len(np.unique(ids)) == len(ids):
@@ -27,7 +27,7 @@ class Samples:
         grouped = cls.of(sample[order])
         return cls(grouped.ids, grouped.counts, grouped.starts, order)
 
-    def take(self, groups: np.ndarray) -> "Samples":
+    def take(self, groups: np.ndarray) -> Samples:
         counts = self.counts[groups]
         starts = np.cumsum(counts) - counts
         places = np.arange(counts.sum()) + np.repeat(self.starts[groups] - starts, counts)

@@ -50,7 +50,7 @@ class Schema:
     attrs: dict[str, Any]
 
     @classmethod
-    def of(cls, piece: xr.Dataset) -> "Schema":
+    def of(cls, piece: xr.Dataset) -> Schema:
         rows = row_dim(piece)
         sizes = {str(dim): size for dim, size in piece.sizes.items() if dim != rows}
         fields = {
@@ -60,7 +60,7 @@ class Schema:
         return cls(rows, sizes, fields, plain_attrs(piece.attrs))
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Schema":
+    def from_json(cls, data: Mapping[str, Any]) -> Schema:
         fields = {name: Field(**field) for name, field in data["fields"].items()}
         return cls(data["row_dim"], data["sizes"], fields, data["attrs"])
 
@@ -71,7 +71,7 @@ class Schema:
     def shape(self, name: str, rows: int) -> tuple[int, ...]:
         return tuple(rows if dim == self.row_dim else self.sizes[dim] for dim in self.fields[name].dims)
 
-    def merged(self, later: "Schema") -> "Schema":
+    def merged(self, later: Schema) -> Schema:
         """The schema of these rows followed by those of `later`."""
         if odd := sorted(self.fields.keys() ^ later.fields.keys()):
             raise ValueError(f"Every sample needs the same variables and labels, but only some have {odd}.")

@@ -51,7 +51,7 @@ class ShardReader:
             os.close(self._descriptor)
             raise self._damaged()
 
-    def __enter__(self) -> "ShardReader":
+    def __enter__(self) -> ShardReader:
         return self
 
     def __exit__(self, *_: object) -> None:

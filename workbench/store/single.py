@@ -106,7 +106,7 @@ def _checked(attrs: Mapping[Any, Any], owner: Hashable) -> dict[str, Any]:
     for name, value in plain.items():
         try:
             json.dumps(value)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise TypeError(f"The attribute {name!r} of {owner} is a {type(value).__name__}. Make it text.") from None
     return plain
 
@@ -205,7 +205,7 @@ class Contents:
     attrs: dict[str, Any]
 
     @classmethod
-    def read(cls, file: Path) -> "Contents":
+    def read(cls, file: Path) -> Contents:
         contents, arrays = _description(file), {}
         for name, v in contents["variables"].items():
             kind = v["place"][0]

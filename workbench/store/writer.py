@@ -110,7 +110,7 @@ class StoreWriter:
         self._guard = InterruptGuard(StoreWriter.__enter__, StoreWriter._add, StoreWriter.__exit__)
         self._existing()
 
-    def __enter__(self) -> "StoreWriter":
+    def __enter__(self) -> StoreWriter:
         self._guard.install()
         try:
             self._open()

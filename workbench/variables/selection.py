@@ -50,7 +50,7 @@ class Positions:
     given: tuple[int, ...] | str | None = None
 
     @classmethod
-    def of(cls, given: Any, what: str = "positions") -> "Positions":
+    def of(cls, given: Any, what: str = "positions") -> Positions:
         if isinstance(given, str) and given not in PARTS:
             raise ValueError(f"`{what}` takes None, integers, 'prompt' or 'response', not {given!r}.")
         return cls(given if isinstance(given, str) else integers(given, what))
@@ -95,7 +95,7 @@ class Selection:
     @classmethod
     def of(
         cls, variable: Any, layers: Indices = None, positions: Any = None, heads: Any = None, neurons: Any = None
-    ) -> "Selection":
+    ) -> Selection:
         variable, chosen = as_variable(variable), integers(layers, "layers")
         for unit, given in (("head", heads), ("neuron", neurons)):
             if given is not None:

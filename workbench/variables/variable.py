@@ -17,9 +17,9 @@ Shape = tuple[int, int]  # of a batch: rows and positions
 class Places(Protocol):
     """Finds the sites of one model. Each method gives them by point, or raises the reason why there are none."""
 
-    def of_name(self, variable: "Variable", layers: Layers) -> dict["Point", Any]: ...
+    def of_name(self, variable: Variable, layers: Layers) -> dict[Point, Any]: ...
 
-    def of_module(self, path: "Variable") -> dict["Point", Any]: ...
+    def of_module(self, path: Variable) -> dict[Point, Any]: ...
 
 
 class Variable(str):
@@ -75,7 +75,7 @@ class Variable(str):
         """What a capture holds for the keys past a sample's end."""
         return float("nan")
 
-    def sites(self, places: Places, layers: Layers) -> dict["Point", Any]:
+    def sites(self, places: Places, layers: Layers) -> dict[Point, Any]:
         raise NotImplementedError
 
     def read(self, x: Tensor) -> Tensor:
@@ -114,7 +114,7 @@ class Variable(str):
 class ModulePath(Variable):
     """The output of the module at this path, or the first tensor of it."""
 
-    def sites(self, places: Places, layers: Layers) -> dict["Point", Any]:
+    def sites(self, places: Places, layers: Layers) -> dict[Point, Any]:
         return places.of_module(self)
 
     def stands_alone(self, token_axes: Mapping[str, int]) -> bool:

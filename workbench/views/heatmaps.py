@@ -116,7 +116,7 @@ def draw_cells(axes: Axes, values: np.ndarray, limit: float, signed: bool) -> Ax
 def write_in_cells(image: AxesImage, texts: np.ndarray) -> None:
     """Write each text that is not empty in its cell, in white where the cell is dark."""
     lightness = image.to_rgba(np.ma.asarray(image.get_array()))[..., :3] @ (0.3, 0.59, 0.11)
-    for row, column in np.argwhere(texts != ""):
+    for row, column in np.argwhere(texts != "").tolist():
         colour = "white" if lightness[row, column] < 0.5 else "#1a1a1a"
         style = {"ha": "center", "va": "center", "fontsize": 8, "color": colour, **plain_text()}
         image.axes.text(column, row, texts[row, column], in_layout=False, **style)

@@ -19,7 +19,7 @@ from .sketches import Sketch
 ANY_DIM = "*"
 Sketcher = Callable[[Any], Sketch | None]
 
-_registered: dict[str, "Visualizer"] = {}
+_registered: dict[str, Visualizer] = {}
 
 
 class Visualizer:

@@ -97,10 +97,10 @@ class Stored:
             self.file.read_into(descriptor, raw, self.offset)
         return as_tensor(raw, self.meta)
 
-    def __getitem__(self, index: int) -> "Stored":
+    def __getitem__(self, index: int) -> Stored:
         return Stored(self.file, self.offset + index * self.meta[0].nbytes, self.meta.new_empty(self.meta.shape[1:]))
 
-    def part(self, start: int, stop: int) -> "Stored":
+    def part(self, start: int, stop: int) -> Stored:
         """A run of entries of the first axis."""
         return Stored(self.file, self.offset + start * self.meta[0].nbytes, self.meta[start:stop])
 

@@ -7,22 +7,20 @@ are then served in the model's order, each to all who wait for it.
 import contextvars
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 
 from ..anatomy.widening import is_widening, widening
 
-T = TypeVar("T")
-
-_turn: contextvars.ContextVar["_Task[Any] | None"] = contextvars.ContextVar("turn", default=None)
+_turn: contextvars.ContextVar[_Task[Any] | None] = contextvars.ContextVar("turn", default=None)
 
 
 class _CancelledError(BaseException):
     pass
 
 
-class _Task(Generic[T]):
+class _Task[T]:
     def __init__(self, work: Callable[[], T], paused: threading.Semaphore) -> None:
         self.position, self.is_done, self.is_cancelled = -1.0, False, False
         self.result: T
@@ -74,7 +72,7 @@ def wait_for_turn(position: float) -> None:
         task.wait()
 
 
-def in_lockstep(works: Sequence[Callable[[], T]]) -> list[T]:
+def in_lockstep[T](works: Sequence[Callable[[], T]]) -> list[T]:
     if len(works) == 1 or is_in_lockstep():
         return [work() for work in works]
     paused = threading.Semaphore(0)

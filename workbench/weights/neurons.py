@@ -153,11 +153,11 @@ class SparseMlps:
         rule = f"top_k={self.rule.top_k}, threshold={self.rule.threshold}"
         self.description = f"only predicted neurons ({rule}, predictor {fitted.hexdigest()[:8]})"
 
-    def __deepcopy__(self, _: Any) -> "SparseMlps":
+    def __deepcopy__(self, _: Any) -> SparseMlps:
         return self
 
     @classmethod
-    def of(cls, model: nn.Module, neurons: ActiveNeurons, device: torch.device) -> "SparseMlps":
+    def of(cls, model: nn.Module, neurons: ActiveNeurons, device: torch.device) -> SparseMlps:
         if not isinstance(neurons, ActiveNeurons):
             raise TypeError("`neurons` takes wb.ActiveNeurons(predictor, ...), with a predictor from wb.fit_predictor.")
         return cls(neurons.rule, from_dataset(neurons.predictor, model, device))

@@ -157,7 +157,7 @@ def _budget(memory: int | str, device: torch.device, held: int) -> int:
         return int((free + held) * _SHARE_OF_FREE)
     try:
         return parse_bytes(memory)
-    except (ValueError, AttributeError, OverflowError):
+    except ValueError, AttributeError, OverflowError:
         raise ValueError(
             f"`memory` is a number of bytes, or a size such as '4GB' or '512MiB'; got {memory!r}."
         ) from None
@@ -205,7 +205,7 @@ def _find_in_checkpoint(model: nn.Module, parameters: list[Tensor], weights: lis
     try:
         where = {"local_files_only": True, "revision": getattr(transformer, "revision", None)}
         twin = skeleton(type(transformer), transformer.name_or_path, transformer.config, transformer.dtype, where)
-    except (OSError, ValueError, RuntimeError):  # moved, in another format, or of another shape by now
+    except OSError, ValueError, RuntimeError:  # moved, in another format, or of another shape by now
         return
     originals = dict(twin.named_parameters(remove_duplicate=False))
     # PEFT moves a weight into `base_layer`.

@@ -110,7 +110,7 @@ class Rule:
     threshold: float | None
 
     @classmethod
-    def of(cls, top_k: Any, threshold: Any, width: int) -> "Rule":
+    def of(cls, top_k: Any, threshold: Any, width: int) -> Rule:
         if top_k is None and threshold is None:
             raise ValueError("Say which neurons count, with top_k=, threshold= or both.")
         is_count = isinstance(top_k, Integral)

@@ -52,7 +52,7 @@ class Recipe:
         else:
             target.copy_(self.evaluate(values))
 
-    def select(self, index: int) -> "Recipe | None":
+    def select(self, index: int) -> Recipe | None:
         """The recipe of one entry of the first axis, if that can be had without the others."""
         meta, first = self.meta.new_empty(self.meta.shape[1:]), self.args[0] if self.args else ()
         if self.op is None:
@@ -80,7 +80,7 @@ class Deferred(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, recipe: Recipe, device: torch.device) -> "Deferred":
+    def __new__(cls, recipe: Recipe, device: torch.device) -> Deferred:
         tensor = wrapper_tensor(cls, recipe.meta, device)
         tensor.recipe = recipe
         return tensor

@@ -113,7 +113,7 @@ class HostSlot:
 class CudaSlot:
     """Pinned staging and a buffer on the GPU. Events order the copy stream against the computation."""
 
-    def __init__(self, size: int, cache: PageCache, stream: "torch.cuda.Stream") -> None:
+    def __init__(self, size: int, cache: PageCache, stream: torch.cuda.Stream) -> None:
         self._staging = torch.empty(size, dtype=torch.uint8, pin_memory=True)
         self._buffer = torch.empty(size, dtype=torch.uint8, device=stream.device)
         self._cache, self._stream = cache, stream

@@ -33,7 +33,7 @@ from .slots import Load, Slot, Source, make_slots, meta_of, placed
 
 # Only weights whose names start with one of these will be needed.
 only_needed: ContextVar[tuple[str, ...]] = ContextVar("only_needed", default=("",))
-_used: ContextVar[dict["Weight", None] | None] = ContextVar("used", default=None)
+_used: ContextVar[dict[Weight, None] | None] = ContextVar("used", default=None)
 
 
 @dataclass(eq=False)
@@ -45,12 +45,12 @@ class Weight:
     draft: tuple[tuple[int, ...], LowBit] | None = None  # the strides of a view, and that view's low-bit copy
     is_routed: bool = False  # a stack of experts, which are brought one by one
     is_expert: bool = False  # one of those
-    experts: Sequence["Weight"] = ()  # of a stack that is streamed
-    by_neuron: "Weight | None" = None  # its copy with a row for each neuron, if only the active ones are brought
+    experts: Sequence[Weight] = ()  # of a stack that is streamed
+    by_neuron: Weight | None = None  # its copy with a row for each neuron, if only the active ones are brought
     project: Callable[..., Tensor] | None = None  # what then computes its layer's output
     cache: RowCache = field(init=False)  # of its experts or neurons, if it has either
     sources: list[Source] = field(init=False)
-    streamer: "Streamer" = field(init=False)
+    streamer: Streamer = field(init=False)
 
     def __post_init__(self) -> None:
         self.sources = self.recipe.sources()
@@ -60,7 +60,7 @@ class Weight:
         """Whether a token needs only some of it, which cannot be known ahead."""
         return self.is_routed or self.by_neuron is not None
 
-    def split(self) -> list["Weight"]:
+    def split(self) -> list[Weight]:
         """A weight for each expert, or none if they cannot be read apart."""
         meta = self.recipe.meta
         recipes = [self.recipe.select(index) for index in range(len(meta))]
@@ -110,7 +110,7 @@ class Streamer:
         self._calls = self._loops = 0
         self._readers: dict[int, Readers] = {}  # by how many threads they have
 
-    def __deepcopy__(self, _: Any) -> "Streamer":
+    def __deepcopy__(self, _: Any) -> Streamer:
         return self  # copies of a model share its files
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,5 +1,7 @@
 """Capture activations, into memory or into a store."""
 
+from __future__ import annotations  # `inspect.signature` would evaluate the names that are not imported
+
 import itertools
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -45,7 +47,7 @@ def capture(
     to: Any = None,
     resume: bool = False,
     overwrite: bool = False,
-    client: "Client | None" = None,
+    client: Client | None = None,
     batch_tokens: int | None = None,
     progress: Progress = True,
 ) -> xr.Dataset:

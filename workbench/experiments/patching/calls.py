@@ -1,5 +1,7 @@
 """Activation patching and path patching: copy values from a clean run into a corrupt one, and score the result."""
 
+from __future__ import annotations  # `inspect.signature` would evaluate the names that are not imported
+
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -46,7 +48,7 @@ def patch(
     steps: int | None = None,
     precision: Precision = "float32",
     hooks: Hooks = None,
-    client: "Client | None" = None,
+    client: Client | None = None,
     batch_tokens: int | None = None,
     progress: Progress = True,
 ) -> xr.DataArray:
@@ -134,7 +136,7 @@ def path_patch(
     through_mlps: bool = True,
     precision: Precision = "float32",
     hooks: Hooks = None,
-    client: "Client | None" = None,
+    client: Client | None = None,
     batch_tokens: int | None = None,
     progress: Progress = True,
 ) -> xr.DataArray:

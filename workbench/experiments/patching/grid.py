@@ -45,7 +45,7 @@ class Grid:
     @classmethod
     def plan(
         cls, session: Session, clean: Any, corrupt: Any, selection: Selection, over: list[str], metric: AnyMetric
-    ) -> "Grid":
+    ) -> Grid:
         model, variable = session.model, selection.variable
         sites = sites_of(model, variable, selection.layers)
         if variable == V.UNREDUCED_LOSS:
@@ -93,7 +93,7 @@ class Grid:
         """Of the scores: (layer, position, unit, pair), with one cell along an axis that is not in `over`."""
         return *(len(values) if dim in self.over else 1 for dim, values in self.coords.items()), len(self.pairs)
 
-    def part(self, indices: Sequence[np.ndarray]) -> "Grid":
+    def part(self, indices: Sequence[np.ndarray]) -> Grid:
         """The grid whose scores are those at `np.ix_(*indices)`."""
         layers, positions, units, pairs = indices
         cells = self.cells
