@@ -17,7 +17,7 @@ dependencies:
   - pyarrow>=17
   - h5py>=3.12
   - h5netcdf>=1.6
-  - scikit-learn>=1.6
+  - scipy
   - matplotlib-base>=3.9
   - filelock>=3.16
   - psutil>=5.9
@@ -33,4 +33,5 @@ dependencies:
   - pydantic>=2.9
   - pip
   - pip:
+      - scikit-learn>=1.10
       - --editable .

@@ -121,3 +121,12 @@ def test_an_error_in_one_prompt_keeps_the_finished_texts(llama):
     with pytest.raises(ValueError, match="No token can follow prompt 2") as caught:
         wb.generate(llama, PROMPTS[:3], hook, batch_size=1, **OPTIONS, **options)
     assert caught.value.generation.token_ids == wb.generate(llama, PROMPTS[:2], **OPTIONS, **options).token_ids
+
+
+@pytest.mark.parametrize("kind", [KeyError, KeyboardInterrupt])
+def test_an_error_in_the_first_pass_is_not_hidden_by_the_hooks_that_come_later(llama, kind):
+    def fail(x, ctx):
+        raise kind("mine")
+
+    with pytest.raises(kind, match="mine"):
+        wb.generate(llama, [[5, 6]], [wb.Hook("post_mlp", fail, layers=0), wb.ablate("post_act", layers=2)])

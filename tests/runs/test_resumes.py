@@ -126,7 +126,7 @@ def test_all_views_equal_an_oracle_that_is_told_which_sessions_train(main, later
             logged += numbered
             shown |= {key: number for number, key in numbered}
             run = session(*((step, {name: number}) for number, (step, name) in numbered), root=root)
-            visible = set(run.history().to_array().values.ravel())
+            visible = set(run.history().to_dataarray().values.ravel())
             shown = {key: number for key, number in shown.items() if number in visible or number not in doubtful}
         row, together = wb.list_runs(root).iloc[0], wb.histories(root).isel(run=0)
         assert set(run.history()) == set(together) == set(run.info["last"]) == {name for _, name in shown}

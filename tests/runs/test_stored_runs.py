@@ -23,7 +23,7 @@ def test_a_run_that_was_evaluated_after_a_resume_shows_its_training():
     row = wb.list_runs().iloc[0]
     assert row[["status", "step", "loss", "accuracy"]].tolist() == ["finished", 2, 1, 0.5]
     run = wb.open_run(row["path"])
-    assert_array_equal(run.history()[["loss", "accuracy"]].to_array(), [[3, 2, 1], [0.5, nan, nan]])
+    assert_array_equal(run.history()[["loss", "accuracy"]].to_dataarray(), [[3, 2, 1], [0.5, nan, nan]])
     assert (run.load("plot").svg, run.load("plot").png[:4]) == ("<svg/>", b"\x89PNG")
     with wb.Run({"name": "evaluated"}, resume=True) as run:
         run.memmap("counts", 3, dtype="int16")[2] = 8

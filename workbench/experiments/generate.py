@@ -132,7 +132,8 @@ def generate(
     settings = Settings(model, options, len(samples), batch_size, log_probs)
     shows_progress = progress if callable(progress) else progress and options.get("streamer") is None
 
-    with Session(model, hooks, client, batch_tokens, shows_progress) as session:
+    with ExitStack() as stack:
+        session = stack.enter_context(Session(model, hooks, client, batch_tokens, shows_progress))
         settings.check(session, samples, layout)
         if layout is not None and is_stored:
             settings.require_room(session, [max(samples, key=settings.longest)], layout, _FEWER)
@@ -155,6 +156,8 @@ def generate(
         ending = results.collect(
             session.map("generate", begin, jobs, len, len(samples), settings.users_objects, seed is None)
         )
+        if ending is not None:  # told of it, the session does not complain of hooks that had no chance to fire
+            stack.pop_all().__exit__(type(ending), ending, ending.__traceback__)
     if ending is not None and not any(part.replies for part in results.parts):
         raise ending
     approximate = session.marked(xr.Dataset()).attrs.get("approximate")

@@ -114,7 +114,7 @@ def probe(
         if len(targets) == total_rows:
             raise
         raise ValueError(f"{error} Only max_rows={max_rows} of the {total_rows:,} rows were drawn.") from None
-    estimator = Ridge(penalty) if classes is None else LogisticRegression(C=1 / penalty, max_iter=1000)
+    estimator = Ridge(penalty) if classes is None else LogisticRegression(alpha=penalty, max_iter=1000)
     pipeline = make_pipeline(StandardScaler(), estimator)
     with reporting(progress, "probe", len(by_layer) * (folds + 1), unit="fit") as advance:
         results = [_fit(pipeline, layer.transpose(rows, *features), targets, splits, advance) for layer in by_layer]

@@ -160,7 +160,10 @@ def _told_of_prompts(hook: Hook, repeats: int) -> Hook:
 
     def call(x: Tensor, ctx: HookContext) -> Tensor | None:
         rows = ctx.tokens
-        prompts = replace(rows, samples=rows.samples // repeats, prompt_of=lambda n: _any_prompt(rows, n, repeats))
+        known = rows.made_from and replace(rows.made_from, samples=rows.made_from.samples // repeats)
+        prompts = replace(
+            rows, samples=rows.samples // repeats, prompt_of=lambda n: _any_prompt(rows, n, repeats), made_from=known
+        )
         return hook(x, replace(ctx, tokens=prompts))
 
     if hook.is_users:
@@ -177,6 +180,9 @@ class _OfPrompts(InternalHook):
 
     def effects(self, rows: Sequence[Any]) -> list[tuple[np.ndarray, Hashable]]:
         return self._edit.effects([replace(row, sample=row.sample // self._repeats) for row in rows])
+
+    def is_replayable(self) -> bool:
+        return self._edit.is_replayable()
 
     def may_lift_the_mask(self) -> bool:
         return self._edit.may_lift_the_mask()

@@ -13,6 +13,7 @@ from . import memmap
 from .attempt import Attempt
 from .config import as_dict
 from .ending import ending_by
+from .memmap import Memmap
 from .naming import Identity
 from .record import Record
 from .sharing import Sharing
@@ -150,7 +151,7 @@ class Run(Attempt):
         dims: Sequence[str] | None = None,
         dtype: Any = "float32",
         coords: Mapping[str, Any] | None = None,
-    ) -> memmap.Memmap:
+    ) -> Memmap:
         """Make an array on disk to fill bit by bit. `load` gives NaN for what was never written.
 
         In a resumed run, it starts with the values of the latest memmap of the same name and form.
