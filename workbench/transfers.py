@@ -4,14 +4,16 @@ The host queues a GPU's work ahead of it. An ordinary copy in either direction w
 GPU then idles until the host has caught up. So does indexing a GPU's tensor with a list or an array.
 """
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_MOST_PINNED = 256 << 20  # bytes of host memory that values wait in. torch keeps such memory for later.
 
 
 class Constants:
@@ -60,6 +62,37 @@ def to_host[K](tensors: Mapping[K, Tensor]) -> dict[K, Tensor]:
         for key, part in zip(keys, torch.cat(raw).cpu().split(list(map(len, raw))), strict=True):
             moved[key] = part.view(tensors[key].dtype).view(tensors[key].shape)
     return moved
+
+
+class Arrivals:
+    """Values on their way to the host, which deals with them while the GPU computes the next ones."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[Tensor, torch.Event, Callable[[Tensor], object]]] = deque()
+
+    def add(self, values: Tensor, use: Callable[[Tensor], object]) -> None:
+        """`use` gets the values on the host, now or in a later call, in the order in which they were added."""
+        if not values.is_cuda or values.nbytes > _MOST_PINNED:
+            self.finish()
+            use(values.cpu())
+            return
+        while self._waiting and (self._waiting[0][1].query() or self._bytes + values.nbytes > _MOST_PINNED):
+            self._use_first()
+        pinned = values.to("cpu", non_blocking=True)
+        self._waiting.append((pinned, torch.accelerator.current_stream(values.device).record_event(), use))
+
+    def finish(self) -> None:
+        while self._waiting:
+            self._use_first()
+
+    @property
+    def _bytes(self) -> int:
+        return sum(values.nbytes for values, _, _ in self._waiting)
+
+    def _use_first(self) -> None:
+        values, arrived, use = self._waiting.popleft()
+        arrived.synchronize()
+        use(values)
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from ..variables.names import V
 from ..variables.variable import Point
 from ..weights.streamer import only_needed
 from .batches import Batch, plain_batch
-from .kernels import faster_products, fused_activations, linear
+from .kernels import faster_products, fused_modules, linear
 
 
 class _Done(BaseException):
@@ -58,7 +58,7 @@ def forward(
     options: dict[str, Any] = dict(batch.extras)
     run.taps.wrappers |= wrappers or {}
     if faster_kernels:
-        run.taps.wrappers |= fused_activations(model)
+        run.taps.wrappers |= fused_modules(model)
     run.taps.wrappers |= {
         path: partial(skip_block, anatomy, layer) for layer, path in enumerate(anatomy.blocks[:start])
     }

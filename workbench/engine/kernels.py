@@ -1,9 +1,9 @@
-"""Faster kernels for the same float32 arithmetic, on this thread and for our own calls only."""
+"""Faster kernels for the same arithmetic, on this thread and for our own calls only."""
 
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeGuard
 
 import torch
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.activations import FastGELUActivation, NewGELUActivation
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
 from ..anatomy.internals import onednn_linear
@@ -124,11 +125,11 @@ def _is_drafted(weight: Tensor) -> TypeGuard[Streamed]:
 
 
 def faster_modules(model: nn.Module) -> dict[str, Wrapper]:
-    """What `faster_products` and `fused_activations` do, as wrappers for passes without gradients.
+    """What `faster_products` and `fused_modules` do, as wrappers for passes without gradients.
 
     Looking at every operation costs a tenth of a pass over one token. These look only where the matrices are.
     """
-    wrappers = fused_activations(model)
+    wrappers = fused_modules(model)
     for path, module in model.named_modules() if _HAS_FASTER_PRODUCTS and input_device(model).type == "cpu" else ():
         if isinstance(module, nn.Embedding) or not any(w.ndim > 1 for w in module.parameters(recurse=False)):
             continue
@@ -152,10 +153,30 @@ def _with_faster_products(module: nn.Module, forward: Callable[..., Any], *args:
         return forward(*args, **kwargs)
 
 
-def fused_activations(model: nn.Module) -> dict[str, Wrapper]:
-    """For the modules that spell GELU's tanh form out in eight operations: a faster way to the same."""
-    spelled_out = (NewGELUActivation, FastGELUActivation)
-    return {path: _gelu for path, module in model.named_modules() if type(module) in spelled_out}
+def fused_modules(model: nn.Module) -> dict[str, Wrapper]:
+    """Faster ways to the same for the modules that spell out GELU's tanh form or, on a GPU, Llama's norm."""
+    wrappers: dict[str, Wrapper] = {}
+    is_on_gpu = input_device(model).type != "cpu"
+    for path, module in model.named_modules():
+        if type(module) in (NewGELUActivation, FastGELUActivation):
+            wrappers[path] = _gelu
+        elif is_on_gpu and _is_llamas_norm(type(module)) and own_method(module, "forward") is None:
+            wrappers[path] = partial(_norm, module)
+    return wrappers
+
+
+@cache
+def _is_llamas_norm(kind: Any) -> bool:
+    """Many families have a copy of it, and others have a norm of that name that computes something else."""
+    own, llamas = getattr(kind.forward, "__code__", None), LlamaRMSNorm.forward.__code__
+    return all(getattr(own, part, None) == getattr(llamas, part) for part in ("co_code", "co_names", "co_consts"))
+
+
+def _norm(module: Any, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """The weight stays out of the fused kernel, so that 16 bits are rounded where the model rounds them."""
+    if x.dtype == torch.float64:  # the model narrows it
+        return forward(x)
+    return module.weight * F.rms_norm(x, x.shape[-1:], eps=module.variance_epsilon)
 
 
 def _gelu(_: Any, x: Tensor) -> Tensor:

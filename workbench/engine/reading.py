@@ -19,6 +19,7 @@ from ..hooks.context import HookContext
 from ..hooks.passes import differentiable
 from ..hooks.wiring import internal_wiring
 from ..inputs.rows import NO_SLOTS, Row, common_prefix
+from ..transfers import to_device
 from ..variables.variable import Point
 from .batches import Batch, plain_batch
 from .engine import Engine
@@ -174,7 +175,8 @@ class Reader:
         return stop, run
 
     def _keep_prefix(self, ids: np.ndarray, bank: Bank, slots: np.ndarray, reading: Reading) -> None:
-        self._prefix = _Prefix(ids[: len(slots)], bank, {point: x[slots] for point, x in reading.values.items()})
+        values = {point: x[to_device(slots, x.device)] for point, x in reading.values.items()}
+        self._prefix = _Prefix(ids[: len(slots)], bank, values)
 
 
 def _side_by_side(packed: Reading, index: int, plain: Reading) -> Iterator[tuple[Tensor, Tensor]]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from ..anatomy.sites import Site
 from ..inputs.samples import Sample
 from ..inputs.token_text import TokenTexts
 from ..store.selection import LENGTH
-from ..transfers import to_device
+from ..transfers import Arrivals, to_device
 from ..variables.names import V, as_variable
 from ..variables.selection import Indices, integers
 from ..variables.variable import Point, Variable
@@ -85,6 +86,7 @@ class Table:
         self._sizes = layout.sizes | {"key": max(len(sample.ids) for sample in samples)}
         self._lengths = np.repeat([len(sample.ids) for sample in samples], self.counts)
         self._arrays: dict[str, xr.Variable] = {}
+        self._arrivals = Arrivals()
 
     def put(self, point: Point, rows: np.ndarray, values: Tensor, suffix: str = "") -> None:
         """Set these rows to (rows, ...) values."""
@@ -105,7 +107,8 @@ class Table:
             is_past_end = torch.arange(values.shape[-1], device=values.device) >= lengths[:, None, None]
             values = values.masked_fill(is_past_end, self._arrays[name].attrs["past_end"])[..., : array.shape[-1]]
         corner = array[(slice(None), *map(slice, values.shape[1:]))]
-        corner.index_copy_(0, torch.from_numpy(rows), values.to("cpu", array.dtype))
+        # A GPU widens its values sooner than the host would.
+        self._arrivals.add(values.to(array.dtype), partial(corner.index_copy_, 0, torch.from_numpy(rows)))
 
     def _blank(self, variable: Variable, values: Tensor, suffix: str) -> xr.Variable:
         layout, dims, shape = self.layout, variable.dims, tuple(values.shape[1:])
@@ -125,6 +128,7 @@ class Table:
         return xr.Variable((*leading, *dims), array, {"past_end": past_end} if variable.has_keys else None)
 
     def dataset(self, **token_coordinates: np.ndarray) -> xr.Dataset:
+        self._arrivals.finish()
         columns = {"sample": np.repeat([sample.number for sample in self.samples], self.counts)}
         if self.layout.has_lengths:
             columns[LENGTH] = self._lengths
