@@ -103,13 +103,13 @@ def best_of(calls, expected):
     return min(times.items(), key=lambda item: item[1])
 
 
-def many(title, name):
+def many(title, name, batches=(6, 16, 48)):
     setup = Setup(name)
     for shares in (True, False):
         prompts = setup.prompts(shares)
         setup.ours(prompts[:2], max_new_tokens=2)
         first, replies = timed(functools.partial(setup.ours, prompts))
-        sizes = {f"batch {size}": functools.partial(setup.generate, prompts, size) for size in (6, 16, 48)}
+        sizes = {f"batch {size}": functools.partial(setup.generate, prompts, size) for size in batches}
         pages = {
             "as it comes": functools.partial(setup.generate_batch, prompts, max_memory_percent=0.2),
             "small pages": functools.partial(
@@ -124,7 +124,7 @@ def many(title, name):
         print_row([title, "shared" if shares else "none", shape, f"{seconds:.1f} s", *cells, *[""] * (not shares)])
 
 
-def one(title, name):
+def one(title, name, batches=None):
     setup = Setup(name)
     prompt, options = setup.tokenizer([OPENING]).input_ids, {"eos_token_id": None}
     options["max_new_tokens"] = ALONE
@@ -176,7 +176,7 @@ def one(title, name):
     )
 
 
-def offloaded(title, name):
+def offloaded(title, name, batches=(16, 48)):
     """In a quarter of the model's size, with the checkpoint in the page cache."""
     budget = sum(weight.nbytes for weight in wb.load(name).parameters()) // 4
     with tempfile.TemporaryDirectory() as parent:
@@ -187,7 +187,7 @@ def offloaded(title, name):
         before = setup.model.offloading.bytes_moved
         seconds, replies = timed(lambda: setup.ours(prompts))
         passes = (setup.model.offloading.bytes_moved - before) / report.streamed
-        _, other = best_of({size: functools.partial(setup.generate, prompts, size) for size in (16, 48)}, replies)
+        _, other = best_of({size: functools.partial(setup.generate, prompts, size) for size in batches}, replies)
         steps = f"{passes:.0f} in {max(map(len, replies))} steps"
         print_row([title, f"{seconds:.1f} s", steps, f"{other:.1f} s ({other / seconds:.1f}x)"])
 
@@ -215,12 +215,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="by default, all")
     parser.add_argument("--model", choices=MODELS, action="append")
+    parser.add_argument("--batch", type=int, action="append", help="the sizes that `generate` may choose from")
     arguments = parser.parse_args()
     for part, heading in PARTS.items():
         if part.__name__ in (arguments.parts or [part.__name__]):
             print_table(*heading)
             for title in arguments.model or MODELS:
-                part(title, MODELS[title])
+                part(title, MODELS[title], *[arguments.batch] if arguments.batch else [])
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.by_hand import close
@@ -11,13 +11,15 @@ from workbench.engine import kernels
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@given(st.integers(1, 6), st.integers(1, 12), st.integers(1, 12), st.integers(1, 3), st.tuples(*[st.booleans()] * 3))
+@settings(max_examples=100)
+@given(st.integers(1, 6), st.integers(1, 12), st.integers(1, 12), st.integers(1, 3), st.tuples(*[st.booleans()] * 4))
 def test_a_product_of_few_rows(rows, inputs, outputs, threads, case):
-    is_conv1d, has_bias, is_strided = case
+    is_conv1d, has_bias, is_strided, has_avx512 = case
     weight = torch.randn(inputs, outputs).T if is_conv1d else torch.randn(outputs, inputs)
     x, bias = torch.randn(2, rows, 1, inputs, 1 + is_strided)[1, ..., 0], torch.randn(outputs) if has_bias else None
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "get_num_threads", lambda: threads)
+        patch.setattr(kernels, "_HAS_AVX512", has_avx512)
         result = kernels._product(x, weight, bias)
     close(result, F.linear(x, weight, bias))
     assert result.is_contiguous()

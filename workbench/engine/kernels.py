@@ -20,14 +20,16 @@ from ..anatomy.overrides import Wrapper, own_method
 from ..anatomy.widening import is_widening
 from ..weights.streamed import Streamed
 
-# torch sends float32 products to MKL. On AMD processors that leaves AVX-512 unused, and multiplies a few rows on one
-# thread. oneDNN does neither, but without AVX-512 it is the slower for many rows.
+# torch sends float32 products to MKL. On AMD processors that leaves AVX-512 unused, and spreads a few rows badly over
+# threads. oneDNN does neither, but without AVX-512 it is the slower for many rows.
 _CPU = torch.cpu.get_capabilities()
 _HAS_FASTER_PRODUCTS = torch.backends.mkldnn.is_available() and "AMD" in _CPU.get("cpu_name", "")
-# Below so many weights, setting oneDNN up costs more than it saves.
-_LEAST_WEIGHTS, _MOST_ROWS = (1 << 16, math.inf) if _CPU.get("avx512_f") else (1 << 19, 32)
-# Up to so many rows, with so many values in all, oneDNN reads the weights at half the rate of the memory.
+_HAS_AVX512 = bool(_CPU.get("avx512_f"))
+_LEAST_WEIGHTS = 1 << 16  # below so many, setting a kernel up costs more than it saves
+_MOST_ROWS = math.inf if _HAS_AVX512 else 256
+# With AVX-512, oneDNN reads the weights at half the memory's rate for up to so many rows, with so many values in all.
 _SLICED_ROWS, _SLICED_VALUES = 4, 4096
+_MOST_SLICED_WEIGHTS = 1 << 23  # without it, oneDNN is the faster only for more than so many
 _GELU_SCALE = 2 * math.sqrt(2 / math.pi)
 
 
@@ -90,21 +92,35 @@ def _has_few_enough_rows(x: Tensor) -> bool:
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """With very few rows all that counts is how fast the weights are read, so each thread gets a slice of them."""
-    (outputs, inputs), size, threads = weight.shape, x.numel(), torch.get_num_threads()
-    if size > _SLICED_VALUES or size > _SLICED_ROWS * inputs or x.shape[-1] != inputs or is_widening():
+    """With few rows what counts is how fast the weights are read, so each thread gets a slice of them."""
+    sliced = _sliced_with_avx512 if _HAS_AVX512 else _sliced_with_avx2
+    if x.shape[-1] != weight.shape[1] or is_widening() or (result := sliced(x, weight)) is None:
         return onednn_linear(x, weight, bias)
+    result = result.view(*x.shape[:-1], weight.shape[0])
+    return result if bias is None else result.add_(bias)
+
+
+def _sliced_with_avx2(x: Tensor, weight: Tensor) -> Tensor | None:
+    (outputs, inputs), threads = weight.shape, torch.get_num_threads()
+    if outputs % threads or outputs * inputs > _MOST_SLICED_WEIGHTS:
+        return None
+    rows = x.reshape(-1, inputs).expand(threads, -1, -1)
+    result = torch.bmm(rows, weight.view(threads, -1, inputs).mT)
+    return result if result.shape[1] == 1 else result.transpose(0, 1).contiguous()
+
+
+def _sliced_with_avx512(x: Tensor, weight: Tensor) -> Tensor | None:
+    (outputs, inputs), size, threads = weight.shape, x.numel(), torch.get_num_threads()
+    if size > _SLICED_VALUES or size > _SLICED_ROWS * inputs:
+        return None
     if weight.is_contiguous() and not outputs % threads:
         columns = x.contiguous().as_strided((threads, inputs, size // inputs), (0, 1, inputs))
         result = torch.bmm(weight.view(threads, -1, inputs), columns)
-        result = result if size == inputs else result.view(outputs, -1).T.contiguous()
-    elif size == inputs and not (weight.is_contiguous() or inputs % threads):  # a weighted sum of a Conv1D's rows
+        return result if size == inputs else result.view(outputs, -1).T.contiguous()
+    if size == inputs and not (weight.is_contiguous() or inputs % threads):  # a weighted sum of a Conv1D's rows
         rows, shares = torch.arange(inputs).view(threads, -1), x.reshape(threads, -1)
-        result = F.embedding_bag(rows, weight.detach().T, mode="sum", per_sample_weights=shares).sum(0)
-    else:
-        return onednn_linear(x, weight, bias)
-    result = result.view(*x.shape[:-1], outputs)
-    return result if bias is None else result.add_(bias)
+        return F.embedding_bag(rows, weight.detach().T, mode="sum", per_sample_weights=shares).sum(0)
+    return None
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -113,7 +129,7 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.weight = weight
-        return onednn_linear(x, weight, bias).detach()  # autograd would let no model write to a view
+        return _product(x, weight, bias).detach()  # autograd would let no model write to a view
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
