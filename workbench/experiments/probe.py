@@ -1,6 +1,5 @@
-"""Linear probes: how well each layer's activations tell a label, on samples that the probe has not seen."""
+"""Linear probes: how well each layer's or head's activations tell a label, on samples that the probe has not seen."""
 
-from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -12,11 +11,12 @@ from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, cross_val_
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from ..progress import Progress, reporting
+from ..progress import Advance, Progress, reporting
 from ..prompts.labels import are_missing
 from ..results.labels import labelled_rows, mark_of
 from ..room import free_memory, require_memory
-from ..variables.selection import Indices, integers
+from ..variables.selection import Indices
+from .layer_rows import each_layer, with_layers, without_added_layer
 
 _COPIES = 4  # of one layer's values, that fitting holds at once
 
@@ -27,6 +27,7 @@ def probe(
     *,
     variable: str | None = None,
     layers: Indices = None,
+    by: str | None = None,
     task: Literal["classify", "regress"] | None = None,
     folds: int = 5,
     groups: str = "sample",
@@ -47,6 +48,8 @@ def probe(
         The variable to probe, if the capture holds several.
     layers
         The layers to probe, by default all. Negative ones count from the last that was captured.
+    by
+        A dim of the variable, such as "head", to fit a probe of its own to each index of it.
     task
         "regress" (ridge, scored by R²) or "classify" (logistic, scored by accuracy). By default, floats are regressed.
     folds
@@ -67,6 +70,7 @@ def probe(
     xarray.Dataset
         `score` (layer, fold), the `baseline` of ignoring the activations, and the `weights` and `intercept` of a probe
         fitted to all rows, in the activations' units. With two classes, they are of the second against the first.
+        With `by`, that dim follows `layer` in all three.
 
     Examples
     --------
@@ -75,6 +79,9 @@ def probe(
     >>> acts = wb.capture(model, texts, "post_mlp", layers=[4, 8], tokens="last", labels={"glad": is_glad})
     >>> wb.probe(acts, "glad", folds=2)["score"].dims
     ('layer', 'fold')
+    >>> heads = wb.capture(model, texts, "attn_weighted_values", layers=[8], tokens="last", labels={"glad": is_glad})
+    >>> wb.probe(heads, "glad", by="head", folds=2)["score"].dims
+    ('layer', 'head', 'fold')
     """
     array, rows, targets = labelled_rows(acts, label, variable)
     if not (is_labelled := ~are_missing(targets)).any():
@@ -94,16 +101,16 @@ def probe(
     if max_rows is not None and total_rows > max_rows:
         drawn = np.sort(np.random.default_rng(seed).choice(total_rows, max_rows, replace=False))
         array, targets = array.isel({rows: drawn}), targets[drawn]
-    has_layers = "layer" in array.dims
-    if (chosen := integers(layers, "layers")) is not None:
-        held = array["layer"].values.tolist() if has_layers else []
-        chosen = tuple(held[layer] if -len(held) <= layer < 0 else layer for layer in chosen)
-        if not set(chosen) <= set(held):
-            raise ValueError(f"The capture has layers {held}, not {list(chosen)}.")
-        array = array.sel(layer=list(chosen))
+    array = with_layers(array, layers)
     features = [dim for dim in array.dims if dim not in ("layer", rows)]
-    by_layer = [array.isel(layer=index) for index in range(array.sizes["layer"])] if has_layers else [array]
-    needed = _COPIES * by_layer[0].nbytes
+    if by is not None and by not in features:
+        raise ValueError(
+            f"`by` is one of the dims {features} of {array.name}, not {by!r}. For heads, capture attn_weighted_values."
+        )
+    apart = [] if by is None else [by]
+    features = [dim for dim in features if dim != by]
+    by_layer, parts = each_layer(array), 1 if by is None else array.sizes[by]
+    needed = by_layer[0].nbytes + (_COPIES - 1) * by_layer[0].nbytes // parts
     fitting = len(targets) * free_memory() // max(1, needed) // 2  # with room to spare
     require_memory(needed, f"Probing {len(targets):,} rows of one layer", f"Pass max_rows={fitting}, or pool first.")
 
@@ -116,34 +123,35 @@ def probe(
         raise ValueError(f"{error} Only max_rows={max_rows} of the {total_rows:,} rows were drawn.") from None
     estimator = Ridge(penalty) if classes is None else LogisticRegression(alpha=penalty, max_iter=1000)
     pipeline = make_pipeline(StandardScaler(), estimator)
-    with reporting(progress, "probe", len(by_layer) * (folds + 1), unit="fit") as advance:
-        results = [_fit(pipeline, layer.transpose(rows, *features), targets, splits, advance) for layer in by_layer]
+    results = []
+    with reporting(progress, "probe", len(by_layer) * parts * (folds + 1), unit="fit") as advance:
+        for layer in by_layer:
+            values = layer.compute().transpose(*apart, rows, *features).values.reshape(parts, len(targets), -1)
+            results += [_fit(pipeline, part, str(array.name), targets, splits, advance) for part in values]
+            del values  # before the next layer is read
 
     scores, weights, intercepts = map(np.stack, zip(*results, strict=True))
     outputs = [] if weights.shape[1] == 1 else ["class"]
-    shape = (len(by_layer), *weights.shape[1 : 1 + len(outputs)])
+    probes = (len(by_layer), *(array.sizes[dim] for dim in apart))
+    shape = (*probes, *weights.shape[1 : 1 + len(outputs)])
     guess = DummyRegressor() if classes is None else DummyClassifier()
     result = xr.Dataset(
         {
-            "score": (("layer", "fold"), scores),
+            "score": (("layer", *apart, "fold"), scores.reshape(*probes, folds)),
             "weights": (
-                ("layer", *outputs, *features),
+                ("layer", *apart, *outputs, *features),
                 weights.reshape(*shape, *(array.sizes[dim] for dim in features)),
             ),
-            "intercept": (("layer", *outputs), intercepts.reshape(shape)),
+            "intercept": (("layer", *apart, *outputs), intercepts.reshape(shape)),
         },
         {"fold": np.arange(folds), "baseline": cross_val_score(guess, targets[:, None], targets, cv=splits).mean()}
-        | {name: array[name].variable for name in ("layer", *features) if name in array.coords and name in array.dims}
+        | {dim: array[dim].variable for dim in array.dims if dim != rows and dim in (*array.coords, *apart)}
         | ({"class": classes} if outputs else {}),
         {"label": label, "variable": str(array.name), "rows": len(targets), "total_rows": total_rows},
     )
     result.attrs |= mark_of(array)
     result["score"].attrs["measure"] = "R²" if classes is None else "accuracy"
-    return (
-        result
-        if has_layers
-        else result.squeeze("layer").assign_coords({k: v for k, v in array.coords.items() if not v.ndim})
-    )
+    return without_added_layer(result, array)
 
 
 def _splits(
@@ -174,10 +182,9 @@ def _splits(
 
 
 def _fit(
-    pipeline: Any, layer: xr.DataArray, targets: np.ndarray, splits: list[Any], advance: Callable[[float], object]
+    pipeline: Any, values: np.ndarray, name: str, targets: np.ndarray, splits: list[Any], advance: Advance
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The folds' scores, then the weights (output, feature) and intercepts of a fit to all rows."""
-    values = layer.values.reshape(len(targets), -1)
     present = ~np.isnan(values).all(0)  # a layer may be narrower than others, or lack the variable
     outputs = 1 if isinstance(pipeline[-1], Ridge) or targets.max() == 1 else targets.max() + 1
     weights = np.full((outputs, values.shape[1]), np.nan, np.float32)
@@ -186,7 +193,7 @@ def _fit(
         return np.full(len(splits), np.nan), weights, np.full(outputs, np.nan)
     values = values if present.all() else values[:, present]
     if not np.isfinite(values).all():
-        raise ValueError(f"{layer.name} holds NaN or infinity in some rows. Select the others first.")
+        raise ValueError(f"{name} holds NaN or infinity in some rows. Select the others first.")
     scores = np.empty(len(splits))
     for fold, (train, test) in enumerate(splits):
         scores[fold] = clone(pipeline).fit(values[train], targets[train]).score(values[test], targets[test])

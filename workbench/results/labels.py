@@ -10,6 +10,7 @@ import xarray as xr
 from .. import store
 from ..inputs.samples import Sample
 from ..prompts.labels import exact_array, from_values
+from ..store.schema import row_dim
 
 
 def check_label_names(names: Iterable[Any], taken: Collection[str]) -> None:
@@ -42,8 +43,8 @@ def label_values(name: str, samples: Sequence[Sample]) -> np.ndarray:
     return np.array(from_values(values), object)
 
 
-def labelled_rows(acts: Any, label: str, variable: str | None) -> tuple[xr.DataArray, str, np.ndarray]:
-    """The variable, still unread; the dim of its rows (`token`, or `sample` after pooling); and the rows' labels."""
+def variable_of(acts: Any, variable: str | None) -> tuple[xr.DataArray, str]:
+    """One variable of a capture or a store, still unread, and the dim of its rows: `token`, or `sample` if pooled."""
     acts = store.open_store(acts) if isinstance(acts, str | os.PathLike) else acts
     if isinstance(acts, xr.Dataset):
         if variable not in acts.data_vars and (variable is not None or len(acts.data_vars) != 1):
@@ -51,7 +52,14 @@ def labelled_rows(acts: Any, label: str, variable: str | None) -> tuple[xr.DataA
         acts = acts[variable or next(iter(acts.data_vars))].assign_attrs(mark_of(acts))
     if not isinstance(acts, xr.DataArray):
         raise TypeError(f"Expected a capture or the path of a store, not a {type(acts).__name__}.")
-    rows = "token" if "token" in acts.dims else "sample"
+    if variable is not None and acts.name not in (None, variable):
+        raise ValueError(f"variable={variable!r} was asked of an array that holds {acts.name!r}.")
+    return acts, row_dim(acts)
+
+
+def labelled_rows(acts: Any, label: str, variable: str | None) -> tuple[xr.DataArray, str, np.ndarray]:
+    """What `variable_of` gives, and the label of each row."""
+    acts, rows = variable_of(acts, variable)
     labels = [name for name, values in acts.coords.items() if values.dims == (rows,)]
     if not isinstance(label, str) or label not in labels:
         raise ValueError(

@@ -6,6 +6,7 @@ from .attribution import logit_attribution
 from .breaks import line_points, mark_present, thinned, unpadded
 from .characters import readable_tokens
 from .figures import LINE_COLOURS, new_figure, to_png
+from .geometry import layer_similarity, pca_scatter
 from .grids import array_heatmap, histogram_over_time
 from .heads import head_overview, head_scores
 from .heatmaps import heatmap, keep_peaks, peak_places, scale_limit
@@ -38,6 +39,7 @@ __all__ = [
     "jumps",
     "keep_peaks",
     "label_axis",
+    "layer_similarity",
     "line_plot",
     "line_points",
     "logit_attribution",
@@ -46,6 +48,7 @@ __all__ = [
     "named",
     "new_figure",
     "patching_effect",
+    "pca_scatter",
     "peak_places",
     "power_along_positions",
     "power_spectrum",
