@@ -14,6 +14,7 @@ from ..anatomy.internals import has_torch_hooks, users_hooks, write_count
 from ..anatomy.models import input_device, names_of_parts, parts_by_name
 from ..anatomy.randomness import reseeded
 from ..hooks.scope import active_scopes
+from ..variables.wording import read_with
 from ..weights.offload import streamer_of
 from .carried_hooks import KEPT_STATE, CarriedHooks, Effects, KeptStateError
 from .kept_state import WorkerDigests
@@ -87,6 +88,7 @@ class _Job:
                 stack.enter_context(reseeded(model, self.seed + number))
             if self.autocast is not None:
                 stack.enter_context(torch.autocast(input_device(model).type, self.autocast))
+            stack.enter_context(read_with(getattr(model, "tokenizer", None)))
             effects = stack.enter_context(self.hooks.holding())
             return self.work(item, call.check), effects
 

@@ -11,17 +11,21 @@ from torch import Tensor
 from ..anatomy.running import is_out_of_memory
 from ..hooks.calling import call_hook
 from ..hooks.context import HookContext
-from ..hooks.tokens import HostTokens, Tokens
+from ..hooks.tokens import HostTokens, Tokens, Wordings
 from ..transfers import to_device
 from ..variables.variable import Point
 from .continuation import Piece
 
 
 class Pieces:
-    """The pieces of one pass: equally long ones as rows, or else packed end to end in one row."""
+    """The pieces of one pass: equally long ones as rows, or else packed end to end in one row.
 
-    def __init__(self, pieces: Sequence[Piece], is_packed: bool, device: torch.device) -> None:
+    The last `spare` of them only fill the batch up, and what comes of them is not used.
+    """
+
+    def __init__(self, pieces: Sequence[Piece], is_packed: bool, device: torch.device, spare: int = 0) -> None:
         self.pieces, self.is_packed, self._device = pieces, is_packed, device
+        self._used = pieces[: len(pieces) - spare]
         self.starts = np.cumsum([0, *(len(piece.ids) for piece in pieces)])  # in the flattened batch
 
     @cached_property
@@ -51,8 +55,14 @@ class Pieces:
             keys = keys.where(keys <= positions[:, -1:], -1)
         prompt_of = {prompt.number: prompt.ids for prompt in prompts}.get
         mask = torch.ones_like(ids, dtype=torch.bool)
-        known = HostTokens(samples=table[2], prompt_lengths=table[3], positions=table[1])
-        return Tokens(ids, mask, positions, samples, lengths, replies, keys, prompt_of, spans, made_from=known)
+        known = HostTokens(table[2], table[3], table[1], table[4], np.ones(table.shape[1:], bool))
+        rows = np.arange(len(prompts)).repeat(np.diff(self.starts)).reshape(table.shape[1:])
+        return Tokens(
+            *(ids, mask, positions, samples, lengths, replies, keys, prompt_of, spans),
+            made_from=known,
+            wordings=Wordings(rows, [prompt.wording for prompt in prompts].__getitem__),
+            is_past_prompts=all(piece.start >= len(piece.text.prompt.ids) for piece in self._used),
+        )
 
     @property
     def wanted(self) -> Tensor:

@@ -51,7 +51,7 @@ class Replays:
             return None
         # A spare row writes to the first of its own columns, which the next text in that row overwrites.
         spare = [steps[0]._replace(start=path.held)] * (rows - len(steps))
-        pieces = Pieces([*steps, *spare], False, cache.device)
+        pieces = Pieces([*steps, *spare], False, cache.device, len(spare))
         if form != self._form:
             self.close()
             self._form = form

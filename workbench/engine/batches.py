@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..hooks.tokens import NO_LOSS, Tokens
+from ..hooks.tokens import NO_LOSS, HostTokens, Tokens, Wordings
 from ..inputs.rows import Row
 from ..transfers import to_device
 from .packing import Bank, Keeping, Packing
@@ -75,17 +75,22 @@ def _tokens(
     device: torch.device,
 ) -> Tokens:
     """`spread` lays one value for each row out to broadcast against `ids`."""
-
-    def of_each(value: Callable[[Row], int]) -> Tensor:
-        return to_device(spread(list(map(value, rows))), device)
-
+    known = HostTokens(
+        samples=spread([row.sample for row in rows]),
+        prompt_lengths=spread([row.prompt_length for row in rows]),
+        positions=positions,
+        reply_starts=spread([row.reply for row in rows]),
+        mask=np.ones(ids.shape, bool),
+    )
     return Tokens(
         ids=to_device(ids, device),
         mask=torch.ones(ids.shape, dtype=torch.bool, device=device),
         positions=(places := to_device(positions.copy(), device)),
-        samples=of_each(lambda row: row.sample),
-        prompt_lengths=of_each(lambda row: len(row.ids)),
-        reply_starts=of_each(lambda row: row.reply),
+        samples=to_device(known.samples, device),
+        prompt_lengths=to_device(known.prompt_lengths, device),
+        reply_starts=to_device(known.reply_starts, device),
         key_positions=places,
-        prompt_of={row.sample: row.ids for row in rows}.get,
+        prompt_of={row.sample: row.ids[: row.prompt_length] for row in rows}.get,
+        made_from=known,
+        wordings=Wordings(spread(list(range(len(rows)))), [row.wording for row in rows].__getitem__),
     )

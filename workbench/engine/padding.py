@@ -46,7 +46,9 @@ def padded_inputs(model: nn.Module, rows: Sequence[Row], width: int | None = Non
 def history_of(rows: Sequence[Row], inputs: dict[str, Tensor]) -> History:
     """What hooks are told of the prompts that were padded to `inputs`."""
     samples, replies = [row.sample for row in rows], [row.reply for row in rows]
-    return History(inputs["attention_mask"].bool(), inputs["input_ids"], samples, replies)
+    return History(
+        inputs["attention_mask"].bool(), inputs["input_ids"], samples, replies, [row.wording for row in rows]
+    )
 
 
 def is_unmoved_by_padding(model: Any, rows: Sequence[Row], width: int, steps: int) -> bool:

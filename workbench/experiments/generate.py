@@ -23,6 +23,7 @@ from ..decoding.with_transformers import generate_batch
 from ..digests.simple import digest
 from ..engine.kernels import faster_products
 from ..execution.session import Session, Work
+from ..execution.spans import require_spans, spans_of
 from ..hooks.scope import Hooks
 from ..inputs.samples import Prompts, Sample
 from ..progress import Advance, Progress
@@ -135,6 +136,7 @@ def generate(
     with ExitStack() as stack:
         session = stack.enter_context(Session(model, hooks, client, batch_tokens, shows_progress))
         settings.check(session, samples, layout)
+        require_spans(spans_of(session.own_hooks), (sample.row for sample in samples))
         if layout is not None and is_stored:
             settings.require_room(session, [max(samples, key=settings.longest)], layout, _FEWER)
         elif layout is not None:

@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 from torch import Tensor
 
+from ..execution.spans import require_spans, spans_of
 from ..hooks.context import HookContext
 from ..hooks.edits import Edit, steer
 from ..hooks.hook import Hook, HookFunction, InternalHook
@@ -18,7 +19,8 @@ from ..inputs.samples import Prompts, Sample
 from ..inputs.token_text import TokenTexts
 from ..prompts.labels import are_missing
 from ..results.labels import label_coords, labelled_rows, mark_of
-from ..variables.selection import Indices, TokenChoice
+from ..variables.selection import Indices, Positions, TokenChoice
+from ..variables.spans import Span
 from .generate import generate
 
 _ROWS_AT_ONCE = 4096
@@ -123,8 +125,12 @@ def steering_sweep(
         )
     samples = list(Prompts(model, prompts, column=options.pop("column", "text")))
     labels = label_coords(samples, ("strength", "step", "text", "token_id", "token_text"), "prompt")
-    hook = steer(variable, vector, layers, strengths * len(samples), positions)
     pctx = copy.copy(as_context(hooks, model))  # with the user's own `context` and `logs`
+    spans = spans_of(pctx.hooks)
+    if isinstance(positions, Span):
+        spans, positions = [*spans, Positions(positions)], positions.repeated(len(strengths))
+    require_spans(spans, (sample.row for sample in samples))
+    hook = steer(variable, vector, layers, strengths * len(samples), positions)
     pctx.hooks = [*(_told_of_prompts(other, len(strengths)) for other in pctx.hooks), hook]
     if (allowed := options.get("prefix_allowed_tokens_fn")) is not None:
         options["prefix_allowed_tokens_fn"] = lambda row, ids: allowed(row // len(strengths), ids)
@@ -151,7 +157,10 @@ def _refuse_attached_by_sample(model: Any, rows: Sequence[Sample]) -> None:
     """An attached edit cannot be told of prompts, so it would take each strength for another sample."""
     numbered = [replace(sample.row, sample=number) for number, sample in enumerate(rows)]
     for _, hook in wiring_of(active_scopes(), model).hooks():
-        if isinstance(hook, Edit) and rows[-1].is_twin and len({key for _, key in hook.effects(numbered)}) > 1:
+        if not (isinstance(hook, Edit) and rows[-1].is_twin):
+            continue
+        lists_texts = isinstance(span := hook.selection.positions.given, Span) and span.repeated(2) != span
+        if lists_texts or len({key for _, key in hook.effects(numbered)}) > 1:
             raise ValueError(f"{hook} treats each sample differently, and is attached. Pass it in hooks= instead.")
 
 

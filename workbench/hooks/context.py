@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..transfers import to_device
+from ..variables.selection import Positions, TokenChoice
 from ..variables.variable import Variable
 from .tokens import Tokens
 
@@ -68,6 +69,11 @@ class HookContext:
         keys = self.like.shape[-1] if self.variable.has_keys else positions.shape[1]
         # A sliding cache has dropped the earliest keys; a static one has room left at its end.
         return F.pad(positions[:, -keys:], (0, max(0, keys - positions.shape[1])), value=-1)
+
+    def chosen(self, positions: TokenChoice | Positions) -> Tensor:
+        """(batch, position): true for the tokens that an edit with these `positions` would change."""
+        chosen = self._fitted(self.tokens.chosen(Positions.of(positions)))
+        return chosen & self.mask if self._is_loss else chosen
 
     @property
     def is_logging(self) -> bool:

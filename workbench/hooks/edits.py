@@ -73,23 +73,13 @@ class Edit(Hook):
 
     def _chosen_tokens(self, ctx: HookContext) -> Tensor:
         """Padding is never among them."""
-        positions, device = self.selection.positions, ctx.like.device
-        if positions.given is None:
-            return ctx.mask
-        if self.first_position < 0 and self.first_position < -(shortest := ctx.tokens.on_host.prompt_lengths.min()):
-            raise ValueError(f"There is no position {self.first_position} in a prompt of {shortest} tokens.")
-        lengths = ctx.tokens.prompt_lengths.to(device)
-        return ctx.mask & positions.mask(ctx.positions, lengths, ctx.tokens.reply_starts.to(device))
+        return ctx.chosen(self.selection.positions)
 
     def differs_by_sample(self) -> bool:
         return self.selection.positions.differ_by_sample
 
     def effects(self, rows: Sequence[Any]) -> list[tuple[np.ndarray, Hashable]]:
-        mask = self.selection.positions.mask
-        return [
-            (mask(np.arange(len(row.ids)), np.array(len(row.ids)), row.reply), self._variant(row.sample))
-            for row in rows
-        ]
+        return [(self.selection.positions.in_row(row), self._variant(row.sample)) for row in rows]
 
     def _variant(self, sample: int) -> Hashable:
         """Equal for samples whose selected tokens get the same treatment."""

@@ -13,7 +13,13 @@ from ..variables.selection import Indices, integers
 from .context import HookContext
 
 HookFunction = Callable[[Tensor, HookContext], Tensor | None]
-_ABOUT_SAMPLES = ("samples", "tokens", "steer", "ablate")  # names in code that may tell one sample from another
+_ABOUT_SAMPLES = (
+    "samples",
+    "tokens",
+    "chosen",
+    "steer",
+    "ablate",
+)  # names in code that may tell one sample from another
 
 
 class Hook:

@@ -299,6 +299,12 @@ def _forward(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwa
     return forward(*args, **kwargs) if in_pass_of(model) else _with_hooks(model, model, forward, args, kwargs)
 
 
+def _tokenizer_of(model: nn.Module, scopes: Iterable[Scope]) -> Any:
+    """The model that is called may be a part of the one that has the tokenizer."""
+    owners = (model, *(scope.owner for scope in scopes if scope.wiring(model).sites))
+    return next((found for owner in owners if (found := getattr(owner, "tokenizer", None)) is not None), None)
+
+
 def _with_hooks(
     model: nn.Module, running: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
@@ -308,9 +314,10 @@ def _with_hooks(
     arguments, generation, has_two = by_name(forward, args, kwargs), state.get().history, has_two_stacks(model)
     # The cache and the mask of an encoder-decoder model are about different tokens. `TwoStacks` tells them apart.
     about_tokens = {"input_ids": first_input(args, kwargs)} if has_two else arguments
-    tokens, history = tokens_of_call(args, about_tokens, None if has_two else generation)
+    tokenizer = _tokenizer_of(model, scopes)
+    tokens, history = tokens_of_call(args, about_tokens, None if has_two else generation, tokenizer)
     run = Pass(running, wiring, tokens, passed={hook for scope in state.get().scopes for hook in scope.hooks})
-    stacks = TwoStacks(run, generation) if has_two else None
+    stacks = TwoStacks(run, generation, tokenizer) if has_two else None
 
     # Generation computes the last position's logits only, but a hook is promised every position of the call.
     reads_head = any(point.variable.is_after_blocks for point in wiring.sites)

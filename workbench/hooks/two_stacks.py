@@ -28,8 +28,9 @@ class TwoStacks:
     `history` is the decoder's, once that has run.
     """
 
-    def __init__(self, run: Pass, generation: History | None) -> None:
+    def __init__(self, run: Pass, generation: History | None, tokenizer: Any) -> None:
         self._run, self._generation = weakref.proxy(run), generation  # its taps hold this object
+        self._tokenizer = tokenizer
         self._source: Tokens | None = None
         self._of_decoder: dict[str, Any] = {}
         self.history = History(run.tokens.mask)
@@ -39,7 +40,7 @@ class TwoStacks:
         run.taps.wrappers[paths[transformer.get_decoder()]] = self._decode
 
     def _encode(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._run.tokens = self._source = tokens_of_call(args, by_name(forward, args, kwargs), None)[0]
+        self._run.tokens = self._source = tokens_of_call(args, by_name(forward, args, kwargs), None, self._tokenizer)[0]
         return forward(*args, **kwargs)
 
     def _decode(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -50,7 +51,7 @@ class TwoStacks:
             generation.decoder = History(start, samples=generation.samples)
         tokens, self.history = tokens_of_call(args, self._of_decoder, generation and generation.decoder)
         # All that the decoder reads after its start token is the reply.
-        self._run.tokens = replace(tokens, reply_starts=torch.ones_like(tokens.reply_starts))
+        self._run.tokens = replace(tokens, reply_starts=torch.ones_like(tokens.reply_starts), wordings=None)
         return forward(*args, **kwargs)
 
     def _hooked(self, point: Point, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -63,4 +64,6 @@ class TwoStacks:
         generation, mask = self._generation, self._of_decoder.get("encoder_attention_mask")
         ids = None if generation is None else generation.prompt_ids
         given = encoded if ids is None else for_each_row(ids, encoded)
-        return tokens_of_call((given,), {"attention_mask": mask}, generation and replace(generation))[0]
+        return tokens_of_call((given,), {"attention_mask": mask}, generation and replace(generation), self._tokenizer)[
+            0
+        ]

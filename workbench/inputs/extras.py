@@ -60,6 +60,14 @@ def is_along_tokens(name: str, values: np.ndarray, length: int) -> bool:
     return values.shape[:1] == (length,) and not name.startswith(_NOT_ALONG_TOKENS)
 
 
+def continued(name: str, values: np.ndarray, length: int, more: int) -> np.ndarray:
+    """An input for `more` tokens after a sample's `length`: positions count on, and all else stays as at its end."""
+    if not is_along_tokens(name, values, length):
+        return values
+    added = values[-1:].repeat(more, 0)
+    return np.concatenate([values, added + np.arange(1, more + 1) if name == "position_ids" else added])
+
+
 def as_array(values: Any) -> np.ndarray:
     """A copy: a stream may use its buffer again for the next sample."""
     array = values.cpu().numpy().copy() if isinstance(values, Tensor) else np.array(values)

@@ -14,6 +14,8 @@ from torch.utils.data import Dataset
 from ..anatomy.models import context_length, vocabulary_size
 from ..prompts.labels import from_values
 from ..prompts.table import PAIR_NAMES
+from ..variables.chats import Chat
+from ..variables.wording import Wording
 from .extras import Extras, as_array, is_along_tokens
 from .rows import Row, common_prefix
 
@@ -25,7 +27,7 @@ _END = object()
 
 @dataclass(frozen=True)
 class Sample:
-    """One input. `extras` and `reply_start` are as in the engine's `Row`."""
+    """One input. `extras`, `reply_start` and `wording` are as in the engine's `Row`."""
 
     number: int
     ids: np.ndarray
@@ -33,10 +35,11 @@ class Sample:
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)
     reply_start: int | None = None
     is_twin: bool = False  # It is the prompt before it once more, to be sampled with the same random numbers.
+    wording: Wording | None = field(default=None, repr=False)
 
     @property
     def row(self) -> Row:
-        return Row(self.number, self.ids, extras=self.extras, reply_start=self.reply_start)
+        return Row(self.number, self.ids, extras=self.extras, reply_start=self.reply_start, wording=self.wording)
 
 
 class Inputs:
@@ -44,6 +47,8 @@ class Inputs:
 
     The other columns of a DataFrame are labels too, unless `labels` lists the ones to take.
     """
+
+    goes_on = False  # whether the model will write after them
 
     def __init__(
         self,
@@ -172,15 +177,17 @@ class Inputs:
     def _of_chat(self, messages: Sequence[Mapping[str, Any]]) -> Sample:
         if not self._needed_tokenizer().chat_template:
             raise ValueError("The model's tokenizer has no chat template. Pass plain text, or use a chat model.")
+        chat = Chat([dict(message) for message in messages], self._chat_ending(messages))
         ids = self._chat_ids(messages)
+        sample = Sample(0, ids, {}, wording=self._wording(ids, chat))
         if messages[-1]["role"] != "assistant":
-            return _of_ids(ids)
+            return sample
         # The reply starts where the tokens begin to depend on it. A template may render earlier turns by what follows
         # them, so the chat is compared with one that has another reply, and not with one that has none.
         has_parts = isinstance(messages[-1].get("content"), list)
         others = ([{"type": "text", "text": text}] if has_parts else text for text in ("0", "a"))
         twins = (self._chat_ids([*messages[:-1], {"role": "assistant", "content": other}]) for other in others)
-        return Sample(0, ids, {}, reply_start=min(common_prefix(ids, twin) for twin in twins))
+        return replace(sample, reply_start=min(common_prefix(ids, twin) for twin in twins))
 
     def _chat_ids(self, messages: Sequence[Mapping[str, Any]]) -> np.ndarray:
         ending = self._chat_ending(messages)
@@ -199,9 +206,11 @@ class Inputs:
             and begins == [self.tokenizer.bos_token_id] * 2
         ):
             encoded, index = self.tokenizer([text], add_special_tokens=False, verbose=False), 0
-        return Sample(
-            0, as_array(encoded["input_ids"][index] if text else []), {}, self._extras.of_text(encoded, index)
-        )
+        ids = as_array(encoded["input_ids"][index] if text else [])
+        return Sample(0, ids, {}, self._extras.of_text(encoded, index), wording=self._wording(ids, text))
+
+    def _wording(self, ids: np.ndarray, given: str | Chat | None = None) -> Wording:
+        return Wording(ids, given, self.tokenizer, self.goes_on)
 
     def _checked(self, sample: Sample) -> Sample:
         number, ids = sample.number, sample.ids[: self.max_length]
@@ -223,11 +232,14 @@ class Inputs:
             name: values[: len(ids)] if is_along_tokens(name, values, len(sample.ids)) else values
             for name, values in sample.extras.items()
         }
-        return replace(sample, ids=ids.astype(np.int64), extras=extras)
+        wording = sample.wording or self._wording(sample.ids)
+        return replace(sample, ids=ids.astype(np.int64), extras=extras, wording=wording)
 
 
 class Prompts(Inputs):
     """Inputs to go on from: a chat that ends with the assistant's words leaves that turn open."""
+
+    goes_on = True
 
     def _chat_ending(self, messages: Sequence[Mapping[str, Any]]) -> dict[str, bool]:
         return {"continue_final_message" if messages[-1]["role"] == "assistant" else "add_generation_prompt": True}

@@ -1,6 +1,8 @@
 """`acts.wb`: three methods for ragged samples, on which plain xarray is clumsy."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal
 
 import numpy as np
 import xarray as xr
@@ -65,8 +67,13 @@ class WorkbenchAccessor[Activations: (xr.Dataset, xr.DataArray)]:
             chosen["position"].encoding[TOKENS_HELD] = held
         return chosen
 
-    def by_sample(self) -> Activations:
-        """Arrange the rows by sample and position, with padding after the shorter samples.
+    def by_sample(self, align: Literal["start", "end"] = "start") -> Activations:
+        """Arrange the rows by sample and position, with padding for the shorter samples.
+
+        Parameters
+        ----------
+        align
+            With "end", the samples' last tokens line up, at position -1, and the padding comes first.
 
         Returns
         -------
@@ -80,8 +87,12 @@ class WorkbenchAccessor[Activations: (xr.Dataset, xr.DataArray)]:
         >>> acts = wb.capture(model, ["The cat sat", "A dog"], "post_mlp", layers=[0])
         >>> dict(acts["post_mlp"].wb.by_sample().sizes)
         {'layer': 1, 'sample': 2, 'position': 3, 'hidden': 768}
+        >>> acts.wb.by_sample(align="end")["token_text"].sel(position=-1).values.tolist()
+        [' sat', ' dog']
         """
-        return self._apply(regroup.pad)
+        if align not in ("start", "end"):
+            raise ValueError(f"`align` is 'start' or 'end', not {align!r}.")
+        return self._apply(partial(regroup.pad, align=align))
 
     def pool(self, method: str = "mean") -> Activations:
         """Average each sample over its tokens. A store is read in bounded memory.

@@ -10,16 +10,20 @@ import xarray as xr
 from ..room import require_memory
 from .lazy import OuterArray, is_in_memory, picks_all
 from .samples import Samples, coordinate
+from .selection import sample_lengths
 
 # These describe a token even where they happen not to change inside a sample, as in samples of one token.
 _OF_A_TOKEN = ("position", "token_id", "token_text", "generated")
 _PADDING = {"f": np.nan, "c": np.nan, "i": -1, "u": 0, "b": False, "m": "NaT", "M": "NaT"}
 
 
-def pad(acts: xr.Dataset) -> xr.Dataset:
+def pad(acts: xr.Dataset, align: str = "start") -> xr.Dataset:
     samples = Samples.of(coordinate(acts, "sample").values)
     rows = samples.rows()
-    positions, columns = np.unique(coordinate(acts, "position").values[rows], return_inverse=True)
+    own = coordinate(acts, "position").values[rows]
+    if align == "end":
+        own = own - np.repeat(sample_lengths(acts, samples, own), samples.counts)
+    positions, columns = np.unique(own, return_inverse=True)
     in_memory = (each for each in acts.variables.values() if "token" in each.dims and is_in_memory(each))
     cell_bytes = 8 + sum(each.nbytes // max(1, len(rows)) for each in in_memory)  # 8 for the grid
     require_memory(

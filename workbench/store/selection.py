@@ -14,6 +14,7 @@ LENGTH = "sample_length"  # the coordinate that tells where a sample ends, which
 # Stores of format 1 lack it. This key of their `position`'s encoding, which follows it into every array, holds
 # capture's `tokens=`.
 TOKENS_HELD = "tokens_held"
+_NO_ENDS = f"These activations hold only some of each sample's tokens, and no {LENGTH!r} to count back from."
 
 
 def selected_rows(
@@ -28,22 +29,34 @@ def selected_rows(
     positions = (all_positions if samples.order is None else all_positions[rows]).values
     wanted: Any = position if isinstance(position, slice) else integers("position", position)
     bounds = [wanted.start or 0, wanted.stop or 0] if isinstance(wanted, slice) else wanted
-    ends = np.maximum.reduceat(positions, samples.starts) + 1
-    if has_lengths := LENGTH in acts.coords:
-        ends = coordinate(acts, LENGTH)[rows[samples.starts]].values
-    has_ends = has_lengths or _holds_each_end(acts, samples, ends)
+    ends, has_ends = _ends(acts, samples, positions)
     if min(bounds, default=0) < 0 and not has_ends:
-        raise ValueError(
-            f"These activations hold only some of each sample's tokens, and no {LENGTH!r} to count back from. "
-            "Select positions that count from 0."
-        )
+        raise ValueError(f"{_NO_ENDS} Select positions that count from 0.")
     lengths = np.repeat(ends, samples.counts)
     is_slice = isinstance(wanted, slice)
     chosen = _in_slice(positions, lengths, wanted) if is_slice else _find_positions(samples, positions, ends, wanted)
-    if has_lengths:
+    if LENGTH in acts.coords:
         return rows[chosen], None
     keeps_ends = has_ends and np.isin(groups := samples.groups()[chosen], groups[(positions + 1 == lengths)[chosen]])
     return rows[chosen], "last" if np.all(keeps_ends) else "some"
+
+
+def sample_lengths(acts: xr.Dataset, samples: Samples, positions: np.ndarray) -> np.ndarray:
+    """How many tokens each sample has, whichever are held. `positions` are those of `samples.rows()`."""
+    if not positions.size:
+        return samples.counts
+    ends, has_ends = _ends(acts, samples, positions)
+    if not has_ends:
+        raise ValueError(f"{_NO_ENDS} Align them at the start.")
+    return ends
+
+
+def _ends(acts: xr.Dataset | xr.DataArray, samples: Samples, positions: np.ndarray) -> tuple[np.ndarray, bool]:
+    """Where each sample ends, and whether that is known. If not, these are the ends of the rows that are held."""
+    if LENGTH in acts.coords:
+        return coordinate(acts, LENGTH)[samples.rows()[samples.starts]].values, True
+    ends = np.maximum.reduceat(positions, samples.starts) + 1
+    return ends, _holds_each_end(acts, samples, ends)
 
 
 def _holds_each_end(acts: xr.Dataset | xr.DataArray, samples: Samples, held_ends: np.ndarray) -> bool:

@@ -1,19 +1,21 @@
 """Which layers, positions, heads and neurons of a variable are meant."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from ..transfers import to_device
 from .names import as_variable
+from .spans import Span
 from .variable import Layers, Variable
+from .wording import Wording
 
 Indices = int | Iterable[int] | None
-TokenChoice = Indices | Literal["prompt", "response"]
+TokenChoice = Indices | Literal["prompt", "response"] | Span
 PARTS = ("prompt", "response")
 
 
@@ -43,17 +45,51 @@ def in_range(indices: Iterable[int], size: int, what: str) -> list[int]:
     return list(dict.fromkeys(index % size for index in indices))
 
 
+class RowLike(Protocol):
+    """What `Positions` reads of a `Row`, which is defined in a higher layer."""
+
+    @property
+    def sample(self) -> int: ...
+    @property
+    def ids(self) -> np.ndarray: ...
+    @property
+    def prompt_length(self) -> int: ...
+    @property
+    def reply(self) -> int: ...
+    @property
+    def wording(self) -> Wording | None: ...
+
+
 @dataclass(frozen=True)
 class Positions:
-    """Some tokens of each sample: all (None), those at integer positions, its "prompt" or its "response"."""
+    """Some tokens of each sample: all (None), those at integer positions, its "prompt", its "response", or a span.
 
-    given: tuple[int, ...] | str | None = None
+    `in_row` resolves them on the host, and `Tokens.chosen` for the tokens of a pass.
+    """
+
+    given: tuple[int, ...] | str | Span | None = None
 
     @classmethod
     def of(cls, given: Any, what: str = "positions") -> Positions:
+        """From an argument named `what`, or from the form that `plain` gives."""
+        if isinstance(given, Positions):
+            return given
+        if isinstance(given, Mapping):
+            return cls(Span.from_plain(given))
         if isinstance(given, str) and given not in PARTS:
-            raise ValueError(f"`{what}` takes None, integers, 'prompt' or 'response', not {given!r}.")
-        return cls(given if isinstance(given, str) else integers(given, what))
+            raise ValueError(
+                f"`{what}` takes None, integers, 'prompt' or 'response', not {given!r}. "
+                f"For the tokens of that text, pass wb.span({given!r})."
+            )
+        return cls(given if isinstance(given, str | Span) else integers(given, what))
+
+    def __str__(self) -> str:
+        return str(list(self.listed) or self.given or "all")
+
+    @property
+    def plain(self) -> Any:
+        """Their form in JSON."""
+        return self.given.plain if isinstance(self.given, Span) else list(self.listed) or self.given
 
     @property
     def listed(self) -> tuple[int, ...]:
@@ -62,7 +98,7 @@ class Positions:
     @property
     def differ_by_sample(self) -> bool:
         """Whether a token at one position may be chosen in one sample and not in another."""
-        return isinstance(self.given, str) or min(self.listed, default=0) < 0
+        return isinstance(self.given, str | Span) or min(self.listed, default=0) < 0
 
     def absolute(self, lengths: Any) -> Any:
         """(..., listed): where each lies in prompts of these lengths, an array or a tensor. It may lie outside."""
@@ -72,6 +108,8 @@ class Positions:
 
     def mask(self, positions: Any, lengths: Any, reply_starts: Any) -> Any:
         """Which of the tokens at `positions` are chosen. The three broadcast together, as arrays or as tensors."""
+        if isinstance(self.given, Span):
+            raise TypeError(f"{self.given} depends on each sample's text, which positions alone do not tell.")
         if self.listed:
             return (positions[..., None] == self.absolute(lengths)).any(-1)
         if self.given == "prompt":
@@ -81,6 +119,34 @@ class Positions:
     def lacking_in(self, length: int) -> int | None:
         """The first listed position that a prompt of this length does not have."""
         return next((position for position in self.listed if not -length <= position < length), None)
+
+    def in_row(self, row: RowLike) -> np.ndarray:
+        """For each of a row's tokens, whether it is chosen."""
+        if isinstance(self.given, Span):
+            return self.given.mask(row.wording, row.sample, row.prompt_length, len(row.ids))
+        return self.mask(np.arange(len(row.ids)), np.array(row.prompt_length), row.reply)
+
+    def indices_in(self, row: RowLike) -> np.ndarray:
+        """The positions of a row's chosen tokens, in order. It must have each listed one, and at least one."""
+        if (lacking := self.lacking_in(row.prompt_length)) is not None:
+            raise ValueError(f"Sample {row.sample} has {row.prompt_length} tokens, and so no position {lacking}.")
+        if not len(indices := np.flatnonzero(self.in_row(row))):
+            raise ValueError(f"Sample {row.sample} has no {self.given} among its {len(row.ids)} tokens.")
+        return indices
+
+    def one_in(self, row: RowLike) -> int:
+        """The position of a row's one chosen token."""
+        if len(indices := self.indices_in(row)) > 1:
+            remedy = f" Choose one, as with {self.given}[-1]." if isinstance(self.given, Span) else ""
+            raise ValueError(
+                f"`position` must be one token, and {self.given!r} is {len(indices)} in sample {row.sample}.{remedy}"
+            )
+        return int(indices[0])
+
+    def require_samples(self, count: int) -> None:
+        """Refuse a span that lists texts for another number of samples."""
+        if isinstance(self.given, Span):
+            self.given.require_samples(count)
 
 
 @dataclass(frozen=True)

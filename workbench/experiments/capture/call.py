@@ -14,6 +14,7 @@ from torch import nn
 
 from ... import store
 from ...execution.session import Session, Work, count_tokens
+from ...execution.spans import require_spans, spans_of
 from ...hooks.scope import Hooks
 from ...inputs.samples import Inputs, Labels
 from ...progress import Progress
@@ -38,6 +39,7 @@ def capture(
     layers: Indices = None,
     *,
     tokens: Literal["all", "last", "mean"] | TokenChoice = "all",
+    positions: TokenChoice = None,
     hooks: Hooks = None,
     metric: AnyMetric | None = None,
     column: str = "text",
@@ -63,8 +65,10 @@ def capture(
         Names such as "post_mlp", or modules' paths.
     layers : int or list of int, optional
         By default, all that have each variable.
-    tokens : "all", "last", "mean", "prompt", "response", int or list of int
+    tokens : "all", "last", "mean", "prompt", "response", int, list of int, span or role
         The tokens that are kept of each sample, or their mean. Negative positions count from its end.
+    positions : "prompt", "response", int, list of int, span or role, optional
+        The tokens that `tokens="mean"` averages. By default, all.
     hooks : Hook, list of Hook or PrecomputeContext, optional
         They hold for this call.
     metric : Metric or callable, optional
@@ -107,8 +111,11 @@ def capture(
         session.require_same(destinations=(to is None, resume, overwrite))
         source = Inputs(model, inputs, column=column, labels=labels, max_length=max_length)
         layout.check_labels(source.label_names)
-        plan = _plan(session, layout, tokens, metric, source)
-        shown = tokens if isinstance(tokens, str) else str(list(plan.positions.listed) or "all")
+        plan = _plan(session, layout, tokens, positions, metric, source)
+        if source.can_be_read_twice:
+            require_spans(spans_of(session.own_hooks), (sample.row for sample in source))
+        shown = tokens if isinstance(tokens, str) else str(plan.positions)
+        shown += "" if positions is None else f" over {plan.positions}"
         settings = session.origin(layout, tokens=shown, max_length=max_length, labels=source.label_names)
         settings |= {} if plan.scorer is None else {"metric": plan.scorer.fingerprint}
         if to is None:
@@ -121,13 +128,21 @@ def capture(
     return store.open_store(writer.path)
 
 
-def _plan(session: Session, layout: Layout, tokens: Any, metric: AnyMetric | None, source: Inputs) -> Plan:
+def _plan(
+    session: Session, layout: Layout, tokens: Any, averaged: Any, metric: AnyMetric | None, source: Inputs
+) -> Plan:
     word = tokens if isinstance(tokens, str) else None
     if word not in (None, "all", "last", "mean", *PARTS):
-        raise ValueError(f"`tokens` takes 'prompt', 'response', 'all', 'last', 'mean' or positions, not {tokens!r}.")
+        raise ValueError(
+            f"`tokens` takes 'prompt', 'response', 'all', 'last', 'mean' or positions, not {tokens!r}. "
+            f"For the tokens of that text, pass wb.span({tokens!r})."
+        )
+    if averaged is not None and word != "mean":
+        raise ValueError("positions= says what tokens='mean' averages. To keep those tokens, pass them as tokens=.")
     if word == "mean" and layout.has_keys:
         raise ValueError("tokens='mean' does not apply to attention scores, whose keys differ from token to token.")
-    positions = Positions.of({"all": None, "mean": None, "last": -1}.get(word or "", tokens), "tokens")
+    given = {"all": None, "mean": averaged, "last": -1}.get(word or "", tokens)
+    positions = Positions.of(given, "positions" if word == "mean" else "tokens")
     if metric is None:
         if any(hook.backward for hook in session.own_hooks):
             raise ValueError("A backward hook fires only if there is a backward pass. Pass metric= to capture.")

@@ -50,16 +50,11 @@ class Plan:
     scorer: Scorer | None
 
     def kept(self, sample: Sample) -> np.ndarray:
-        length = len(sample.ids)
-        if (lacking := self.positions.lacking_in(length)) is not None:
-            raise ValueError(f"Sample {sample.number} has {length} tokens, and so no position {lacking}.")
-        kept = np.flatnonzero(self.positions.mask(np.arange(length), np.array(length), sample.row.reply))
-        if not len(kept):
-            raise ValueError(f"Sample {sample.number} has no {self.positions.given} among its {length} tokens.")
-        return kept
+        return self.positions.indices_in(sample.row)
 
     def rows(self, sample: Sample) -> int:
-        return 1 if self.is_mean else len(self.kept(sample))
+        kept = self.kept(sample)  # which raises where the sample lacks them, also for a mean
+        return 1 if self.is_mean else len(kept)
 
     def values_per_row(self, keys: int) -> int:
         return self.layout.values_per_token(keys) * (1 if self.scorer is None else 2)
@@ -85,6 +80,7 @@ class Plan:
             longest = sample if longest is None or length > len(longest.ids) else longest
         if longest is None:
             return 0
+        self.positions.require_samples(sample.number + 1)
         if folder is not None:
             size = rows * self.values_per_row(keys // rows) * itemsize  # a shard has only its own longest sample's keys
             require_disk(size, folder, "The capture", f"Free some, choose a narrower dtype=, or {_LESS}")
@@ -159,16 +155,19 @@ def _fill(table: Table, reading: Reading, positions: list[np.ndarray], first: in
     rows = np.concatenate([np.arange(*table.starts[index : index + 2]) for index in indices])
     slots = [own[positions[index]] for own, index in zip(reading.slots, indices, strict=True)]
     wanted = torch.from_numpy(np.concatenate(slots))
+    has_ends = [positions[index][-1] == len(row.ids) - 1 for row, index in zip(reading.rows, indices, strict=True)]
     is_in_order = torch.equal(wanted, torch.arange(len(wanted)))
     for suffix, tensors in (("", reading.values), (GRADIENT, reading.gradients)):
         for point, values in tensors.items():
             if not (is_in_order and len(wanted) == len(values)):
                 values = values.index_select(0, to_device(wanted, values.device))
             if is_mean:
-                values = torch.stack([_mean(point.variable, part) for part in values.split(list(map(len, slots)))])
+                parts = zip(values.split(list(map(len, slots))), has_ends, strict=True)
+                values = torch.stack([_mean(point.variable, *part) for part in parts])
             table.put(point, rows, values, suffix)
 
 
-def _mean(variable: Variable, values: Tensor) -> Tensor:
-    values = values[: len(values) - variable.looks_ahead]
+def _mean(variable: Variable, values: Tensor, has_end: bool) -> Tensor:
+    """A sample's last token has no loss, so it does not count towards the mean of that."""
+    values = values[: len(values) - variable.looks_ahead] if has_end else values
     return values.mean(0, dtype=torch.promote_types(values.dtype, torch.float32))
