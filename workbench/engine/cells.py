@@ -17,7 +17,7 @@ from ..hooks.wiring import Wiring
 from ..progress import Advance
 from ..transfers import to_device
 from ..variables.names import KEYS_AND_VALUES, V
-from ..variables.selection import Positions, in_range
+from ..variables.selection import in_range
 from ..variables.variable import Point
 from .reruns import Baseline, Rerun
 from .scoring import gradients_of
@@ -29,19 +29,17 @@ _READ_BY_LATER_TOKENS = (V.PRE_BLOCK, V.PRE_ATTN, *KEYS_AND_VALUES)
 
 @dataclass(frozen=True)
 class Cells:
-    positions: Positions  # one for each cell, or all that one cell patches
-    within: Positions  # a pair has only those of them that lie in this part of it
+    # (position cell, sample, token): the ascending positions in the corrupt prompt that it patches, padded with -1
+    positions: np.ndarray
     by_position: bool
     units: tuple[int, ...] | None  # None: the whole of each token's value
     by_unit: bool
     unit_axis: int  # of a variable's token rows
 
     def tokens(self, baseline: Baseline) -> np.ndarray:
-        """(chosen position, pair): the index among the baseline's tokens, or -1 where a pair has no such position."""
-        lengths, replies = baseline.lengths, np.array([pair.corrupt.reply for pair in baseline.pairs])
-        positions = self.positions.absolute(lengths).T
-        exists = (positions >= 0) & (positions < lengths) & self.within.mask(positions, lengths, replies)
-        return np.where(exists, baseline.starts + positions, -1)
+        """(position cell, pair, token): `positions` as indices among the baseline's tokens."""
+        positions = self.positions[:, [pair.sample for pair in baseline.pairs]]
+        return np.where(positions >= 0, baseline.starts[:, None] + positions, -1)
 
     def chosen_tokens(self, baseline: Baseline) -> Tensor:
         return torch.from_numpy(np.isin(np.arange(baseline.lengths.sum()), self.tokens(baseline)))
@@ -68,7 +66,7 @@ class Cells:
 
     def blank(self, baseline: Baseline) -> np.ndarray:
         """The scores where a patch changes nothing, and NaN at positions that a pair lacks."""
-        exists = self.tokens(baseline) >= 0 if self.by_position else np.ones((1, 1), bool)
+        exists = (self.tokens(baseline) >= 0).any(-1) if self.by_position else np.ones((1, 1), bool)
         scores = np.where(exists, baseline.corrupt_scores, np.nan)
         return np.repeat(scores[:, None], len(self.units or ()) if self.by_unit else 1, axis=1)
 
@@ -87,33 +85,19 @@ def exact(
     reaches no other token.
     """
     first_edit = next(iter(sites))
-    results, tokens, chosen = cells.blank(baseline), cells.tokens(baseline), cells.chosen_tokens(baseline)
-    matters = _matters(baseline, cells, sites, stays_with_token) & chosen.numpy()[:, None]
-    if cells.by_position:
-        firsts = np.where(matters[tokens] & (tokens >= 0)[..., None], tokens[..., None], -1).transpose(0, 2, 1)
-    else:
-        parts = np.split(matters, baseline.starts[1:])
-        firsts = np.stack(
-            [
-                np.where(part.any(0), start + part.argmax(0), -1)
-                for part, start in zip(parts, baseline.starts, strict=True)
-            ],
-            -1,
-        )[None]
+    results, tokens = cells.blank(baseline), cells.tokens(baseline)
+    matters = _matters(baseline, cells, sites, stays_with_token)[tokens] & (tokens >= 0)[..., None]
+    firsts = np.where(matters.any(2), np.take_along_axis(tokens, matters.argmax(2), 2), -1).transpose(0, 2, 1)
     todo = np.argwhere(firsts >= 0)
     if not len(todo):
         advance(1)
 
     for begin in range(0, len(todo), step := _CELLS_AT_ONCE * len(baseline.pairs)):
-        _, unit_cells, pairs = index = tuple(todo[begin : begin + step].T)
-        first_tokens = firsts[index]
+        position_cells, unit_cells, pairs = index = tuple(todo[begin : begin + step].T)
+        patched = tokens[position_cells, pairs]
 
-        def work(rerun: Rerun, first_tokens: np.ndarray = first_tokens, unit_cells: np.ndarray = unit_cells) -> Tensor:
-            here = (
-                rerun.token_of == torch.tensor(first_tokens)[rerun.rerun_of]
-                if cells.by_position
-                else chosen[rerun.token_of]
-            )
+        def work(rerun: Rerun, patched: np.ndarray = patched, unit_cells: np.ndarray = unit_cells) -> Tensor:
+            here = (torch.from_numpy(patched)[rerun.rerun_of] == rerun.token_of[:, None]).any(1)
             units = torch.tensor(unit_cells)[rerun.rerun_of]
 
             def copy_clean(point: Point, x: Tensor) -> Tensor:
@@ -122,7 +106,7 @@ def exact(
             patch = baseline.editing(sites, copy_clean)
             return baseline.score(rerun, patch, first_edit) if score is None else score(rerun, patch)
 
-        for which, scores in baseline.rerun(pairs, first_tokens - baseline.starts[pairs], work):
+        for which, scores in baseline.rerun(pairs, firsts[index] - baseline.starts[pairs], work):
             results[tuple(axis[which] for axis in index)] = scores.cpu().numpy()
             advance(len(scores) / len(todo))
     return results
@@ -134,7 +118,7 @@ def _matters(baseline: Baseline, cells: Cells, sites: Sites, stays_with_token: b
     assert isinstance(differs, np.ndarray)
     if baseline.engine.demands.sees_every_pass:
         return np.ones_like(differs)
-    differs &= baseline.may_matter()[:, None]
+    differs &= baseline.may_matter[:, None]
     if baseline.scorer.reads_all_positions:
         # A user's function is always given all the samples together, and they have one length.
         return np.tile(differs.reshape(len(baseline.pairs), -1, differs.shape[1]).any(0), (len(baseline.pairs), 1))
@@ -161,13 +145,13 @@ def to_first_order(baseline: Baseline, cells: Cells, sites: Sites, steps: int | 
             / torch.tensor(steps)
             for point, site in sites.items()
         }
-    tokens, chosen, results = cells.tokens(baseline), cells.chosen_tokens(baseline).numpy(), {}
+    tokens, results = cells.tokens(baseline), {}
+    counts = (tokens >= 0) & baseline.may_matter[tokens]
     for point, gradient in gradients.items():
         effects = cells.by_token_and_unit(
             gradient.float() * _change(baseline.corrupt[point].float(), baseline.clean[point].float())
         )
-        effects *= (chosen & baseline.may_matter())[:, None]
-        by_cell = effects[tokens] if cells.by_position else np.add.reduceat(effects, baseline.starts)[None]
+        by_cell = np.where(counts[..., None], effects[tokens], 0).sum(2)
         results[point] = cells.blank(baseline) + by_cell.transpose(0, 2, 1)
     return results
 

@@ -1,4 +1,4 @@
-"""Path patching, as in Wang et al. (arXiv 2211.00593): how a rerun goes on once a sender head has been patched."""
+"""Path patching, as in Wang et al. (arXiv 2211.00593): how a rerun goes on once a sender has been patched."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -10,31 +10,32 @@ from ..anatomy.sites import Sites
 from ..hooks.wiring import Wiring
 from ..progress import Advance
 from ..transfers import to_device
+from ..variables.names import IN_BLOCKS
 from ..variables.variable import Point
 from .cells import Cells, exact
 from .reruns import Baseline, Rerun
+
+type Receivers = dict[Point, list[int] | None]  # in order of layer, each with its heads or with None for an MLP
 
 
 @dataclass(frozen=True)
 class Paths:
     frozen: Sites  # keep their corrupt values, so that no path leads through them
-    receivers: dict[Point, list[int]] | None  # heads, in order of layer; None for the logits
+    receivers: Receivers | None  # None for the logits
 
     def scores(self, baseline: Baseline, cells: Cells, senders: Sites, advance: Advance) -> np.ndarray:
-        """The cells of the heads of one layer."""
+        """The cells of one layer's heads, or the cell of its MLP."""
         (sender,) = senders
-        later = {point: heads for point, heads in (self.receivers or {}).items() if _layer(point) > _layer(sender)}
+        later = {point: heads for point, heads in (self.receivers or {}).items() if _order(point) > _order(sender)}
         if self.receivers is not None and not later:
             advance(1)
             return cells.blank(baseline)
         score = partial(self._score, baseline, sender, later)
         return exact(baseline, cells, senders, advance, score, stays_with_token=not later)
 
-    def _score(
-        self, baseline: Baseline, sender: Point, receivers: dict[Point, list[int]], rerun: Rerun, patch: Wiring
-    ) -> Tensor:
-        end = max(map(_layer, receivers), default=len(baseline.engine.anatomy.blocks))
-        on_the_way = {p: site for p, site in self.frozen.items() if p != sender and _layer(sender) <= _layer(p) < end}
+    def _score(self, baseline: Baseline, sender: Point, receivers: Receivers, rerun: Rerun, patch: Wiring) -> Tensor:
+        end = max(map(_order, receivers), default=(len(baseline.engine.anatomy.blocks), 0))
+        on_the_way = {p: site for p, site in self.frozen.items() if _order(sender) < _order(p) < end}
         edits = patch + baseline.restoring(on_the_way, rerun, baseline.corrupt)
         if not receivers:
             return baseline.score(rerun, edits, sender)
@@ -47,12 +48,15 @@ class Paths:
         )
 
         def receive(point: Point, x: Tensor) -> Tensor:
-            heads = to_device(receivers[point], x.device)
+            if (listed := receivers[point]) is None:
+                return arrived[point]
+            heads = to_device(listed, x.device)
             return x.index_copy(1, heads, arrived[point][:, heads])
 
         return baseline.score(rerun, baseline.editing(sites, receive), next(iter(sites)))
 
 
-def _layer(point: Point) -> int:
+def _order(point: Point) -> tuple[int, int]:
+    """Points sort by it as a model reaches them. An MLP beside attention counts as later, and gets nothing from it."""
     assert point.layer is not None
-    return point.layer
+    return point.layer, IN_BLOCKS.index(point.variable)

@@ -15,13 +15,14 @@ from torch import Tensor
 from ..anatomy.sites import Sites
 from ..hooks.context import HookContext
 from ..hooks.wiring import Wiring, internal_wiring
-from ..inputs.rows import Row, common_prefix
+from ..inputs.rows import Row
 from ..transfers import to_device
 from ..variables.names import V
 from ..variables.variable import Point
 from .batches import Batch, plain_batch
 from .engine import Engine
 from .packing import Bank
+from .pairs import Pair, first_difference, sharing_repeats
 from .products import KeptProducts
 from .scoring import Scorer
 
@@ -29,13 +30,15 @@ _WHOLE_LOGITS_TOKENS = 4096  # a user's function gets all samples of one length 
 
 
 @dataclass(frozen=True)
-class Pair:
-    clean: Row
-    corrupt: Row
+class FirstRuns:
+    """What a job asks of the two first runs of its pairs. `engine` makes the corrupt run and all reruns."""
 
-    @property
-    def sample(self) -> int:
-        return self.corrupt.sample
+    engine: Engine
+    clean_engine: Engine  # has the same hooks, less those that corrupt
+    scorer: Scorer
+    sites: Sites  # are kept from both runs
+    also_corrupt: Sites  # are kept from the corrupt run
+    may_pack: bool
 
 
 @dataclass(frozen=True)
@@ -50,12 +53,15 @@ class Rerun:
 
 
 class Baseline:
-    """The clean and the corrupt run of a group of pairs. Values have one row for each token, pair after pair."""
+    """The clean and the corrupt run of a group of pairs.
 
-    def __init__(
-        self, engine: Engine, pairs: Sequence[Pair], scorer: Scorer, sites: Sites, also_corrupt: Sites, packed: bool
-    ) -> None:
+    Values have one row for each corrupt token, pair after pair. Those of `clean` come from each token's counterpart.
+    """
+
+    def __init__(self, runs: FirstRuns, pairs: Sequence[Pair], packed: bool) -> None:
+        engine, scorer, sites = runs.engine, runs.scorer, runs.sites
         self.engine, self.pairs, self.scorer, self.packed = engine, pairs, scorer, packed
+        self._clean_engine = runs.clean_engine.plain() if engine.is_plain else runs.clean_engine
         self.lengths = np.array([len(pair.corrupt.ids) for pair in pairs])
         self.starts = np.cumsum(self.lengths) - self.lengths
         self.clean: dict[Point, Tensor] = {}
@@ -64,18 +70,24 @@ class Baseline:
 
         self.starts_late = engine.takes("late_start")
         entries = engine.anatomy.sites_of(V.PRE_BLOCK) if self.starts_late else {}
-        clean, corrupt = self._batch([pair.clean for pair in pairs]), self._batch([pair.corrupt for pair in pairs])
+        clean_rows = [pair.clean for pair in pairs]
+        if packed:
+            clean_rows = sharing_repeats(clean_rows, self._clean_engine.wiring, scorer.position)
+        clean, corrupt = self._batch(clean_rows), self._batch([pair.corrupt for pair in pairs])
         if corrupt.packing is not None:
             corrupt.packing.keep = np.arange(self.lengths.sum())
-        first, last = self.reading(entries, self._streams), self.reading(sites | also_corrupt, self.corrupt)
+        first, last = self.reading(entries, self._streams), self.reading(sites | runs.also_corrupt, self.corrupt)
         self._products = KeptProducts(engine, sites if packed else ())
         keeping = self._products.keeping(self.corrupt)
         clean_logits, corrupt_logits = engine.together(
             [
-                partial(scorer.logits, engine, clean, last=self.reading(sites, self.clean), last_mlp=True),
+                partial(scorer.logits, self._clean_engine, clean, last=self.reading(sites, self.clean), last_mlp=True),
                 partial(scorer.logits, engine, corrupt, first, last, last_mlp=True, wrappers=keeping),
             ]
         )
+        donors = np.concatenate([slots[pair.donors] for pair, slots in zip(pairs, clean.slots, strict=True)])
+        if not np.array_equal(donors, np.arange(clean.tokens.mask.numel())):
+            self.clean = {point: rows[to_device(donors, rows.device)] for point, rows in self.clean.items()}
         self._clean_logits = clean_logits if scorer.needs_clean else None
         self._corrupt_logits = None if scorer.reads_all_positions else corrupt_logits
         self.clean_scores = scorer.of(clean_logits, clean, self._clean_logits).cpu().numpy()
@@ -110,14 +122,16 @@ class Baseline:
         """For each pair, the token at which the metric is read."""
         return self.starts + [self.scorer.position(pair.corrupt) for pair in self.pairs]
 
+    @cached_property
     def may_matter(self) -> np.ndarray:
         """Which tokens can differ between the two runs, and reach the metric.
 
-        Only if the runs were packed is it sure that no token sees a later one. Then they start where the prompts part.
+        Only if the runs were packed is it sure that no token sees a later one. Then they start where the runs part.
         """
         if not self.packed:
             return np.ones(self.lengths.sum(), bool)
-        firsts = self.starts + [common_prefix(pair.clean.ids, pair.corrupt.ids) for pair in self.pairs]
+        wirings = self._clean_engine.wiring, self.engine.wiring
+        firsts = self.starts + [first_difference(pair, *wirings) for pair in self.pairs]
         tokens = np.arange(self.lengths.sum())
         return (tokens >= firsts.repeat(self.lengths)) & (tokens <= self.answers.repeat(self.lengths))
 
@@ -182,15 +196,14 @@ class Baseline:
         return engine.confirm([(found, plain.expand_as(found))])
 
 
-def in_groups_of_pairs(
-    engine: Engine, pairs: Sequence[Pair], scorer: Scorer, edited: Sites, may_pack: bool
-) -> tuple[list[Pair], list[bool], Callable[[int], int]]:
+def in_groups_of_pairs(runs: FirstRuns, pairs: Sequence[Pair]) -> tuple[list[Pair], list[bool], Callable[[int], int]]:
     """The pairs in order, whether each is packed, and a function from the start of a group to its end.
 
     A group is about one batch. A user's metric of whole rows gets all pairs of one length together, as far as they fit.
     """
+    engine, scorer, edited = runs.engine, runs.scorer, runs.sites | runs.also_corrupt
     pairs = sorted(pairs, key=lambda pair: (pair.corrupt.form, pair.clean.form))
-    may_pack = may_pack and not scorer.reads_all_positions and not engine.demands.sees_every_pass
+    may_pack = runs.may_pack and not scorer.reads_all_positions and not engine.demands.sees_every_pass
     sides = ([pair.clean for pair in pairs], [pair.corrupt for pair in pairs])
     packs = (
         np.all([engine.packs(rows, edited=edited) for rows in sides], 0).tolist() if may_pack else [False] * len(pairs)
@@ -200,27 +213,25 @@ def in_groups_of_pairs(
     def end_of(start: int) -> int:
         room = engine.packed_tokens if packs[start] else engine.batch_tokens
         room = max(room, _WHOLE_LOGITS_TOKENS) if scorer.reads_all_positions and not engine.has_shrunk else room
-        stop, room = start + 1, room - len(pairs[start].corrupt.ids)
-        while stop < len(pairs) and kinds[stop] == kinds[start] and (room := room - len(pairs[stop].corrupt.ids)) >= 0:
+        stop, room = start + 1, room - pairs[start].longest
+        while stop < len(pairs) and kinds[stop] == kinds[start] and (room := room - pairs[stop].longest) >= 0:
             stop += 1
         return stop
 
     return pairs, packs, end_of
 
 
-def baselines(
-    engine: Engine, pairs: Sequence[Pair], scorer: Scorer, sites: Sites, also_corrupt: Sites, may_pack: bool = True
-) -> Iterator[Baseline]:
+def baselines(runs: FirstRuns, pairs: Sequence[Pair]) -> Iterator[Baseline]:
     """The first runs of each group of pairs. Taking them a group at a time bounds the memory of a job."""
-    pairs, packs, end_of = in_groups_of_pairs(engine, pairs, scorer, sites | also_corrupt, may_pack)
+    engine, (pairs, packs, end_of) = runs.engine, in_groups_of_pairs(runs, pairs)
 
     def step(start: int) -> tuple[int, Callable[[], Baseline]]:
         stop = end_of(start)
-        return stop, lambda: Baseline(engine, pairs[start:stop], scorer, sites, also_corrupt, packs[start])
+        return stop, lambda: Baseline(runs, pairs[start:stop], packs[start])
 
     for baseline in engine.in_batches([pair.corrupt for pair in pairs], step):
         is_settled = engine.is_confirmed or engine.is_plain or engine.demands.sees_every_pass
-        if not is_settled and not baseline.confirm(next(iter(sites))):
-            yield from baselines(engine, pairs, scorer, sites, also_corrupt)
+        if not is_settled and not baseline.confirm(next(iter(runs.sites))):
+            yield from baselines(runs, pairs)
             return
         yield baseline

@@ -37,7 +37,8 @@ _LEAST_SHARE = 512  # tokens for one task on a worker
 
 class Session:
     """Inside its `with` block, `hooks` hold on this thread, and the model is in evaluation mode, without gradients.
-    It computes in `precision`, and `dtype` names the narrowest type that it then uses.
+    It computes in `precision`, and `dtype` names the narrowest type that it then uses. `outer_hooks` run before
+    `hooks`, and hold in `engine_without_own_hooks` too.
 
     An experiment cuts its work into items and hands them to `map`, which runs them here, on the workers of a Dask
     `client`, or on all ranks of a split model. The experiment need not know which.
@@ -51,16 +52,19 @@ class Session:
         batch_tokens: int | None = None,
         progress: Progress = False,
         precision: Precision = "model",
+        outer_hooks: Hooks = None,
     ) -> None:
         if batch_tokens is not None and batch_tokens < 1:
             raise ValueError(f"batch_tokens must be at least 1, not {batch_tokens}.")
         self.model, self.batch_tokens, self.is_local = model, batch_tokens, client is None
         self._hooks, self._client, self._progress, self._precision = hooks, client, progress, precision
-        self._stack = ExitStack()
+        self._outer_hooks, self._stack = outer_hooks, ExitStack()
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             self.dtype = stack.enter_context(computing_in(self._precision, self.model))
+            if self._outer_hooks is not None:
+                stack.enter_context(for_this_call(self._outer_hooks, self.model))
             own = stack.enter_context(for_this_call(self._hooks, self.model))
             self.own_hooks, self._is_split = own.hooks, is_split(self.model)
             self._scopes = [scope for scope in active_scopes() if scope.wiring(self.model).sites]

@@ -30,7 +30,7 @@ def _change(effect: xr.DataArray) -> Sketch | None:
         return None
     change = _mean_change(effect, fraction=False)
     notes = []
-    if "position" in change.dims and "token_text" in effect.coords:
+    if _has_tokens(effect):
         texts, varies = _shared_tokens(effect, "")
         change.coords["token_text"] = (
             "position",
@@ -85,7 +85,7 @@ def patching_effect(effect: xr.DataArray, *, fraction: bool = False, limit: floa
     axes = figure.axes[0]
     if max(change.shape) > _MOST_BARS:
         _name_peaks(axes, change)
-    if "position" in dims and "token_text" in effect.coords:
+    if _has_tokens(effect):
         _label_positions(axes.xaxis if dims[-1] == "position" else axes.yaxis, effect)
         figure.set_figheight(figure.get_figheight() + 0.9 * (dims[-1] == "position"))
     set_title(axes, *_title(effect))
@@ -96,6 +96,7 @@ def _title(effect: xr.DataArray) -> list[str]:
     method = effect.attrs.get("method", "exact")
     parts = [
         effect.attrs.get("variable", ""),
+        f"windows of {effect.attrs['window']} layers" if "window" in effect.attrs else "",
         {"exact": "", "attribution": "estimated by attribution"}.get(method, method),
         *picked(effect, "layer", "position", "head", "neuron"),
         samples_title(effect),
@@ -105,6 +106,11 @@ def _title(effect: xr.DataArray) -> list[str]:
 
 def _swept(effect: xr.DataArray) -> list[str]:
     return [str(dim) for dim in effect.dims if dim != "sample"]
+
+
+def _has_tokens(effect: xr.DataArray) -> bool:
+    """Whether it is swept over single tokens. Named positions have no ids, and are labelled with their names."""
+    return "position" in effect.dims and "token_id" in effect.coords
 
 
 def _mean_change(effect: xr.DataArray, fraction: bool) -> xr.DataArray:

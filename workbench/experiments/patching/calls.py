@@ -13,23 +13,25 @@ from torch import nn
 from ...anatomy import anatomy_of
 from ...anatomy.places import sites_of
 from ...engine.cells import exact, to_first_order
-from ...engine.paths import Paths
+from ...engine.paths import Paths, Receivers
 from ...engine.reruns import Baseline
 from ...execution.precision import Precision
 from ...execution.session import Session
 from ...hooks.scope import Hooks
 from ...progress import Advance, Progress
 from ...variables.names import KEYS_AND_VALUES, V, as_variable
-from ...variables.selection import Indices, Selection, TokenChoice, in_range
-from ...variables.variable import Point, Variable
+from ...variables.selection import Indices, Selection, TokenChoice, in_range, integers
+from ...variables.variable import Variable
 from ..metrics import AnyMetric
-from .grid import Grid
+from .grid import Align, Grid
+from .positions import PositionChoice
 from .running import Method, run
 
 if TYPE_CHECKING:
     from distributed import Client
 
-_RECEIVERS = (V.QUERY_STATES, *KEYS_AND_VALUES)
+_INPUTS_OF_HEADS = (V.QUERY_STATES, *KEYS_AND_VALUES)
+_SENDERS = {"heads": V.ATTN_WEIGHTED_VALUES, "mlps": V.MLP_RESIDUAL}
 
 
 def patch(
@@ -41,13 +43,16 @@ def patch(
     *,
     metric: AnyMetric,
     layers: Indices = None,
-    positions: TokenChoice = None,
+    positions: PositionChoice = None,
     heads: Indices = None,
     neurons: Indices = None,
+    window: int = 1,
+    align: Align = None,
     method: Literal["exact", "attribution"] = "exact",
     steps: int | None = None,
     precision: Precision = "float32",
     hooks: Hooks = None,
+    corrupt_hooks: Hooks = None,
     client: Client | None = None,
     batch_tokens: int | None = None,
     progress: Progress = True,
@@ -59,15 +64,22 @@ def patch(
     model : torch.nn.Module
         A model from `load`, or any other.
     clean, corrupt : str, list, table or iterable
-        Inputs as for `capture`, which go in pairs. The two of a pair have equally many tokens.
+        Inputs as for `capture`, which go in pairs. The two of a pair have equally many tokens, unless `align` is given.
     variable : str
         A name such as "pre_block", or a module's path.
     over : str or list of str
         The axes of the grid, among "layer", "position", "head" and "neuron". Any other is patched all at once.
     metric : Metric or callable
         Such as `logit_diff(correct, wrong)`.
-    layers, positions, heads, neurons : int or list of int, optional
-        They narrow an axis. Negative positions count from each pair's end, and "prompt" or "response" is that part.
+    layers, heads, neurons : int or list of int, optional
+        They narrow an axis.
+    positions : int, list of int, "prompt", "response", span or dict, optional
+        They narrow the positions, and are looked up in each clean prompt. Negative ones count from its end. A dict such
+        as `{"subject": span(subjects), "last": -1}` gives one cell for each name, which patches all of those tokens.
+    window : int
+        Each cell patches so many layers around its own, as far as the model has them.
+    align : None or "end"
+        With "end", the two prompts of a pair may differ in length, and their tokens are matched from the end.
     method : "exact" or "attribution"
         "attribution" estimates every cell from one backward pass.
     steps : int, optional
@@ -76,7 +88,10 @@ def patch(
         With "float32", a 16-bit model gives the results of `model.float()`, and autocast is off. "model" computes in
         its own 16 bits, which is faster but can round by as much as a head's effect (docs/patching.md#precision).
     hooks : Hook, list of Hook or PrecomputeContext, optional
-        They hold for this call.
+        They hold in every run of this call.
+    corrupt_hooks : Hook, list of Hook or PrecomputeContext, optional
+        They hold in the corrupt and the patched runs, after `hooks` and before the patch. With `noise` here, and the
+        same prompts on both sides, the sweep is a causal trace.
     client : distributed.Client, optional
         Its workers do the work (docs/clusters.md).
     batch_tokens : int, optional
@@ -97,7 +112,7 @@ def patch(
     >>> wb.patch(model, clean, corrupt, "pre_block", layers=[0, 11], metric=wb.logit_diff(" Mary", " John")).shape
     (2, 11, 1)
     """
-    selection = Selection.of(variable, layers, positions, heads, neurons)
+    selection = Selection.of(variable, layers, None, heads, neurons)
     over = [over] if isinstance(over, str) else list(over)
     if method not in ("exact", "attribution"):
         raise ValueError(f"`method` is 'exact' or 'attribution', not {method!r}.")
@@ -115,10 +130,11 @@ def patch(
 
     # One backward pass serves all cells, and the steps of integrated gradients all cells of a layer.
     apart = over if method == "exact" else [] if steps is None else ["layer"]
-    with Session(model, hooks, client, batch_tokens, progress, precision) as session:
-        grid = Grid.plan(session, clean, corrupt, selection, over, metric)
-        if method == "attribution" and len(grid.layer_cells[0]) > 1:
-            raise ValueError("Attribution cannot estimate a patch of several layers at once. Put 'layer' in `over`.")
+    with Session(model, corrupt_hooks, client, batch_tokens, progress, precision, outer_hooks=hooks) as session:
+        grid = Grid.plan(session, clean, corrupt, selection, positions, over, metric, align, window)
+        if method == "attribution" and max(map(len, grid.layer_cells)) > 1:
+            remedy = "Leave `window` out." if window > 1 else "Put 'layer' in `over`."
+            raise ValueError(f"Attribution cannot estimate a patch of several layers at once. {remedy}")
         how = Method(score_all, apart, may_pack=method == "exact", backward=method != "exact")
         return run(session, grid, how).assign_attrs(method=method)
 
@@ -131,41 +147,54 @@ def path_patch(
     heads: Iterable[tuple[int, int]] | None = None,
     *,
     metric: AnyMetric,
+    senders: Literal["heads", "mlps"] = "heads",
+    mlps: Indices = None,
     layers: Indices = None,
     positions: TokenChoice = None,
+    align: Align = None,
     through_mlps: bool = True,
     precision: Precision = "float32",
     hooks: Hooks = None,
+    corrupt_hooks: Hooks = None,
     client: Client | None = None,
     batch_tokens: int | None = None,
     progress: Progress = True,
 ) -> xr.DataArray:
-    """Find each head's effect along the paths that pass through no other head (Wang et al., arXiv 2211.00593).
+    """Find each head's or MLP's effect along the paths that pass through no other head (Wang et al., arXiv 2211.00593).
 
-    One head gets its clean output while all others keep their corrupt one. What then arrives at the receivers is
-    patched into a fresh corrupt run.
+    One sender gets its clean output while all other heads keep their corrupt one. What then arrives at the receivers
+    is patched into a fresh corrupt run.
 
     Parameters
     ----------
     model : torch.nn.Module
         A model from `load`, or any other.
     clean, corrupt : str, list, table or iterable
-        Inputs as for `capture`, which go in pairs. The two of a pair have equally many tokens.
-    to : "logits", "query_states", "key_states" or "value_states"
+        Inputs as for `capture`, which go in pairs. The two of a pair have equally many tokens, unless `align` is given.
+    to : "logits", "query_states", "key_states", "value_states" or "pre_mlp"
         What receives the effect.
     heads : list of (layer, head), optional
-        The receiving heads, unless `to` is "logits".
+        The heads whose queries, keys or values receive it.
     metric : Metric or callable
         Such as `logit_diff(correct, wrong)`.
+    senders : "heads" or "mlps"
+        What is swept over.
+    mlps : int or list of int, optional
+        With `to="pre_mlp"`, the layers whose MLPs receive the effect.
     layers, positions : int or list of int, optional
-        They narrow the senders, as in `patch`.
+        They narrow the senders, as in `patch`. `positions` can also be "prompt", "response" or a span.
+    align : None or "end"
+        With "end", the two prompts of a pair may differ in length, and their tokens are matched from the end.
     through_mlps : bool
         Whether MLPs on the way respond to the patch.
     precision : "float32" or "model"
         With "float32", a 16-bit model gives the results of `model.float()`, and autocast is off. "model" computes in
         its own 16 bits, which is faster but can round by as much as a head's effect (docs/patching.md#precision).
     hooks : Hook, list of Hook or PrecomputeContext, optional
-        They hold for this call.
+        They hold in every run of this call.
+    corrupt_hooks : Hook, list of Hook or PrecomputeContext, optional
+        They hold in the corrupt and the patched runs, after `hooks` and before the patch. With `noise` here, and the
+        same prompts on both sides, the sweep is a causal trace.
     client : distributed.Client, optional
         Its workers do the work (docs/clusters.md).
     batch_tokens : int, optional
@@ -176,7 +205,8 @@ def path_patch(
     Returns
     -------
     DataArray
-        The metric, with the dims (layer, head, sample) of the senders, and coordinates and `precision` as from `patch`.
+        The metric, with the dims (layer, head, sample) for heads as senders, and (layer, sample) for MLPs. Its
+        coordinates and `precision` are as from `patch`.
 
     Examples
     --------
@@ -184,31 +214,42 @@ def path_patch(
     >>> clean, corrupt = "John and Mary met, and John gave a cake to", "John and Mary met, and Mary gave a cake to"
     >>> wb.path_patch(model, clean, corrupt, layers=11, metric=wb.logit_diff(" Mary", " John")).shape
     (1, 12, 1)
+    >>> wb.path_patch(model, clean, corrupt, "pre_mlp", mlps=3, senders="mlps", metric=wb.logit(" Mary")).shape
+    (12, 1)
     """
     to = as_variable(to)
-    if to not in (V.LOGITS, *_RECEIVERS) or (to == V.LOGITS) != (heads is None):
-        raise ValueError(f"`to` is 'logits', or one of {', '.join(_RECEIVERS)} with heads=[(layer, head), ...].")
-    senders = Selection.of(V.ATTN_WEIGHTED_VALUES, layers, positions)
-    with Session(model, hooks, client, batch_tokens, progress, precision) as session:
+    given = (heads is not None, mlps is not None)
+    if to not in (V.LOGITS, V.PRE_MLP, *_INPUTS_OF_HEADS) or given != (to in _INPUTS_OF_HEADS, to == V.PRE_MLP):
+        raise ValueError(
+            f"`to` is 'logits', or one of {', '.join(_INPUTS_OF_HEADS)} with heads=[(layer, head), ...], or pre_mlp "
+            "with mlps=[layer, ...]."
+        )
+    if not isinstance(senders, str) or senders not in _SENDERS:
+        raise ValueError(f"`senders` is 'heads' or 'mlps', not {senders!r}.")
+    sending, over = Selection.of(_SENDERS[senders], layers), ["layer", "head"] if senders == "heads" else ["layer"]
+    listed = list(integers(mlps, "mlps") or ()) if heads is None else list(heads)
+    with Session(model, corrupt_hooks, client, batch_tokens, progress, precision, outer_hooks=hooks) as session:
         frozen = sites_of(model, V.ATTN_WEIGHTED_VALUES, None) | (
             {} if through_mlps else sites_of(model, V.MLP_RESIDUAL, None)
         )
-        listed = None if heads is None else list(heads)
-        paths = Paths(frozen, None if listed is None else _receivers(model, to, listed))
+        paths = Paths(frozen, None if to == V.LOGITS else _receivers(model, to, listed))
 
         def score_all(part: Grid, baseline: Baseline, advance: Advance) -> list[np.ndarray]:
             works = [partial(paths.scores, baseline, part.cells, sender, advance) for sender in part.layer_cells]
             return baseline.engine.together(works)
 
-        grid = Grid.plan(session, clean, corrupt, senders, ["layer", "head"], metric)
+        grid = Grid.plan(session, clean, corrupt, sending, positions, over, metric, align)
         effect = run(session, grid, Method(score_all, grid.over, frozen))
     return effect.assign_attrs(method=f"path to {to}", receivers=str(listed or ""))
 
 
-def _receivers(model: nn.Module, variable: Variable, pairs: list[tuple[int, int]]) -> dict[Point, list[int]]:
-    if not pairs or any(np.shape(pair) != (2,) for pair in pairs):
-        raise ValueError(f"`heads` is a list of (layer, head) pairs, not {pairs!r}.")
+def _receivers(model: nn.Module, variable: Variable, listed: list[Any]) -> Receivers:
+    """`listed` holds the layers of MLPs, or the (layer, head) pairs of heads."""
+    if variable == V.PRE_MLP:
+        return dict.fromkeys(sites_of(model, variable, tuple(listed)))
+    if not listed or any(np.shape(pair) != (2,) for pair in listed):
+        raise ValueError(f"`heads` is a list of (layer, head) pairs, not {listed!r}.")
     anatomy = anatomy_of(model)
-    from_first = [(*in_range([layer], len(anatomy.blocks), "layer"), head) for layer, head in pairs]
+    from_first = [(*in_range([layer], len(anatomy.blocks), "layer"), head) for layer, head in listed]
     chosen = Selection.of(variable, heads=from_first)
     return {p: chosen.units_at(p.layer, anatomy.widths[p][0]) for p in sites_of(model, variable, chosen.layers)}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from ...anatomy import anatomy_of
 from ...anatomy.places import sites_of
 from ...anatomy.sites import Sites
 from ...engine.cells import Cells
-from ...engine.reruns import Pair
+from ...engine.pairs import Pair
 from ...engine.scoring import Scorer
 from ...execution.session import Session
 from ...inputs.samples import Inputs, Sample
@@ -22,9 +22,12 @@ from ...inputs.token_text import TokenTexts
 from ...prompts.table import PAIR_NAMES
 from ...results.labels import label_coords
 from ...variables.names import V
-from ...variables.selection import Positions, Selection, in_range, require_unit
+from ...variables.selection import Selection, require_unit
 from ...variables.variable import Variable
 from ..metrics import AnyMetric, scorer_for
+from .positions import PositionChoice, position_axis
+
+type Align = Literal["end"] | None
 
 _AXES = ("layer", "position", "head", "neuron")
 _TAKEN = (*_AXES, *PAIR_NAMES, "token_id", "token_text", "corrupt_token_id", "corrupt_token_text")
@@ -39,12 +42,23 @@ class Grid:
     scorer: Scorer
     cells: Cells
     layer_cells: list[Sites]  # the sites that are patched together
-    token_texts: TokenTexts
-    labels: dict[str, xr.Variable]  # of the clean prompts
+    layers: list[int | None]  # the label of each of those
+    positions: list[Any]  # the label of each position cell
+    labels: dict[str, Any]  # the clean prompts' labels, and both prompts' tokens
+    attrs: dict[str, Any]
 
     @classmethod
     def plan(
-        cls, session: Session, clean: Any, corrupt: Any, selection: Selection, over: list[str], metric: AnyMetric
+        cls,
+        session: Session,
+        clean: Any,
+        corrupt: Any,
+        selection: Selection,
+        positions: PositionChoice,
+        over: list[str],
+        metric: AnyMetric,
+        align: Align,
+        window: int = 1,
     ) -> Grid:
         model, variable = session.model, selection.variable
         sites = sites_of(model, variable, selection.layers)
@@ -60,17 +74,24 @@ class Grid:
         if clean is corrupt and isinstance(clean, pd.DataFrame):
             raise ValueError("`clean` and `corrupt` are one table. Pass its other prompts as a column: pairs.corrupt.")
         sides = [list(Inputs(model, source)) for source in (clean, corrupt)]
-        pairs, labels = _pairs(sides, texts), label_coords(list(map(_without_prompts, sides[0])), _TAKEN)
-        longest = max((pair.clean for pair in pairs), key=lambda row: len(row.ids))
-        chosen, by_unit = selection.positions, not {"head", "neuron"}.isdisjoint(over)
-        in_range(chosen.listed, len(longest.ids), "position")
-        positions = Positions(chosen.listed or tuple(range(len(longest.ids))))
+        pairs, labels = _pairs(sides, texts, align), label_coords(list(map(_without_prompts, sides[0])), _TAKEN)
+        if variable.has_keys and (unequal := next((pair for pair in pairs if pair.shift), None)):
+            raise ValueError(
+                f"{variable} has a value for each key, and the prompts of pair {unequal.sample} differ in length, so "
+                "their keys do not match. Patch 'query_states', 'key_states' or 'attn_weighted_values' instead."
+            )
+        axis = position_axis(positions, pairs, texts, "position" in over, from_end=align is not None)
+        by_unit = not {"head", "neuron"}.isdisjoint(over)
+        layer_cells = _layer_cells(model, variable, sites, window, "layer" in over)
+        layers = [point.layer for point in sites][: len(layer_cells)]
+        sites = {point: site for cell in layer_cells for point, site in cell.items()}
         units = _units(model, sites, selection, over) if by_unit or selection.units else None
-        cells = Cells(positions, chosen, "position" in over, units, by_unit, variable.unit_axis)
-        layer_cells = [{point: site} for point, site in sites.items()] if "layer" in over else [sites]
-        grid = cls(
-            variable, over, pairs, metric, scorer_for(metric, model, len(pairs)), cells, layer_cells, texts, labels
-        )
+        cells = Cells(axis.targets, "position" in over, units, by_unit, variable.unit_axis)
+        attrs: dict[str, Any] = {"variable": str(variable)}
+        attrs |= ({"window": int(window)} if window > 1 else {}) | ({"align": align} if align else {})
+        scorer, labels = scorer_for(metric, model, len(pairs)), labels | axis.coords
+        grid = cls(variable, over, pairs, metric, scorer, cells, layer_cells, layers, axis.labels, labels, attrs)
+        longest = max((row for pair in pairs for row in (pair.clean, pair.corrupt)), key=lambda row: len(row.ids))
         count = math.prod(grid.shape)
         remedy = "Narrow layers, positions, heads or neurons, or pass fewer or shorter pairs."
         session.require_pass(sites, longest, remedy, 4 * count, f"A sweep of {count:,} scores", copies=2)  # both runs
@@ -78,15 +99,11 @@ class Grid:
 
     @property
     def sites(self) -> Sites:
-        return {point: site for sites in self.layer_cells for point, site in sites.items()}
+        return dict(sorted({point: site for sites in self.layer_cells for point, site in sites.items()}.items()))
 
     @property
     def coords(self) -> dict[str, list[Any]]:
-        return {
-            "layer": [next(iter(sites)).layer for sites in self.layer_cells],
-            "position": list(self.cells.positions.listed),
-            self.variable.unit: list(self.cells.units or ()),
-        }
+        return {"layer": self.layers, "position": self.positions, self.variable.unit: list(self.cells.units or ())}
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -96,43 +113,25 @@ class Grid:
     def part(self, indices: Sequence[np.ndarray]) -> Grid:
         """The grid whose scores are those at `np.ix_(*indices)`."""
         layers, positions, units, pairs = indices
-        cells = self.cells
-        if cells.by_position:
-            cells = replace(cells, positions=Positions(tuple(cells.positions.listed[i] for i in positions)))
+        cells = replace(self.cells, positions=self.cells.positions[positions])
         if cells.by_unit and cells.units is not None:
             cells = replace(cells, units=tuple(cells.units[i] for i in units))
         return replace(
-            self, pairs=[self.pairs[i] for i in pairs], cells=cells, layer_cells=[self.layer_cells[i] for i in layers]
+            self,
+            pairs=[self.pairs[i] for i in pairs],
+            cells=cells,
+            layer_cells=[self.layer_cells[i] for i in layers],
+            layers=[self.layers[i] for i in layers],
+            positions=[self.positions[i] for i in positions] if cells.by_position else [],
         )
 
     def labelled(self, scores: np.ndarray, unpatched: np.ndarray) -> xr.DataArray:
         """`unpatched` is (clean and corrupt, pair)."""
         coords, count = self.coords, len(self.pairs)
-        array = xr.DataArray(
-            scores, dims=[*coords, "sample"], name=self.scorer.name, attrs={"variable": str(self.variable)}
-        )
+        array = xr.DataArray(scores, dims=[*coords, "sample"], name=self.scorer.name, attrs=self.attrs)
         array = array.squeeze([dim for dim in coords if dim not in self.over]).transpose(*self.over, "sample")
         labels = {"sample": np.arange(count), "clean": ("sample", unpatched[0]), "corrupt": ("sample", unpatched[1])}
-        return array.assign_coords(
-            {dim: coords[dim] for dim in self.over} | labels | self.labels | self._token_coordinates()
-        )
-
-    def _token_coordinates(self) -> dict[str, Any]:
-        """The clean and the corrupt token at each (position, sample): -1 and "" where a pair has no such position."""
-        if not self.cells.by_position:
-            return {}
-        found: dict[str, Any] = {}
-        for prefix, side in (("", "clean"), ("corrupt_", "corrupt")):
-            rows = [getattr(pair, side).ids for pair in self.pairs]
-            ids = np.array(
-                [[row[at] if -len(row) <= at < len(row) else -1 for row in rows] for at in self.cells.positions.listed]
-            )
-            texts = self.token_texts.padded(ids)
-            found |= {
-                f"{prefix}token_id": (("position", "sample"), ids),
-                f"{prefix}token_text": (("position", "sample"), texts),
-            }
-        return found
+        return array.assign_coords({dim: coords[dim] for dim in self.over} | labels | self.labels)
 
 
 def _without_prompts(sample: Sample) -> Sample:
@@ -141,17 +140,33 @@ def _without_prompts(sample: Sample) -> Sample:
     return replace(sample, labels=labels)
 
 
-def _pairs(sides: list[list[Sample]], texts: TokenTexts) -> list[Pair]:
+def _pairs(sides: list[list[Sample]], texts: TokenTexts, align: Align) -> list[Pair]:
+    if align not in (None, "end"):
+        raise ValueError(f"`align` is None or 'end', not {align!r}.")
     if len(sides[0]) != len(sides[1]):
         raise ValueError(f"There are {len(sides[0])} clean prompts and {len(sides[1])} corrupt ones. They go in pairs.")
     for clean, corrupt in zip(*sides, strict=True):
-        if len(clean.ids) != len(corrupt.ids):
+        if align is None and len(clean.ids) != len(corrupt.ids):
             raise ValueError(
-                f"The two prompts of pair {clean.number} must have equally many tokens, so that positions line up.\n"
+                f"The two prompts of pair {clean.number} must have equally many tokens, so that positions line up. "
+                "Or pass align='end' to match their tokens from the end.\n"
                 f"  clean,   {len(clean.ids)} tokens: {texts(clean.ids).tolist()}\n"
                 f"  corrupt, {len(corrupt.ids)} tokens: {texts(corrupt.ids).tolist()}"
             )
     return [Pair(clean.row, corrupt.row) for clean, corrupt in zip(*sides, strict=True)]
+
+
+def _layer_cells(model: nn.Module, variable: Variable, sites: Sites, window: int, is_swept: bool) -> list[Sites]:
+    """A window lies around its layer as in Meng et al. (arXiv 2202.05262): an even one has one more layer below."""
+    if isinstance(window, bool) or not isinstance(window, int | np.integer) or window < 1:
+        raise ValueError(f"`window` is a number of layers, from 1, and not {window!r}.")
+    if window == 1:
+        return [{point: site} for point, site in sites.items()] if is_swept else [sites]
+    if not is_swept:
+        raise ValueError("`window` widens each cell of a sweep over layers. Put 'layer' in `over`, or list `layers`.")
+    every = sites_of(model, variable)
+    firsts = [(centre.layer or 0) - window // 2 for centre in sites]
+    return [{p: site for p, site in every.items() if p.layer in range(first, first + window)} for first in firsts]
 
 
 def _units(model: nn.Module, sites: Sites, selection: Selection, over: Sequence[str]) -> tuple[int, ...]:

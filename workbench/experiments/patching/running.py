@@ -10,8 +10,8 @@ import numpy as np
 import xarray as xr
 
 from ...anatomy.sites import Sites
-from ...engine.engine import Engine
-from ...engine.reruns import Baseline, Pair, baselines, in_groups_of_pairs
+from ...engine.pairs import Pair
+from ...engine.reruns import Baseline, FirstRuns, baselines, in_groups_of_pairs
 from ...execution.session import Session, Work
 from ...progress import Advance
 from .grid import Grid
@@ -32,13 +32,13 @@ class Method:
 
 
 def run(session: Session, grid: Grid, method: Method) -> xr.DataArray:
-    without_pairs, (scores, unpatched) = replace(grid, pairs=[]), _blank(grid)
+    without_pairs, (scores, unpatched) = replace(grid, pairs=[], labels={}), _blank(grid)
 
     def begin(session: Session) -> Work[tuple[Part, list[Pair]], Scores]:
         def work(item: tuple[Part, list[Pair]], advance: Advance) -> Scores:
             part, pairs = item
             own = replace(without_pairs, pairs=pairs).part([*part[:-1], np.arange(len(pairs))])
-            return _scores(session.engine, own, method, advance)
+            return _scores(_first_runs(session, own, method), own, method, advance)
 
         return work
 
@@ -58,12 +58,18 @@ def _blank(grid: Grid) -> Scores:
     return np.empty(grid.shape, np.float32), np.empty((2, len(grid.pairs)), np.float32)
 
 
-def _scores(engine: Engine, grid: Grid, method: Method, advance: Advance) -> Scores:
+def _first_runs(session: Session, grid: Grid, method: Method) -> FirstRuns:
+    """The session's own hooks are those that corrupt."""
+    engines = session.engine, session.engine_without_own_hooks()
+    return FirstRuns(*engines, grid.scorer, grid.sites, method.also_corrupt, method.may_pack)
+
+
+def _scores(runs: FirstRuns, grid: Grid, method: Method, advance: Advance) -> Scores:
     scores, unpatched = _blank(grid)
-    longest = max(len(pair.corrupt.ids) for pair in grid.pairs)
-    engine.size_batches(grid.sites | method.also_corrupt, longest, method.backward)
+    longest = max(pair.longest for pair in grid.pairs)
+    runs.engine.size_batches(grid.sites | method.also_corrupt, longest, method.backward)
     column = {pair.sample: index for index, pair in enumerate(grid.pairs)}
-    for baseline in baselines(engine, grid.pairs, grid.scorer, grid.sites, method.also_corrupt, method.may_pack):
+    for baseline in baselines(runs, grid.pairs):
         columns = [column[pair.sample] for pair in baseline.pairs]
         size = scores[0, ..., 0].size * len(columns)
         scores[..., columns] = method.score_all(grid, baseline, partial(_advance, advance, size))
@@ -77,8 +83,8 @@ def _advance(advance: Advance, size: int, fraction: float) -> None:
 
 def _parts(session: Session, grid: Grid, method: Method) -> list[Part]:
     """Every part of a group of pairs repeats their first runs, so there are just enough to keep all workers busy."""
-    edited, threads = grid.sites | method.also_corrupt, session.tasks_at_once
-    pairs, _, end_of = in_groups_of_pairs(session.engine, grid.pairs, grid.scorer, edited, method.may_pack)
+    threads = session.tasks_at_once
+    pairs, _, end_of = in_groups_of_pairs(_first_runs(session, grid, method), grid.pairs)
     groups, start = [], 0
     while start < len(pairs):
         group = pairs[start : (start := end_of(start))]
