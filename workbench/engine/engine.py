@@ -1,6 +1,7 @@
 """Decides which shortcuts a job may take, given the model and the hooks that hold, and runs its batches."""
 
 import copy
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 
@@ -22,6 +23,7 @@ from ..variables.variable import Point
 from ..weights.lockstep import in_lockstep
 from ..weights.offload import streamer_of
 from .batches import Batch, packed_batch, plain_batch
+from .forks import is_forked, plain_shape
 from .forward import Logits, forward
 from .packing import Bank
 from .shortcuts import Shortcuts
@@ -96,7 +98,7 @@ class Engine:
         self.is_plain = not self.is_confirmed
         return self.is_confirmed
 
-    def packs(self, rows: Sequence[Row], read: Iterable[Point] = (), edited: Iterable[Point] = ()) -> list[bool]:
+    def packs(self, rows: Sequence[Row], read: Collection[Point] = (), edited: Iterable[Point] = ()) -> list[bool]:
         """Which of the rows go into packed batches, in a job that has these points besides the hooks'."""
         axes = self.anatomy.token_axes
         may_pack = (
@@ -108,7 +110,9 @@ class Engine:
             and not (self.streamer is not None and self.demands.sees_every_pass)
         )
         longest = self.shortcuts.longest_packed if may_pack else 0
-        return [len(row.ids) <= longest and not row.extras for row in rows]
+        # A second continuation leaves its prompt out, but scores are read, and functions called, on whole rows.
+        may_fork = not self.demands.function_points and not any(point.variable.has_keys for point in read)
+        return [len(row.ids) <= longest and not row.extras and (may_fork or not is_forked(row)) for row in rows]
 
     @property
     def packed_tokens(self) -> int:
@@ -147,7 +151,7 @@ class Engine:
             faster_kernels=self.shortcuts.allows("faster_kernels"),
         )
         reached = visited if output is not None and not start else self.wiring.sites
-        self.note(reached, max(len(row.ids) for row in batch.rows))
+        self.note(reached, max(plain_shape(row)[1] for row in batch.rows))
         return output
 
     def note(self, reached: Iterable[Point], longest: int) -> None:
@@ -160,7 +164,7 @@ class Engine:
         """`work(batch, which of the rows)` over runs of neighbouring rows of one form, `size` of them if possible."""
 
         def step(start: int) -> tuple[int, Callable[[], T]]:
-            length, stop = len(rows[start].ids), start + 1
+            length, stop = math.prod(plain_shape(rows[start])), start + 1
             end = min(len(rows), start + (size if size and not self.has_shrunk else self.batch_tokens // length))
             while stop < end and rows[stop].form == rows[start].form:
                 stop += 1

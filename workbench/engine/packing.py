@@ -196,14 +196,14 @@ class Packing:
 
 
 class Keeping:
-    """Attention for a plain batch of one row, by the model's own kernel. Its first `size` tokens become a bank."""
+    """Attention for a plain batch of one prompt, by the model's own kernel. Its first `size` tokens become a bank."""
 
     def __init__(self, size: int) -> None:
         self._states: dict[int, tuple[Tensor, Tensor]] = {}
         self.kept = Bank(size, self._states)
 
     def attend(self, layer: int, call: InterfaceCall, *_: object) -> Tensor:
-        self._states[layer] = call.key[:, :, : self.kept.size].clone(), call.value[:, :, : self.kept.size].clone()
+        self._states[layer] = call.key[:1, :, : self.kept.size].clone(), call.value[:1, :, : self.kept.size].clone()
         return call.run()[0].transpose(1, 2)
 
 

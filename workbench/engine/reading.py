@@ -31,22 +31,22 @@ from .scoring import Scorer, gradients_of
 class Reading:
     """What was read from one batch.
 
-    `values[point][slots[i]]` is (position, ...) for `rows[i]`, and `gradients` is laid out alike. `logits` and each of
-    `results` have an entry for each row.
+    `values[point][slots[i]]` is (position, ...) for `rows[i]`, and `gradients` is laid out alike. `logits` has those that
+    were read of each row, and each of `results` has an entry for each row.
     """
 
     rows: Sequence[Row]
     slots: list[np.ndarray]
     values: dict[Point, Tensor] = field(default_factory=dict)
     gradients: dict[Point, Tensor] = field(default_factory=dict)
-    logits: Tensor | None = None
+    logits: Sequence[Tensor] = ()
     results: dict[Any, Tensor] = field(default_factory=dict)
 
     def without(self, index: int) -> Reading:
         kept = [other for other in range(len(self.rows)) if other != index]
         results = {key: values[kept] for key, values in self.results.items()}
         rows, slots = [self.rows[i] for i in kept], [self.slots[i] for i in kept]
-        return replace(self, rows=rows, slots=slots, logits=None, results=results)
+        return replace(self, rows=rows, slots=slots, logits=(), results=results)
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ class Reader:
                 break
             chosen.append(replace(row, known=known))
             if not row.is_check:
-                previous, slots = row.ids, np.concatenate([known, np.arange(end, end + own)])
+                previous, slots = row.ids[: row.prompt_length], np.concatenate([known, np.arange(end, end + own)])
             end += own
         stop = start + len(chosen)
         # After the last row, keep what all had in common: the next call's rows will likely begin so too.
@@ -183,8 +183,8 @@ def _side_by_side(packed: Reading, index: int, plain: Reading) -> Iterator[tuple
     for point, values in plain.values.items():
         own = packed.values[point][packed.slots[index]]
         yield (own[..., : len(values)] if point.variable.has_keys else own), values
-    if packed.logits is not None and plain.logits is not None:
-        yield packed.logits[index, None], plain.logits
+    if packed.logits and plain.logits:
+        yield packed.logits[index], plain.logits[0]
 
 
 class VariableReader(Reader):
@@ -198,6 +198,16 @@ class VariableReader(Reader):
         # A token's gradient is that of one sample's metric, and its scores cover one sample's keys.
         self.may_share = objective is None and not any(point.variable.has_keys for point in sites)
         self._looks_ahead = max(point.variable.looks_ahead for point in sites)
+
+    def read(self, rows: Sequence[Row]) -> Iterator[Reading]:
+        """The tokens of a long answer are run too, and are no part of what is given."""
+        if self.objective is None:
+            yield from super().read(rows)
+            return
+        prompts = {row.sample: row for row in rows}
+        for reading in super().read(list(map(self.objective.prepared, rows))):
+            slots = [own[: row.prompt_length] for row, own in zip(reading.rows, reading.slots, strict=True)]
+            yield replace(reading, rows=[prompts[row.sample] for row in reading.rows], slots=slots)
 
     def first_own(self, row: Row, shared: int) -> int:
         return super().first_own(row, max(0, shared - self._looks_ahead))
@@ -217,25 +227,26 @@ class VariableReader(Reader):
             seen[point] = differentiable(x)
             return seen[point].clone()
 
-        def by_token(tensors: Iterable[Tensor]) -> dict[Point, Tensor]:
-            layout = batch.tokens.shape, engine.anatomy.token_axes
-            return {point: point.variable.to_rows(x.detach(), *layout) for point, x in zip(seen, tensors, strict=False)}
+        def by_token(tensors: Iterable[Tensor], merged: Callable[[Tensor], Tensor]) -> dict[Point, Tensor]:
+            layout, found = (batch.tokens.shape, engine.anatomy.token_axes), zip(seen, tensors, strict=False)
+            return {point: merged(point.variable.to_rows(x.detach(), *layout)) for point, x in found}
 
         wiring, gradients = internal_wiring(self.sites, keep), tuple[Tensor, ...]()
         with torch.set_grad_enabled(self.objective is not None):
             if self.objective is None:
                 engine.run(batch, last=wiring, stop_early=True)
             else:
-                scores = self.objective.of(self.objective.logits(engine, batch, last=wiring), batch)
+                scores = self.objective.outcome(self.objective.logits(engine, batch, last=wiring), batch).scores
             if missed := self.sites.keys() - seen.keys():
                 raise ValueError(f"{missed.pop()} cannot be captured: the model ran without computing it.")
             if self.objective is not None:
                 gradients = gradients_of(scores, list(seen.values()))
-        return Reading(batch.rows, batch.slots, by_token(seen.values()), by_token(gradients))
+        values = by_token(seen.values(), batch.once_each)
+        return Reading(batch.rows, batch.merged_slots, values, by_token(gradients, batch.summed))
 
 
 class ScoreReader(Reader):
-    """Gives each row's "score". A metric that compares runs gets the logits of the engine `unhooked` as well."""
+    """Gives the "score" of rows that the scorer has prepared. A metric that compares runs also runs `unhooked`."""
 
     def __init__(self, engine: Engine, scorer: Scorer, unhooked: Engine | None = None) -> None:
         super().__init__(engine)
@@ -243,10 +254,12 @@ class ScoreReader(Reader):
         self.may_pack, self.may_carry = not scorer.reads_all_positions, unhooked is None
 
     def first_own(self, row: Row, shared: int) -> int:
-        return min(shared, self.scorer.position(row))
+        return min(shared, int(self.scorer.reads(row)[0]))
 
     def measure(self, engine: Engine, batch: Batch) -> Reading:
-        clean = None if self._unhooked is None else self.scorer.logits(self._unhooked, batch)
-        logits = self.scorer.logits(engine, batch, last_mlp=batch.packing is not None)
-        results = {"score": self.scorer.of(logits, batch, clean)}
-        return Reading(batch.rows, batch.slots, logits=logits if self.may_pack else None, results=results)
+        scorer, unhooked = self.scorer, self._unhooked
+        clean = None if unhooked is None else scorer.outcome(scorer.logits(unhooked, batch), batch)
+        outcome = scorer.outcome(scorer.logits(engine, batch, last_mlp=batch.packing is not None), batch, clean)
+        # Those of all tokens are large, so they are kept only while the shortcuts wait to be confirmed.
+        logits = outcome.logits_by_row if any(row.is_check for row in batch.rows) else ()
+        return Reading(batch.rows, batch.slots, logits=logits, results={"score": outcome.scores})

@@ -1,41 +1,105 @@
 """Score a batch, computing only the logits that the metric reads."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from ..hooks.wiring import Wiring
 from ..inputs.rows import Row
+from ..transfers import to_device
 from ..variables.names import V
 from ..variables.variable import Point
 from .batches import Batch
 from .engine import Engine
 from .forward import Logits
+from .terms import Entries, Output, ScoredRow, Seen, Term, starts_of
 
 
-def last_position(row: Row) -> int:
-    return len(row.ids) - 1
+@dataclass(frozen=True)
+class Outcome:
+    """What a metric made of one batch. `scores` has a number for each row.
+
+    The rest serves later runs of the same samples: each term's entries with their values, and the logits that were
+    read, row after row. A metric that only takes the model's whole output keeps none of it.
+    """
+
+    scores: Tensor
+    entries: list[Entries]
+    values: list[Tensor]
+    logits: Tensor | None
+    samples: np.ndarray
+    counts: np.ndarray  # of each row's logits
+
+    @cached_property
+    def _row_of(self) -> dict[int, int]:
+        return {sample: row for row, sample in enumerate(self.samples.tolist())}
+
+    @cached_property
+    def logits_by_row(self) -> Sequence[Tensor]:
+        return () if self.logits is None else self.logits.detach().split(self.counts.tolist())
+
+    def logits_of(self, sample: int) -> Tensor:
+        """(token that was read, vocab)."""
+        return self.logits_by_row[self._row_of[sample]]
+
+    def counterparts(self, term: int, entries: Entries) -> np.ndarray:
+        """For entries of a term in another batch, the indices of the same ones here."""
+        firsts = starts_of(self.entries[term].counts)[[self._row_of[sample] for sample in entries.row_samples.tolist()]]
+        return (firsts - starts_of(entries.counts)).repeat(entries.counts) + np.arange(len(entries.targets))
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """`score(logits, samples, the clean run's logits)` gives one number a row.
+    """A metric made ready for a model. Each term gives one number a row, and `combine` makes the score of these.
 
-    The logits are (rows, vocab) at each row's `position` (from 0), of just the ids in `vocabulary` if that is set. With
-    `reads_all_positions` they are (rows, position, vocab).
+    Rows are `prepared` first. Then `logits` runs a batch of them, and `outcome` scores what it gave.
     """
 
     name: str
     fingerprint: str
-    score: Callable[[Tensor, Tensor, Tensor | None], Tensor]
-    vocabulary: Tensor | None = None
-    reads_all_positions: bool = False
-    needs_clean: bool = False
-    position: Callable[[Row], int] = last_position
+    terms: tuple[Term, ...]
+    combine: Callable[[Sequence[Tensor]], Tensor] = operator.itemgetter(0)
+
+    @property
+    def needs_clean(self) -> bool:
+        return any(term.needs_clean for term in self.terms)
+
+    @property
+    def reads_all_positions(self) -> bool:
+        return any(term.reads_all_positions for term in self.terms)
+
+    @cached_property
+    def vocabulary(self) -> np.ndarray | None:
+        """The ids whose logits are enough, ascending, or None if all are needed."""
+        known = [term.vocabulary for term in self.terms if term.vocabulary is not None]
+        return np.unique(np.concatenate(known)) if len(known) == len(self.terms) else None
+
+    def prepared(self, row: Row) -> ScoredRow:
+        """The row with the first tokens of its long answers appended, and with what each term reads in it."""
+        if isinstance(row, ScoredRow):
+            return row
+        return ScoredRow.asking(row, [term.question(row) for term in self.terms])
+
+    def reads(self, row: Row) -> np.ndarray:
+        """The indices of the row's tokens whose logits are read, ascending."""
+        return self.prepared(row).reads
+
+    def position(self, row: Row) -> int:
+        return int(self.reads(row)[-1])
+
+    def of(self, logits: Tensor, batch: Batch, clean: Tensor | None = None) -> Tensor:
+        return self.outcome(logits, batch, None if clean is None else self.outcome(clean, batch)).scores
+
+    def tokens(self, batch: Batch) -> np.ndarray:
+        """The tokens that are read, as indices into the flattened batch. Those of an earlier pass are left out."""
+        return batch.tokens_at([self.prepared(row).own_reads for row in batch.rows])
 
     def logits(
         self,
@@ -46,25 +110,65 @@ class Scorer:
         last_mlp: bool = False,
         **options: Any,
     ) -> Tensor:
-        """Run the batch, for the logits that `score` takes. `last_mlp` is for jobs that confirm shortcuts."""
-        ends = batch.tokens_at(self.position)
+        """Run the batch, for the logits (token, `vocabulary`) of its `tokens`, or all with `reads_all_positions`.
+
+        `last_mlp` is for jobs that confirm shortcuts.
+        """
+        tokens, ids = torch.from_numpy(self.tokens(batch)), self.vocabulary
         hooked = {point for wiring in (first, engine.wiring, last) if wiring is not None for point in wiring.sites}
         wanted = None
         if not self.reads_all_positions and may_trim_logits(engine, hooked):
-            vocabulary = self.vocabulary if self.vocabulary is not None and engine.takes("few_logits") else None
+            vocabulary = torch.from_numpy(ids) if ids is not None and engine.takes("few_logits") else None
             trims = last_mlp and not any(_sees_last_mlp(engine, point) for point in hooked) and engine.takes("last_mlp")
-            wanted = Logits(ends, vocabulary, engine.shortcuts.last_mlp if trims else ())
+            wanted = Logits(tokens, vocabulary, engine.shortcuts.last_mlp if trims else ())
         logits = engine.run(batch, first=first, last=last, logits=wanted, **options)
         assert logits is not None
         if not self.reads_all_positions:
             if wanted is None:
-                logits = logits.flatten(0, 1)[ends]
-            if self.vocabulary is not None and (wanted is None or wanted.vocabulary is None):
-                logits = logits[:, self.vocabulary]
+                logits = logits.flatten(0, 1)[to_device(tokens, logits.device)]
+            if ids is not None and (wanted is None or wanted.vocabulary is None):
+                logits = logits[:, to_device(ids, logits.device)]
         return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
-    def of(self, logits: Tensor, batch: Batch, clean: Tensor | None = None) -> Tensor:
-        return self.score(logits, torch.tensor([row.sample for row in batch.rows], device="cpu"), clean)
+    def outcome(
+        self, logits: Tensor, batch: Batch, clean: Outcome | None = None, before: Outcome | None = None
+    ) -> Outcome:
+        """Score what `logits` gave. Without a `clean` run of the same samples, this run counts as the clean one.
+
+        A packed row may leave out tokens that are read. Their values come from `before`, the run that computed them.
+        """
+        rows = list(map(self.prepared, batch.rows))
+        samples, counts = np.array([row.sample for row in rows]), np.array([len(row.own_reads) for row in rows])
+        output = self._output(logits, batch)
+        entries, values = [Entries.of(rows, index, counts) for index in range(len(self.terms))], []
+        for index, (term, own) in enumerate(zip(self.terms, entries, strict=True)):
+            seen = Seen(output, own.samples[own.is_here], own.logit_rows[own.is_here], own.targets[own.is_here])
+            if term.needs_clean and clean is not None:
+                theirs = clean.entries[index].logit_rows[clean.counterparts(index, own)[own.is_here]]
+                seen = replace(seen, clean=replace(seen, output=Output(clean.logits), logit_rows=theirs))
+            if own.is_here.all():
+                values.append(term.values(seen))
+                continue
+            assert before is not None
+            found = before.values[index][to_device(before.counterparts(index, own), before.values[index].device)]
+            if own.is_here.any():
+                found = found.index_copy(0, to_device(np.flatnonzero(own.is_here), found.device), term.values(seen))
+            values.append(found)
+        totals = [term.total(*found) for term, *found in zip(self.terms, values, entries, strict=True)]
+        return Outcome(self.combine(totals), entries, values, output.read, samples, counts)
+
+    def _output(self, logits: Tensor, batch: Batch) -> Output:
+        if not self.reads_all_positions:
+            return Output(logits, self.vocabulary)
+
+        def at(tokens: np.ndarray) -> Tensor:
+            return logits.flatten(0, 1)[to_device(tokens, logits.device)]
+
+        read = None if all(term.reads_all_positions for term in self.terms) else at(self.tokens(batch))
+        if not any(row.appended for row in batch.rows):
+            return Output(read, whole=logits)
+        prompts = batch.tokens_at([np.arange(row.prompt_length) for row in batch.rows])
+        return Output(read, whole=at(prompts.reshape(len(batch.rows), -1)))
 
 
 def may_trim_logits(engine: Engine, hooked: Iterable[Point]) -> bool:

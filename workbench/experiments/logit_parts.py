@@ -25,6 +25,7 @@ from ..engine.batches import Batch
 from ..engine.engine import Engine
 from ..engine.reading import Reading, ScoreReader
 from ..engine.scoring import Scorer, gradients_of
+from ..engine.terms import sums_of_runs
 from ..execution.precision import Precision
 from ..execution.session import Session
 from ..hooks.context import HookContext
@@ -33,9 +34,10 @@ from ..hooks.wiring import internal_wiring
 from ..inputs.samples import Inputs
 from ..progress import Progress
 from ..results.labels import label_coords
+from ..transfers import to_device
 from ..variables.names import V
 from ..variables.variable import Point
-from .metrics import NextTokenMetric
+from .metrics import Formula, as_formula
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -52,7 +54,7 @@ _PART_OF: dict[str, str] = {
 def attribute_logits(
     model: nn.Module,
     inputs: Any,
-    metric: NextTokenMetric,
+    metric: Formula,
     *,
     precision: Precision = "float32",
     hooks: Hooks = None,
@@ -69,7 +71,7 @@ def attribute_logits(
     inputs : str, list, table or iterable
         A text, a chat, token ids, a tokenizer's output, a table of these, or many of them (docs/capture.md).
     metric : Metric
-        `logit_diff(...)` or `logit(...)`.
+        `logit_diff(...)` or `logit(...)`, or sums and multiples of them (docs/metrics.md).
     precision : "float32" or "model"
         With "float32", a 16-bit model gives the results of `model.float()`, and autocast is off. "model" computes in
         its own 16 bits, which is faster but can round by as much as a head's effect (docs/patching.md#precision).
@@ -97,13 +99,17 @@ def attribute_logits(
     >>> int(parts.heads.sel(layer=9, sample=0).idxmax())
     9
     """
-    if not (isinstance(metric, NextTokenMetric) and metric.is_linear):
-        raise ValueError("Only a metric that is linear in the logits splits into parts: wb.logit_diff or wb.logit.")
+    if (reason := as_formula(metric).nonlinearity) is not None:
+        raise ValueError(
+            f"Only a metric that is linear in the logits splits into parts, and this one is not: {reason}. Use "
+            "wb.logit_diff or wb.logit, or sums and multiples of them."
+        )
     with Session(model, hooks, client, batch_tokens, progress, precision) as session:
         sites, layers = _sites_of_parts(model), len(anatomy_of(model).blocks)
         samples = list(Inputs(model, inputs))
         labels = label_coords(samples, ("layer", "head", "total", "biases", *_PART_OF.values()))
-        rows, scorer = [sample.row for sample in samples], metric.scorer(model, len(samples))
+        scorer = metric.scorer(model, len(samples))
+        rows = [scorer.prepared(sample.row) for sample in samples]
         session.require_pass(sites, max(rows, key=lambda row: len(row.ids)), "Shorten it.", copies=2)  # and gradients
         shares = session.results_by_sample("attribute", lambda own: _PartsReader(own.engine, scorer, sites), rows)
 
@@ -135,7 +141,7 @@ def _sites_of_parts(model: nn.Module) -> Sites:
 class _PartsReader(ScoreReader):
     """Gives each row's "score", and by point its share of it: (row,) or (row, head).
 
-    A direct path stays with its token, so only the token at which the metric is read has a share.
+    A direct path stays with its token, so only the tokens at which the metric is read have a share.
     """
 
     def __init__(self, engine: Engine, scorer: Scorer, sites: Sites) -> None:
@@ -145,7 +151,7 @@ class _PartsReader(ScoreReader):
 
     def measure(self, engine: Engine, batch: Batch) -> Reading:
         leaves: dict[Point, Tensor] = {}
-        answers, layout = batch.tokens_at(self.scorer.position), (batch.tokens.shape, engine.anatomy.token_axes)
+        answers, layout = self.scorer.tokens(batch), (batch.tokens.shape, engine.anatomy.token_axes)
 
         def cut(x: Tensor, ctx: HookContext) -> Tensor:
             leaf = leaves[Point(ctx.variable, ctx.layer)] = x.detach().clone().requires_grad_()  # models write over x
@@ -156,13 +162,14 @@ class _PartsReader(ScoreReader):
         with torch.enable_grad():
             with _HeldScales():
                 logits = self.scorer.logits(engine, batch, last=held + internal_wiring(self._sites, cut))
-            scores = self.scorer.of(logits, batch)
-            gradients = gradients_of(scores, list(leaves.values()))
-        shares: dict[Any, Tensor] = {"score": scores.detach()}
+            outcome = self.scorer.outcome(logits, batch)
+            gradients = gradients_of(outcome.scores, list(leaves.values()))
+        shares: dict[Any, Tensor] = {"score": outcome.scores.detach()}
         for (point, leaf), gradient in zip(leaves.items(), gradients, strict=True):
-            value, slope = (point.variable.to_rows(x.detach(), *layout)[answers.to(x.device)] for x in (leaf, gradient))
-            shares[point] = (value.float() * slope).sum(-1)
-        return Reading(batch.rows, batch.slots, logits=logits.detach(), results=shares)
+            read = to_device(answers, leaf.device)
+            value, slope = (point.variable.to_rows(x.detach(), *layout)[read] for x in (leaf, gradient))
+            shares[point] = sums_of_runs((value.float() * slope).sum(-1), outcome.counts)
+        return Reading(batch.rows, batch.slots, logits=outcome.logits_by_row, results=shares)
 
 
 _NOT_LINEAR = {"gelu", "silu", "relu", "sigmoid", "softplus", "exp", "softmax"}

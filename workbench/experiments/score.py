@@ -41,7 +41,7 @@ def score(
     inputs : str, list, table or iterable
         A text, a chat, token ids, a tokenizer's output, a table of these, or many of them (docs/capture.md).
     metric : Metric or callable
-        Such as `logit_diff(correct, wrong)`. `kl_divergence()` compares the run under `hooks` with the one without.
+        Such as `log_prob(answer)` (docs/metrics.md). `kl_divergence()` compares the run under `hooks` with one without.
     precision : "float32" or "model"
         With "float32", a 16-bit model gives the results of `model.float()`, and autocast is off. "model" computes in
         its own 16 bits, which is faster but can round by as much as a head's effect (docs/patching.md#precision).
@@ -78,6 +78,7 @@ def score(
                 session.engine, scorer, session.engine_without_own_hooks() if scorer.needs_clean else None
             )
 
-        scores = session.results_by_sample("score", reader, [sample.row for sample in samples], metric)["score"]
+        rows = [scorer.prepared(sample.row) for sample in samples]
+        scores = session.results_by_sample("score", reader, rows, metric)["score"]
     coords = {"sample": np.arange(len(samples))} | labels
     return session.marked(xr.DataArray(scores.astype(np.float32), coords, "sample", scorer.name))
