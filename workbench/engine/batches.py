@@ -18,6 +18,7 @@ from torch import Tensor
 from ..hooks.tokens import NO_LOSS, HostTokens, Tokens, Wordings
 from ..inputs.rows import Row
 from ..transfers import to_device
+from .forks import along, is_forked, packed_paths, paths_of
 from .packing import Bank, Keeping, Packing
 
 
@@ -28,18 +29,50 @@ class Batch:
     slots: list[np.ndarray]  # of each row's every position
     attention: Packing | Keeping | None = None  # None: the model's own
     extras: Mapping[str, Any] = field(default_factory=dict)
+    # Where a plain batch has a prompt more than once: which of the rows' tokens, end to end, each token is.
+    copy_of: np.ndarray | None = None
 
     @property
     def packing(self) -> Packing | None:
         return self.attention if isinstance(self.attention, Packing) else None
 
-    def tokens_at(self, position: Callable[[Row], int]) -> Tensor:
-        """One token of each row, as an index into the flattened batch."""
-        slots = [own[position(row)] for row, own in zip(self.rows, self.slots, strict=True)]
-        return torch.tensor(slots) - (self.packing.bank.size if self.packing else 0)
+    def tokens_at(self, places: Sequence[np.ndarray]) -> np.ndarray:
+        """Some tokens of each row, end to end, as indices into the flattened batch."""
+        slots = np.concatenate([own[at] for own, at in zip(self.slots, places, strict=True)])
+        return slots - (self.packing.bank.size if self.packing else 0)
+
+    @property
+    def origins(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each token of the flattened batch: the index of its row, and its own index in that row."""
+        places = [np.arange(len(row.known) if self.packing else 0, len(row.ids)) for row in self.rows]
+        rows, which = np.repeat(np.arange(len(places)), list(map(len, places))), self.copy_of
+        return (rows, np.concatenate(places)) if which is None else (rows[which], np.concatenate(places)[which])
+
+    def once_each(self, values: Tensor) -> Tensor:
+        """Of values for the flattened batch, those of one copy of each token, row after row."""
+        return values if self.copy_of is None else values[to_device(np.concatenate(self.slots), values.device)]
+
+    def summed(self, gradients: Tensor) -> Tensor:
+        """Like `once_each`, but with the sum over a token's copies."""
+        if self.copy_of is None:
+            return gradients
+        sums = gradients.new_zeros(sum(map(len, self.slots)), *gradients.shape[1:])
+        return sums.index_add(0, to_device(self.copy_of, gradients.device), gradients)
+
+    @property
+    def merged_slots(self) -> list[np.ndarray]:
+        """The `slots` in what `once_each` and `summed` give."""
+        return self.slots if self.copy_of is None else _end_to_end(self.rows)
+
+
+def _end_to_end(rows: Sequence[Row]) -> list[np.ndarray]:
+    ends = np.cumsum([len(row.ids) for row in rows])
+    return np.split(np.arange(ends[-1]), ends[:-1])
 
 
 def plain_batch(rows: Sequence[Row], device: torch.device) -> Batch:
+    if any(map(is_forked, rows)):
+        return _plain_batch_of_paths(rows, device)
     ids = np.stack([row.ids for row in rows])
     positions = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
     tokens = _tokens(rows, ids, positions, lambda values: np.array(values)[:, None], device)
@@ -49,11 +82,28 @@ def plain_batch(rows: Sequence[Row], device: torch.device) -> Batch:
     return Batch(rows, tokens, list(np.arange(ids.size).reshape(ids.shape)), extras=extras)
 
 
+def _plain_batch_of_paths(rows: Sequence[Row], device: torch.device) -> Batch:
+    """A shorter path is filled up with its last token, where no earlier token can see it."""
+    paths = [(row, own, path) for row, own in zip(rows, _end_to_end(rows), strict=True) for path in paths_of(row)]
+    lengths = np.array([len(path) for *_, path in paths])
+    filled = [(row, own, np.pad(path, (0, lengths.max() - len(path)), "edge")) for row, own, path in paths]
+    batch = plain_batch([along(row, path) for row, _, path in filled], device)
+    copy_of = np.concatenate([own[path] for _, own, path in filled])
+    first_copies, is_real = np.unique(copy_of, return_index=True)[1], np.arange(lengths.max()) < lengths[:, None]
+    mask, known = to_device(is_real, device), replace(batch.tokens.on_host, mask=is_real)
+    tokens = replace(batch.tokens, mask=mask, key_positions=batch.tokens.positions.where(mask, -1), made_from=known)
+    slots = [first_copies[own] for own in _end_to_end(rows)]
+    return replace(batch, rows=rows, tokens=tokens, slots=slots, copy_of=copy_of)
+
+
 def packed_batch(rows: Sequence[Row], device: torch.device, bank: Bank, earliest: Mapping[int, np.ndarray]) -> Batch:
     """`earliest[layer][position]` is the first position that a query may see, in the layers that limit it."""
     counts = [len(row.ids) - len(row.known) for row in rows]
     starts = bank.size + np.cumsum([0, *counts])
     slots = [np.concatenate([row.known, np.arange(*starts[i : i + 2])]) for i, row in enumerate(rows)]
+    if any(map(is_forked, rows)):
+        paths = [path for row, own in zip(rows, slots, strict=True) for path in packed_paths(row, own)]
+        return replace(packed_batch(paths, device, bank, earliest), rows=rows, slots=slots)
     tokens = _tokens(
         rows,
         np.concatenate([row.ids[len(row.known) :] for row in rows])[None],

@@ -5,7 +5,7 @@ continuation sees only the prompt and itself. So a batch is laid out from the ro
 prompt and one continuation. A packed batch computes the prompt once, and a plain batch once for each path.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -51,6 +51,18 @@ def along(row: Row, path: np.ndarray) -> Row:
     extras = {name: x[: len(path)] if is_along_tokens(name, x, len(row.ids)) else x for name, x in row.extras.items()}
     appended = len(path) - row.prompt_length
     return replace(row, ids=row.ids[path], extras=extras, appended=appended, continuations=(appended,))
+
+
+def packed_paths(row: Row, slots: np.ndarray) -> Iterator[Row]:
+    """The paths that have tokens to compute, given the slot of each token. A later one knows the first one's prompt."""
+    if not is_forked(row):
+        yield row
+        return
+    done = len(row.known)
+    for path in paths_of(row):
+        if path[-1] >= done:
+            yield replace(along(row, path), known=slots[path[path < done]])
+            done = path[-1] + 1
 
 
 def plain_shape(row: Row) -> tuple[int, int]:

@@ -26,7 +26,7 @@ from ...hooks.wiring import Wiring
 from ...inputs.samples import Sample
 from ...ranks import is_follower
 from ...store.manifest import Manifest
-from ..metrics import AnyMetric, NextTokenMetric
+from ..metrics import AnyMetric, as_formula
 
 _TIPPED_NEURONS = 0.1  # the relative change where another batch's rounding picks other active neurons
 _NAMES_SHOWN = 5
@@ -114,8 +114,8 @@ class State:
                 context = {key: value for key, value in tuple(pctx.context.items()) if key != "layer"}
                 reached |= {f"hook {number}": hook.fn, f"hook {number}: ctx.context": context}
         reached |= {f"torch hook {number}": table[key] for number, (table, key) in enumerate(users_hooks(model))}
-        if not isinstance(self._metric, NextTokenMetric | None):
-            reached["the metric"] = getattr(self._metric, "fn", self._metric)
+        for number, fn in enumerate(() if self._metric is None else as_formula(self._metric).users_functions):
+            reached[f"the metric's function {number + 1}" if number else "the metric"] = fn
         for path, module in model.named_modules():
             if is_users(type(module)):
                 reached |= {f"the class of {path or 'the model'}": type(module)}
