@@ -15,7 +15,12 @@ from harness import MODELS, Result, print_table, race
 import workbench as wb
 
 # Each country is one token and each city two, so that one list of integers can stand for a span.
-FACTS = [("Malaysia", " Kuala Lumpur"), ("Argentina", " Buenos Aires"), ("India", " New Delhi"), ("Mexico", " Mexico City")]
+FACTS = [
+    ("Malaysia", " Kuala Lumpur"),
+    ("Argentina", " Buenos Aires"),
+    ("India", " New Delhi"),
+    ("Mexico", " Mexico City"),
+]
 PROMPT = "As the atlas says, the capital of {} has for many years been the city of"
 ENDING = ", of course"
 
@@ -42,7 +47,11 @@ def cases(model: Any, layers: list[int]) -> Iterator[tuple[str, Callable[[], Any
         return partial(patch, *sides, metric=wb.log_prob([encode(answer)[-1] for answer in answers[0]]))
 
     longer = [city + ENDING for city in cities]
-    for title, answers in (("2 tokens", [cities]), ("5 tokens", [longer]), ("2 tokens less 2 tokens", [cities, others])):
+    for title, answers in (
+        ("2 tokens", [cities]),
+        ("5 tokens", [longer]),
+        ("2 tokens less 2 tokens", [cities, others]),
+    ):
         metric = wb.log_prob(answers[0]) - wb.log_prob(answers[1]) if answers[1:] else wb.log_prob(answers[0])
         sweep, plain = partial(patch, clean, corrupt, metric=metric), one_token(*answers)
         yield f"positions, answer of {title}", partial(sweep, "pre_block"), partial(plain, "pre_block")

@@ -31,8 +31,8 @@ from .scoring import Scorer, gradients_of
 class Reading:
     """What was read from one batch.
 
-    `values[point][slots[i]]` is (position, ...) for `rows[i]`, and `gradients` is laid out alike. `logits` has those that
-    were read of each row, and each of `results` has an entry for each row.
+    `values[point][slots[i]]` is (position, ...) for `rows[i]`, and `gradients` is laid out alike. `logits`, if they
+    were kept, and each of `results` have an entry for each row.
     """
 
     rows: Sequence[Row]

@@ -83,7 +83,9 @@ def require_answer_for(sample: int, answers: int) -> None:
 def listed(answers: Any) -> tuple[Any, ...]:
     """One entry for each answer. A list inside the list becomes a tuple, so that no later change to it counts."""
     if isinstance(answers, Set):
-        raise ValueError("A set has no order, so it cannot give each sample its answer. Pass a list, or wb.any_of(...).")
+        raise ValueError(
+            "A set has no order, so it cannot give each sample its answer. Pass a list, or wb.any_of(...)."
+        )
     if isinstance(answers, pd.Series) and answers.dtype.kind in "biu":  # a file's answer 7 is read as a number
         raise ValueError(
             f"The column {answers.name!r} holds {answers.dtype} values, which could be words or token ids. Pass "

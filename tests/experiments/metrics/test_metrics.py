@@ -97,7 +97,10 @@ def test_sets_positions_and_arithmetic():
     probs, largest = last.softmax(-1), wb.Metric(lambda x: x.max(-1).values, position=1)
     for metric, expected in [
         (wb.prob(wb.any_of({4, 5, 6})) * 100, probs[:, 4:7].sum(1) * 100),
-        (wb.log_prob(wb.any_of([[4, 4], [5, 6], [7]])), (probs[range(3), [4, 5, 7]] + probs[:, 6] * torch.eye(3)[1]).log()),
+        (
+            wb.log_prob(wb.any_of([[4, 4], [5, 6], [7]])),
+            (probs[range(3), [4, 5, 7]] + probs[:, 6] * torch.eye(3)[1]).log(),
+        ),
         (wb.logit_diff(wb.any_of([4, 5]), 6), (probs[:, 4:6].sum(1) / probs[:, 6]).log()),
         (wb.logit(4, position=1) - wb.logit(5), second[:, 4] - last[:, 5]),
         (1 - wb.prob(4) / wb.prob(5, position=1), 1 - probs[:, 4] / second.softmax(-1)[:, 5]),
@@ -146,9 +149,13 @@ def test_segments_and_positions_go_on_into_each_answer():
     def encoded(more):
         positions = [*range(0, 14, 2), *range(13, 13 + len(more))]
         given = {"input_ids": ids + more, "position_ids": positions, "token_type_ids": [0, 0] + [1] * (5 + len(more))}
-        return BatchEncoding({name: torch.tensor([x]) for name, x in (given | {"attention_mask": [1] * len(positions)}).items()})
+        return BatchEncoding(
+            {name: torch.tensor([x]) for name, x in (given | {"attention_mask": [1] * len(positions)}).items()}
+        )
 
-    right, wrong = (model(**encoded(x)).logits[0, 6:].log_softmax(-1)[range(len(x)), x].sum() for x in (RIGHT[0], WRONG[0]))
+    right, wrong = (
+        model(**encoded(x)).logits[0, 6:].log_softmax(-1)[range(len(x)), x].sum() for x in (RIGHT[0], WRONG[0])
+    )
     close(wb.score(model, encoded([]), wb.log_prob(RIGHT[:1]) - wb.log_prob(WRONG[:1])), [right - wrong])
 
 
@@ -264,4 +271,9 @@ def test_a_store_resumes_only_with_the_same_metric(tmp_path):
 
 def test_the_fingerprints_in_released_stores_stay():
     metrics = wb.logit_diff([4, 5, 6], 7), wb.logit(4), wb.log_prob(4), wb.kl_divergence()
-    assert [scorer_for(metric, tiny("llama"), 3).fingerprint for metric in metrics] == ['logit_diff cd7f59284aee661f', 'logit a784c868bb3b6130', 'log_prob a784c868bb3b6130', 'kl_divergence 2e38e77b22c314a4']
+    assert [scorer_for(metric, tiny("llama"), 3).fingerprint for metric in metrics] == [
+        "logit_diff cd7f59284aee661f",
+        "logit a784c868bb3b6130",
+        "log_prob a784c868bb3b6130",
+        "kl_divergence 2e38e77b22c314a4",
+    ]

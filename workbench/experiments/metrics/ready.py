@@ -1,6 +1,6 @@
 """The metrics that the library brings, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -23,7 +23,7 @@ _ONE_TOKEN = (
 
 @dataclass(frozen=True, repr=False)
 class _Ready(Formula):
-    """`name` is that of the function that makes it. Each of `answers` has one entry for all samples, or one for each."""
+    """`name` is that of the call that makes it. Each of `answers` has one entry for all samples, or one for each."""
 
     name: str
     answers: tuple[tuple[Any, ...], ...] = ()
@@ -38,7 +38,9 @@ class _Ready(Formula):
         return f"{self.name} goes through a softmax"
 
     def _arguments(self) -> list[str]:
-        answers = [repr(given[0] if len(given) == 1 and type(given[0]) is not tuple else [*given]) for given in self.answers]
+        answers = [
+            repr(given[0] if len(given) == 1 and type(given[0]) is not tuple else [*given]) for given in self.answers
+        ]
         return answers + [f"position={self.position!r}"] * (self.position is not None)
 
     def __repr__(self) -> str:
@@ -91,7 +93,7 @@ class Divergence(_Ready):
 
 @dataclass(frozen=True, repr=False)
 class Loss(_Ready):
-    positions: Positions = Positions()
+    positions: Positions = field(default_factory=Positions)
 
     def _arguments(self) -> list[str]:
         given = list(self.positions.listed) or self.positions.given
