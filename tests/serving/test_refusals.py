@@ -60,7 +60,7 @@ def assert_refused(answer, status, param, words):
         ({"layers": [0]}, "names no variable"),
         ({"capture": "post_mpl"}, "post_mlp"),
         ({"capture": "lm_head"}, "named variables"),
-        ({"edits": [{"edit": "eval"}]}, "steer, ablate"),
+        ({"edits": [{"edit": "eval"}]}, "one of ablate, clamp"),
         ({"edits": ["{"]}, "Expecting"),
         ({"edits": [STEER | {"fn": "print"}]}, "fn"),
         ({"edits": [STEER | {"layers": 4}]}, "no layer 4"),

@@ -1,33 +1,40 @@
-"""A capture as the source of the values that an ablation puts in: its means, or another sample's values."""
+"""A capture as the source of the values that an ablation puts in: its means, or the values of one of its samples."""
 
 import functools
 from collections import Counter
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
 
+from ..store.samples import find
 from ..store.selection import LENGTH
 from ..variables.variable import Variable
-from .context import HookContext
 
 _FAR = 1 << 32  # beyond any position
-_ROWS_AT_ONCE = 8192
+_ROWS_AT_ONCE = 2048
 _COORDINATES = ("layer", "sample", "position", "token_id", LENGTH)
+
+
+def variable_in(capture: xr.Dataset | xr.DataArray, variable: Variable, what: str) -> xr.DataArray:
+    if isinstance(capture, xr.DataArray):
+        return capture
+    if not isinstance(capture, xr.Dataset):
+        raise TypeError(f"{what} must be a capture, and is a {type(capture).__name__}.")
+    if variable not in capture:
+        raise ValueError(
+            f"{what} holds {list(map(str, capture))}, and not {variable}. Capture it, or pass one of those."
+        )
+    return capture[variable]
 
 
 class Reference:
     """One variable of a capture, or of any selection of its rows. It is read only as far as it is needed."""
 
     def __init__(self, capture: xr.Dataset | xr.DataArray, variable: Variable, seed: int) -> None:
-        if variable.has_keys:
-            raise ValueError(
-                f"{variable} has an axis of keys, which differs from sample to sample. Only method='zero' applies."
-            )
-        if isinstance(capture, xr.Dataset) and variable not in capture:
-            raise ValueError(f"The reference holds {list(capture)}, and not {variable}. Capture that variable.")
-        values = capture[variable] if isinstance(capture, xr.Dataset) else capture
+        values = variable_in(capture, variable, "The reference")
         if not values.sizes.get("token"):
             raise ValueError("The reference has no `token` dim, or no tokens. Capture it without pooling.")
         values = values.drop_vars([name for name in values.coords if name not in _COORDINATES]).drop_attrs()
@@ -38,6 +45,12 @@ class Reference:
         has_positions = "position" in values.coords
         self._is_first = values["position"].values == 0 if has_positions else np.zeros(values.sizes["token"], bool)
         self._means: dict[int | None, tuple[Tensor, Tensor]] = {}
+        self._means_by_position: dict[int | None, Tensor] = {}
+
+    def require(self, coordinates: Iterable[str]) -> None:
+        for name in coordinates:
+            if name not in self.values.coords or self.values[name].dims != ("token",):
+                raise ValueError(f"The reference lacks the coordinate {name!r} along `token`, which a capture has.")
 
     @property
     def has_only_first_tokens(self) -> bool:
@@ -46,19 +59,51 @@ class Reference:
     def means(self, layer: int | None) -> tuple[Tensor, Tensor]:
         """The mean of the first tokens, and that of the others. Where the reference lacks one kind, both are alike."""
         if layer not in self._means:
-            values = self._at(layer)
-            kinds = [rows for rows in map(np.flatnonzero, (self._is_first, ~self._is_first)) if len(rows)]
-            means = [torch.tensor(_mean(values, rows)) for rows in kinds]
+            kinds, groups = np.unique(~self._is_first, return_inverse=True)
+            means = _means(self._at(layer), groups, len(kinds))
             self._means[layer] = means[0], means[-1]
         return self._means[layer]
 
-    def of_donors(self, ctx: HookContext) -> Tensor:
-        """(batch, position, ...): for each token, the value at its position in another sample."""
-        numbers, inverse = np.unique(ctx.tokens.on_host.samples, return_inverse=True)
-        chosen = np.array([self._donors.choose(number, ctx.tokens.prompt_of(number)) for number in numbers.tolist()])
-        positions = ctx.tokens.on_host.positions
-        rows = self._donors.rows(chosen[inverse], positions[:, :-1] if ctx.variable.looks_ahead else positions)
-        return torch.tensor(self._at(ctx.layer).isel(token=rows.ravel()).values).unflatten(0, rows.shape)
+    def means_by_position(self, layer: int | None) -> Tensor:
+        """(position, ...), for the positions that it holds."""
+        if layer not in self._means_by_position:
+            values, groups = self._at(layer), self.among_positions(self.values["position"].values)
+            means = _means(values, groups, len(self._positions))
+            self._means_by_position[layer] = means if values.dtype == np.float64 else means.float()
+        return self._means_by_position[layer]
+
+    def among_positions(self, positions: np.ndarray) -> np.ndarray:
+        """The row of each in `means_by_position`, or -1."""
+        return find(self._positions, positions)
+
+    def rows_at(self, samples: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """The row of the token at each position of the sample with that number, or -1."""
+        return find(self._places, samples * _FAR + positions)
+
+    def lengths_of(self, rows: np.ndarray) -> np.ndarray | None:
+        """Of the samples that these rows are from, if the capture has them."""
+        return self.values[LENGTH].values[rows] if LENGTH in self.values.coords else None
+
+    def rows_of_donors(
+        self, samples: np.ndarray, positions: np.ndarray, prompt_of: Callable[[int], np.ndarray | None]
+    ) -> np.ndarray:
+        """For each token, the row at its position in another sample."""
+        numbers, inverse = np.unique(samples, return_inverse=True)
+        chosen = np.array([self._donors.choose(number, prompt_of(number)) for number in numbers.tolist()])
+        return self._donors.rows(chosen[inverse], positions)
+
+    def read(self, layer: int | None, rows: np.ndarray) -> tuple[Tensor, np.ndarray]:
+        """The values of these rows, each once, and where each row is among them."""
+        distinct, index = np.unique(rows, return_inverse=True)
+        return torch.tensor(self._at(layer).isel(token=distinct).values), index
+
+    @functools.cached_property
+    def _positions(self) -> np.ndarray:
+        return np.unique(self.values["position"].values)
+
+    @functools.cached_property
+    def _places(self) -> np.ndarray:
+        return self.values["sample"].values.astype(np.int64) * _FAR + self.values["position"].values
 
     @functools.cached_property
     def _donors(self) -> _Donors:
@@ -71,13 +116,16 @@ class Reference:
         return values.sel(layer=layer) if "layer" in values.dims else values
 
 
-def _mean(values: xr.DataArray, rows: np.ndarray) -> np.ndarray:
-    """In bounded memory. NaN, as in the loss of a last token, does not count."""
-    total = count = np.zeros(values.shape[1:])
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        block = values.isel(token=rows[start : start + _ROWS_AT_ONCE]).values
-        total, count = total + np.nansum(block, 0, float), count + (~np.isnan(block)).sum(0)
-    return np.where(count > 0, total / np.maximum(count, 1), np.nan)
+def _means(values: xr.DataArray, groups: np.ndarray, count: int) -> Tensor:
+    """Of the rows of each group, in bounded memory. NaN, as in the loss of a last token, does not count."""
+    totals, sizes = (torch.zeros(count, *values.shape[1:], dtype=torch.float64, device="cpu") for _ in range(2))
+    for start in range(0, len(groups), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        block, index = torch.from_numpy(values.isel(token=rows).values.astype(float)), torch.from_numpy(groups[rows])
+        is_held = ~block.isnan()
+        totals.index_add_(0, index, block.where(is_held, 0))
+        sizes.index_add_(0, index, is_held.double())
+    return totals / sizes
 
 
 class _Donors:

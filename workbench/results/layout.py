@@ -15,16 +15,20 @@ from ..anatomy import anatomy_of
 from ..anatomy.models import float_size
 from ..anatomy.places import sites_of
 from ..anatomy.sites import Site
+from ..hooks.edits import Edit
+from ..hooks.wiring import Wiring
+from ..inputs.rows import Row
 from ..inputs.samples import Sample
 from ..inputs.token_text import TokenTexts
 from ..store.selection import LENGTH
 from ..transfers import Arrivals, to_device
 from ..variables.names import V, as_variable
-from ..variables.selection import Indices, integers
+from ..variables.selection import Indices, Positions, integers
 from ..variables.variable import Point, Variable
 from .labels import check_label_names, label_values
 
 GRADIENT = "_grad"
+EDITED = "edited"
 _NUMBERED = ("head", "kv_head", "neuron", "expert")  # so that a selection keeps their numbers
 _COORDINATES = {"layer", "token", "sample", "position", "token_id", "token_text", "generated", "prompt", LENGTH}
 
@@ -46,6 +50,7 @@ class Layout:
         self.token_texts = TokenTexts(getattr(model, "tokenizer", None))
         self.is_float64 = float_size(model) == 8
         self.has_lengths = True  # a store of format 1 has none, and goes on without
+        self.edited: list[Positions] = []  # of each edit that holds
         # A dim has one size in a Dataset, so each is as wide as its widest use.
         self.sizes: dict[str, int] = {}
         for point in self.sites:
@@ -55,6 +60,12 @@ class Layout:
     @property
     def has_keys(self) -> bool:
         return "key" in self.sizes
+
+    def mark_edits(self, wiring: Wiring) -> None:
+        """Have the result say which tokens these edits select. What a user's function changes is not known."""
+        self.edited = list(
+            dict.fromkeys(hook.selection.positions for _, hook in wiring.hooks() if isinstance(hook, Edit))
+        )
 
     def check_labels(self, names: Collection[Any]) -> None:
         taken = _COORDINATES | {dim for variable in V for dim in variable.dims}
@@ -127,7 +138,8 @@ class Table:
         dims = tuple(f"{variable}_dim{axis}" for axis in range(len(shape))) if dims is None else dims
         return xr.Variable((*leading, *dims), array, {"past_end": past_end} if variable.has_keys else None)
 
-    def dataset(self, **token_coordinates: np.ndarray) -> xr.Dataset:
+    def dataset(self, rows: Iterable[Row] | None = None, **token_coordinates: np.ndarray) -> xr.Dataset:
+        """`rows` are the samples as edits saw them, if only their first tokens were the prompt."""
         self._arrivals.finish()
         columns = {"sample": np.repeat([sample.number for sample in self.samples], self.counts)}
         if self.layout.has_lengths:
@@ -139,6 +151,10 @@ class Table:
                 "token_id": ids,
                 "token_text": self.layout.token_texts(ids),
             }
+            if self.layout.edited:  # a label of this name takes its place
+                rows = (sample.row for sample in self.samples) if rows is None else rows
+                chosen = (np.any([each.in_row(row) for each in self.layout.edited], 0) for row in rows)
+                columns[EDITED] = np.concatenate([own[at] for own, at in zip(chosen, self.positions, strict=True)])
         for name in self.samples[0].labels:
             columns[name] = np.repeat(label_values(name, self.samples), self.counts)
         coords = {name: store.label_variable(self._row_dim, x) for name, x in (columns | token_coordinates).items()}

@@ -54,6 +54,8 @@ class Planner:
             raise Refusal(f"The tokenizer gives this prompt {name}, and the server passes on only ids.", "prompt")
         mosts = [self._most(request, sample) for sample in samples]
         wiring, layout = self._wiring(request, samples, max(mosts)), self._layout(request)
+        if layout is not None:
+            layout.mark_edits(wiring)
         scores_prompt = isinstance(request, Completion) and request.echo and request.alternatives is not None
         size = self._size(request, samples, mosts, layout, scores_prompt)
         rules, biases, vocabulary = self._rules(request), self._biases(request), self.vocabulary
