@@ -94,7 +94,7 @@ class Sequences:
     def __init__(
         self, layout: Layout, results: Sequence[tuple[Sample, np.ndarray]], numbers: Iterable[int] | None
     ) -> None:
-        self._prompts = [prompt for prompt, _ in results]
+        self._results, self._prompts = results, [prompt for prompt, _ in results]
         self.samples = [
             Sample(number, np.concatenate([prompt.ids, new]), prompt.labels)
             for number, (prompt, new) in zip(range(len(results)) if numbers is None else numbers, results, strict=False)
@@ -104,6 +104,7 @@ class Sequences:
     def dataset(self) -> xr.Dataset:
         pairs = zip(self.samples, self._prompts, strict=True)
         return self.table.dataset(
+            (prompt.row.followed_by(new) for prompt, new in self._results),
             generated=np.concatenate([np.arange(len(sample.ids)) >= len(prompt.ids) for sample, prompt in pairs]),
             prompt=np.repeat([prompt.number for prompt in self._prompts], self.table.counts),
         )

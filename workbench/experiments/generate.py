@@ -137,6 +137,8 @@ def generate(
         session = stack.enter_context(Session(model, hooks, client, batch_tokens, shows_progress))
         settings.check(session, samples, layout)
         require_spans(spans_of(session.own_hooks), (sample.row for sample in samples))
+        if layout is not None:
+            layout.mark_edits(session.engine.wiring)
         if layout is not None and is_stored:
             settings.require_room(session, [max(samples, key=settings.longest)], layout, _FEWER)
         elif layout is not None:

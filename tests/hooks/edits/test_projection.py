@@ -20,16 +20,16 @@ def under(edit, variable="post_mlp", layer=LAYER):
 @given(rank=st.integers(1, 64), more=st.integers(0, 9), seed=st.integers(0, 99), is_trained=st.booleans())
 def test_only_the_span_of_the_directions_matters(rank, more, seed, is_trained):
     basis = normal(rank, 64, seed=seed)
-    given = torch.cat([basis, normal(more, rank) @ basis, torch.zeros(1, 64)])
-    given = (given * 10 ** (3 * normal(len(given), 1))).flip(0).requires_grad_(is_trained)
-    close(under(wb.project_out("post_mlp", given, LAYER)), without(under(None), basis))
+    form = torch.cat([basis, normal(more, rank) @ basis, torch.zeros(1, 64)])
+    form = (form * 10 ** (3 * normal(len(form), 1))).flip(0).requires_grad_(is_trained)
+    close(under(wb.project_out("post_mlp", form, LAYER)), without(under(None), basis))
 
 
 def test_the_forms_in_which_directions_are_given():
     directions, x = normal(2, 64), under(None)
     labelled = xr.DataArray(directions.numpy(), dims=["component", "hidden"]).assign_coords(layer=LAYER)
     by_layer = xr.concat([labelled, labelled.assign_coords(layer=3) + 1], "layer")
-    for given in (
+    for form in (
         list(directions),
         directions.tolist(),
         directions.numpy()[::-1],
@@ -37,7 +37,7 @@ def test_the_forms_in_which_directions_are_given():
         list(labelled),
         by_layer,
     ):
-        close(under(wb.project_out("post_mlp", given, LAYER)), without(x, directions))
+        close(under(wb.project_out("post_mlp", form, LAYER)), without(x, directions))
     assert wb.project_out("post_mlp", by_layer).layers == (LAYER, 3)
     close(under(wb.project_out("post_mlp", by_layer), layer=3) @ (directions + 1).T, torch.zeros(len(IDS), 2))
     close(under(wb.project_out("model.layers.1", directions)), without(x, directions))
@@ -46,13 +46,13 @@ def test_the_forms_in_which_directions_are_given():
 def test_each_head_is_projected_and_clamped_on_its_own():
     name, own = "attn_weighted_values", normal(2, 4, 16)
     x = under(None, name)
-    for given, of_head in [
+    for form, of_head in [
         (own, lambda head: own[:, head]),
         (own[0], lambda head: own[:1, head]),
         (own[0, 0], lambda _: own[:1, 0]),
         (xr.DataArray(own[0].numpy(), dims=["component", "head_dim"]), lambda _: own[0]),
     ]:
-        edit = wb.project_out(name, given, heads=[(LAYER, 0), (LAYER, 3)])
+        edit = wb.project_out(name, form, heads=[(LAYER, 0), (LAYER, 3)])
         expected = [without(x[:, head], of_head(head)) if head in (0, 3) else x[:, head] for head in range(4)]
         for each in (edit, wb.Edit.from_json(edit.to_json())):
             close(under(each, name), torch.stack(expected, 1))
@@ -71,7 +71,7 @@ def clamp_by_hand(x, direction, value):
         ([normal(3, 64)], lambda d: wb.project_out("post_mlp", d, LAYER), without),
         ([torch.eye(64)[:3]], lambda d: wb.project_out("post_mlp", d, LAYER), without),
         (normal(2, 64), lambda *d: wb.project_out("post_mlp", d, LAYER), lambda x, *d: without(x, torch.stack(d))),
-        ([normal(64), torch.tensor(2.0)], lambda *given: wb.clamp("post_mlp", *given, LAYER), clamp_by_hand),
+        ([normal(64), torch.tensor(2.0)], lambda *form: wb.clamp("post_mlp", *form, LAYER), clamp_by_hand),
         (
             [normal(2, 64)],
             lambda v: wb.replace("post_mlp", v, LAYER, [1, 0]),

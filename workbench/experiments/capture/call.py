@@ -18,7 +18,7 @@ from ...execution.spans import require_spans, spans_of
 from ...hooks.scope import Hooks
 from ...inputs.samples import Inputs, Labels
 from ...progress import Progress
-from ...results.layout import Layout
+from ...results.layout import EDITED, Layout
 from ...results.origin import as_attrs, weights_digest
 from ...room import require_memory
 from ...store.selection import LENGTH
@@ -111,6 +111,7 @@ def capture(
         session.require_same(destinations=(to is None, resume, overwrite))
         source = Inputs(model, inputs, column=column, labels=labels, max_length=max_length)
         layout.check_labels(source.label_names)
+        layout.mark_edits(session.engine.wiring)
         plan = _plan(session, layout, tokens, positions, metric, source)
         if source.can_be_read_twice:
             require_spans(spans_of(session.own_hooks), (sample.row for sample in source))
@@ -176,6 +177,8 @@ def _into_store(
         total = plan.survey(session, left, dtype, writer.path) if source.can_be_read_twice else None
         stored = store.open_store(writer.path) if writer.samples else None
     plan.layout.has_lengths = stored is None or LENGTH in stored.coords
+    if stored is not None and EDITED not in stored.coords:
+        plan.layout.edited = []
     samples, seen = iter(source), InputsDigest()
     if stored is not None and seen.add(itertools.islice(samples, writer.samples)) != writer.digest:
         raise ValueError(

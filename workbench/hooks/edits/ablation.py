@@ -156,7 +156,8 @@ def ablate(
         return Ablation(selection, method, None)
     if selection.variable.has_keys and method != "paired":
         raise ValueError(
-            f"{variable} has an axis of keys, which differs from sample to sample. Only method='zero' and 'paired' apply."
+            f"{variable} has an axis of keys, which differs from sample to sample. "
+            "Only method='zero' and 'paired' apply."
         )
     source = Reference(reference, selection.variable, int(seed))
     needed = {"paired": ("sample", "position"), "resample": ("sample", "position", "token_id")}

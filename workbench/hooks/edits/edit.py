@@ -137,7 +137,7 @@ class Edit(Hook):
         Parameters
         ----------
         text : str
-            A JSON object with the name of a function, such as "steer" or "ablate", under "edit", and that function's arguments.
+            A JSON object with a function's name, such as "steer" or "ablate", under "edit", and its arguments.
 
         Returns
         -------
