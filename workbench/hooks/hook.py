@@ -13,13 +13,8 @@ from ..variables.selection import Indices, integers
 from .context import HookContext
 
 HookFunction = Callable[[Tensor, HookContext], Tensor | None]
-_ABOUT_SAMPLES = (
-    "samples",
-    "tokens",
-    "chosen",
-    "steer",
-    "ablate",
-)  # names in code that may tell one sample from another
+# Names in code that may tell one sample from another.
+_ABOUT_SAMPLES = ("samples", "tokens", "chosen", "steer", "ablate", "replace", "noise", "project_out", "clamp")
 
 
 class Hook:

@@ -96,7 +96,7 @@ def test_effects_are_equal_only_where_the_edit_does_the_same(case):
 
 def test_a_step_is_replayed_only_with_edits_that_allow_it(case, monkeypatch):
     (edit, _), bench = case, Bench("cpu", monkeypatch)
-    bench.compare(bench.model(), PROMPTS, edit, capture="post_mlp", max_new_tokens=6)
+    bench.compare(bench.model(), PROMPTS, edit, capture="post_mlp")
     assert bool(bench.counts) == edit.is_replayable()
 
 
@@ -110,11 +110,12 @@ def test_offloaded(tmp_path):
 
 def test_in_16_bits_an_edit_is_rounded_once():
     model, narrow = model_of(), wb.load(tiny_model("llama"), dtype=torch.bfloat16)
-    before = wb.capture(narrow, PROMPTS, "post_mlp", LAYER).post_mlp[0]
+    kept = []
+    keep = wb.Hook("post_mlp", lambda x, _: kept.append(x[0].detach().float()), LAYER)
     for edit, change in cases_for(model).values():
-        after = wb.capture(narrow, PROMPTS, "post_mlp", LAYER, hooks=edit).post_mlp[0]
-        x, found = (torch.tensor(acts.wb.select(sample=1).values) for acts in (before, after))
-        torch.testing.assert_close(found, change(1, len(x), x), rtol=2**-8, atol=1e-4)
+        narrow(torch.tensor(PROMPTS[:1]), pctx=wb.PrecomputeContext(hooks=[keep, edit, keep]))
+        before, after = kept[-2:]
+        torch.testing.assert_close(after, change(0, len(before), before), rtol=2**-8, atol=1e-4)
 
 
 def test_a_result_marks_the_tokens_that_were_edited(tmp_path):
@@ -124,7 +125,7 @@ def test_a_result_marks_the_tokens_that_were_edited(tmp_path):
         acts = wb.capture(model, prompts, "post_mlp", 0, hooks=edits, to=to)
         assert acts.position[acts.edited].values.tolist() == [1, 5, 1, 6]
     assert wb.capture(model, prompts, "post_mlp", 0, hooks=edits, tokens=[1, 2]).edited.values.tolist() == [1, 0, 1, 0]
-    assert "edited" not in acts.wb.select(position=1).wb.mean().coords
+    assert "edited" not in acts.wb.select(position=1).wb.pool().coords
     for beams in (1, 2):
         options = {"max_new_tokens": 2, "eos_token_id": None, "num_beams": beams}
         acts = wb.generate(model, prompts, edits, "post_mlp", 0, **options).activations

@@ -14,6 +14,7 @@ from tests.hooks.edits.cases import PROMPTS, TWINS, normal
 from tests.hooks.edits.test_every_edit import model_of
 from tests.serving.served import small_model
 from tests.tiny import tiny_model
+from workbench.inputs.rows import Row
 
 HEADS = "attn_weighted_values"
 
@@ -42,7 +43,7 @@ def test_rows_of_a_capture_go_to_another_layer_and_by_the_order_of_their_samples
     two = source.isel(token=[16, 7, 17, 8])  # of the samples 2 and 1
     found = under(wb.replace("post_mlp", two, positions=[0, 1]), PROMPTS[:2], tokens=[0, 1])
     close(found, source.sel(layer=2).isel(token=[16, 17, 7, 8]))
-    for by_sample in (source.wb.mean(), source.wb.select(position=[4]).wb.pad()):
+    for by_sample in (source.wb.pool(), source.wb.select(position=[4]).wb.by_sample()):
         found = under(wb.replace("post_mlp", by_sample, positions=-1), tokens="last")
         close(found, by_sample.sel(layer=2).squeeze())
 
@@ -91,7 +92,7 @@ def test_heads_and_patterns_from_the_paired_sample(family, variable):
 def test_references_on_disk_in_any_order_and_of_unequal_length(tmp_path):
     stored = wb.capture(model_of(), TWINS, HEADS, 2, to=tmp_path)
     shuffled = stored.isel(token=np.random.default_rng(0).permutation(stored.sizes["token"]))
-    means = stored[HEADS][0].wb.pad().mean("sample")
+    means = stored[HEADS][0].wb.by_sample().mean("sample")
     found = under(wb.ablate(HEADS, 2, method="mean", by="position", reference=shuffled), PROMPTS[1], HEADS)
     close(found, means)
     paired = wb.ablate(HEADS, 2, method="paired", reference=shuffled, positions=[1, 4])
@@ -125,7 +126,7 @@ def paired(reference, **options):
         (lambda: wb.replace("post_mlp", normal(1, 1, 1, 64)), "more axes"),
         (lambda: wb.replace("post_mlp", normal(8)), r"shape \(8,\)"),
         (lambda: wb.replace("post_mlp", np.nan), "holds NaN"),
-        (lambda: wb.replace("post_mlp", twins().wb.pad()), "holds NaN"),
+        (lambda: wb.replace("post_mlp", twins().wb.by_sample()), "holds NaN"),
         (lambda: wb.replace("post_mlp", "cat"), "takes numbers"),
         (lambda: wb.replace("pre_block", twins()), "and not pre_block"),
         (lambda: wb.replace("post_mlp", twins().sel(layer=[0, 1]), 2, "prompt"), "and not layer 2"),
@@ -143,3 +144,13 @@ def paired(reference, **options):
 def test_rows_that_do_not_fit_are_refused(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         wb.generate(model_of(), PROMPTS, make(), max_new_tokens=3, eos_token_id=None)
+
+
+def test_the_sides_of_a_pair_differ_where_they_get_different_rows():
+    rows = [Row(0, np.array(ids)) for ids in (PROMPTS[1], PROMPTS[1][:-1])]
+    edits = [
+        wb.replace("post_mlp", normal(2, 64), positions=[-2, -1]),
+        wb.ablate("post_mlp", method="resample", reference=twins()),
+    ]
+    for edit in edits:
+        assert len({key for _, key in edit.effects(rows)}) == 2

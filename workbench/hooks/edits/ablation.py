@@ -9,7 +9,7 @@ import xarray as xr
 from torch import Tensor
 
 from ...variables.names import V
-from ...variables.selection import Indices, Selection, TokenChoice
+from ...variables.selection import Indices, RowLike, Selection, TokenChoice
 from ..context import HookContext
 from ..references import Reference
 from .edit import Edit, maker
@@ -88,8 +88,10 @@ class Ablation(Edit):
     def is_replayable(self) -> bool:
         return self.method not in _BY_SAMPLE and self.by is None  # otherwise the host looks up each token's row
 
-    def _variant(self, sample: int) -> Hashable:
-        return sample if self.method in _BY_SAMPLE else None
+    def _variant(self, row: RowLike) -> Hashable:
+        if self.method == "resample":  # the donor is one whose tokens are not the row's own
+            return row.sample, row.ids[: row.prompt_length].tobytes()
+        return row.sample if self.method == "paired" else None
 
     def may_lift_the_mask(self) -> bool:
         if self.reference is None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...digests.simple import digest_of_array
 from ...transfers import to_device
-from ...variables.selection import Selection
+from ...variables.selection import RowLike, Selection
 from ..context import HookContext
 from ..hook import Hook, call_text
 
@@ -79,10 +79,10 @@ class Edit(Hook):
         return {}
 
     def effects(self, rows: Sequence[Any]) -> list[tuple[np.ndarray, Hashable]]:
-        return [(self.selection.positions.in_row(row), self._variant(row.sample)) for row in rows]
+        return [(self.selection.positions.in_row(row), self._variant(row)) for row in rows]
 
-    def _variant(self, sample: int) -> Hashable:
-        """Equal for samples whose selected tokens get the same treatment."""
+    def _variant(self, row: RowLike) -> Hashable:
+        """Equal for rows whose selected tokens get the same treatment."""
         return None
 
     def __repr__(self) -> str:

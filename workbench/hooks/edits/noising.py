@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...digests.simple import digest
 from ...variables.names import V
-from ...variables.selection import Indices, Selection, TokenChoice
+from ...variables.selection import Indices, RowLike, Selection, TokenChoice
 from ..context import HookContext
 from .edit import Edit, maker
 from .shapes import along_tokens, samples_of, token_shape
@@ -52,10 +52,10 @@ class Noise(Edit):
         return True
 
     def is_replayable(self) -> bool:
-        return not self.variable.has_keys
+        return True
 
-    def _variant(self, sample: int) -> Hashable:
-        return sample
+    def _variant(self, row: RowLike) -> Hashable:
+        return row.sample
 
     def may_lift_the_mask(self) -> bool:
         return False  # a masked score stays too low to count

@@ -10,7 +10,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from ...variables.selection import Indices, Selection, TokenChoice
+from ...variables.selection import Indices, RowLike, Selection, TokenChoice
 from ...variables.variable import Variable
 from ..context import HookContext
 from .edit import Edit, maker
@@ -133,8 +133,8 @@ class Clamp(Edit):
     def is_replayable(self) -> bool:
         return True
 
-    def _variant(self, sample: int) -> Hashable:
-        return of_sample(self.value, sample)
+    def _variant(self, row: RowLike) -> Hashable:
+        return of_sample(self.value, row.sample)
 
 
 @maker
@@ -230,6 +230,6 @@ def _subspaces(
     variable: str, directions: Any, layers: Indices, positions: TokenChoice, heads: Any, name: str
 ) -> tuple[Selection, ByLayer[Subspace]]:
     if isinstance(directions, list | tuple) and directions and all(isinstance(x, xr.DataArray) for x in directions):
-        directions = xr.concat(directions, "direction", coords="minimal", compat="minimal", join="exact")
+        directions = xr.concat(directions, "direction", coords="different", compat="equals", join="exact")
     parts, selection = by_layer(directions, Selection.of(variable, layers, positions, heads))
     return selection, {layer: Subspace(part, selection.variable, name) for layer, part in parts.items()}

@@ -9,7 +9,7 @@ import xarray as xr
 from torch import Tensor
 
 from ...store.samples import Samples
-from ...variables.selection import Indices, Selection, TokenChoice
+from ...variables.selection import Indices, Positions, RowLike, Selection, TokenChoice
 from ..context import HookContext
 from ..references import variable_in
 from .edit import Edit, maker
@@ -62,21 +62,9 @@ class Replacement(Edit):
         in_turn = (sizes > 1) & chosen_on_host(self.selection.positions, ctx)
         for sample in np.unique(samples[in_turn]).tolist():
             own = in_turn & (samples == sample)
-            for length in np.unique(lengths[own]).tolist():
-                part = own & (lengths == length)
-                index[part] += _turns(self._targets(sample, length, ctx), positions[part], sizes[own][0], sample)
+            targets = _targets(self.selection.positions, lengths[own][0], ctx.tokens.row_of(sample))
+            index[own] += _turns(targets, positions[own], sizes[own][0], sample)
         return index
-
-    def _targets(self, sample: int, length: int, ctx: HookContext) -> np.ndarray:
-        """The positions that a sample's rows go to, in their order."""
-        positions = self.selection.positions
-        if positions.listed:
-            return positions.absolute(np.array(length))
-        if positions.given is None:
-            return np.arange(length)
-        if (prompt := ctx.tokens.row_of(sample)) is None:
-            raise ValueError(f"{self} has a row for each of some tokens, which it can only count from their ids.")
-        return np.flatnonzero(positions.in_row(prompt))
 
     def _options(self) -> dict[str, Any]:
         array = as_array(self.values)
@@ -92,11 +80,25 @@ class Replacement(Edit):
         return super().differs_by_sample() or self._counts() != (1,)
 
     def is_replayable(self) -> bool:
-        return self._counts() == (1,) and not self.variable.has_keys  # otherwise the host looks up each token's row
+        return self._counts() == (1,)  # otherwise the host looks up each token's row
 
-    def _variant(self, sample: int) -> Hashable:
-        counts = self._counts()
-        return sample if len(counts) > 1 or (counts != (1,) and self.selection.positions.differ_by_sample) else None
+    def _variant(self, row: RowLike) -> Hashable:
+        counts, positions = self._counts(), self.selection.positions
+        owner = row.sample if len(counts) > 1 else None
+        if max(counts) == 1 or not positions.differ_by_sample:
+            return owner
+        return owner, _targets(positions, row.prompt_length, row).tobytes()
+
+
+def _targets(positions: Positions, length: int, prompt: RowLike | None) -> np.ndarray:
+    """The positions that the rows go to in a prompt of this length, in their order."""
+    if positions.listed:
+        return positions.absolute(np.array(length))
+    if positions.given is None:
+        return np.arange(length)
+    if prompt is None:
+        raise ValueError(f"The tokens of {positions} can only be counted from their ids. List the positions.")
+    return np.flatnonzero(positions.in_row(prompt)[:length])
 
 
 def _turns(targets: np.ndarray, positions: np.ndarray, rows: int, sample: int) -> np.ndarray:

@@ -9,7 +9,7 @@ import xarray as xr
 from torch import Tensor
 
 from ...digests.simple import digest
-from ...variables.selection import Indices, Selection, TokenChoice
+from ...variables.selection import Indices, RowLike, Selection, TokenChoice
 from ..context import HookContext
 from .edit import Edit, maker
 from .shapes import for_one_token, precise
@@ -38,8 +38,8 @@ class Steering(Edit):
     def is_replayable(self) -> bool:
         return True
 
-    def _variant(self, sample: int) -> Hashable:
-        return of_sample(self.strength, sample)
+    def _variant(self, row: RowLike) -> Hashable:
+        return of_sample(self.strength, row.sample)
 
 
 @maker
