@@ -11,6 +11,7 @@ from workbench.experiments.patching.running import _shares_of_cells
 
 CLEAN, CORRUPT = ([random_ids(1, n, seed + i)[0].tolist() for i, n in enumerate((5, 3, 6, 3, 5))] for seed in (0, 9))
 METRIC = wb.logit_diff([4, 5, 6, 7, 8], 9)
+NOISE, STEER = wb.noise("post_tok_embeddings", 0.2, positions=1), wb.steer("pre_mlp", torch.ones(64))
 
 
 def assert_same(actual, expected):
@@ -27,10 +28,17 @@ def assert_same(actual, expected):
         ("post_act", ["layer", "neuron"], {"method": "attribution", "batch_tokens": 8}),
         ("post_mlp", ["layer", "position"], {"method": "attribution", "steps": 2}),
         ("post_mlp", [], {"hooks": wb.steer("pre_mlp", torch.ones(64), strength=range(5))}),
+        ("mlp_residual", ["layer", "position"], {"corrupt_hooks": NOISE, "window": 2}),
+        ("pre_block", ["position"], {"hooks": STEER, "corrupt_hooks": NOISE, "positions": {"a": [0, 1], "b": -1}}),
     ],
 )
 def test_a_sweep_on_workers_equals_one_process(client, model, variable, over, options):
     arguments, options = (model, CLEAN, CORRUPT, variable, over), {"metric": METRIC} | options
+    assert_same(wb.patch(*arguments, **options, client=client), wb.patch(*arguments, **options))
+
+
+def test_unequal_pairs_on_workers_equal_one_process(client, model):
+    arguments, options = (model, CLEAN, CORRUPT[::-1][1:] + CORRUPT[:1], "pre_block"), {"metric": METRIC, "align": "end"}
     assert_same(wb.patch(*arguments, **options, client=client), wb.patch(*arguments, **options))
 
 
