@@ -127,7 +127,7 @@ def _matters(baseline: Baseline, cells: Cells, sites: Sites, stays_with_token: b
     if baseline.packed and (
         stays_with_token or variable.is_after_blocks or (is_last and variable not in _READ_BY_LATER_TOKENS)
     ):
-        differs &= np.isin(np.arange(len(differs)), baseline.answers)[:, None]
+        differs &= baseline.is_read[:, None]
     return differs
 
 
@@ -172,7 +172,7 @@ def _gradients(baseline: Baseline, cells: Cells, sites: Sites, fraction: float) 
 
         with torch.enable_grad():
             scores = baseline.score(rerun, baseline.editing(sites, watch), next(iter(sites)))
-            found.append(gradients_of(scores, [leaves[point] for point in sites]))
+            found.append(list(map(rerun.batch.summed, gradients_of(scores, [leaves[point] for point in sites]))))
         return scores.detach()
 
     pairs = np.arange(len(baseline.pairs))

@@ -11,7 +11,7 @@ from ..inputs.rows import Row, common_prefix
 
 @dataclass(frozen=True)
 class Pair:
-    """A token's counterpart is the one that is equally far from the end of the other prompt."""
+    """A token's counterpart is equally far from the end of the other prompt. Both rows have the same appended tokens."""
 
     clean: Row
     corrupt: Row
@@ -27,7 +27,7 @@ class Pair:
     @property
     def shift(self) -> int:
         """How much later a token's counterpart comes in the clean prompt."""
-        return len(self.clean.ids) - len(self.corrupt.ids)
+        return self.clean.prompt_length - self.corrupt.prompt_length
 
     @property
     def donors(self) -> np.ndarray:
@@ -50,7 +50,7 @@ def first_difference(pair: Pair, clean: Wiring, corrupt: Wiring) -> int:
     return first
 
 
-def sharing_repeats(rows: Sequence[Row], wiring: Wiring, first_read: Callable[[Row], int]) -> list[Row]:
+def sharing_repeats(rows: Sequence[Row], wiring: Wiring, reads: Callable[[Row], np.ndarray]) -> list[Row]:
     """Rows for a packed batch without a bank, in which a repeat of an earlier row starts where its metric reads.
 
     The clean prompts of a causal trace are such repeats: one for each draw of noise.
@@ -59,9 +59,9 @@ def sharing_repeats(rows: Sequence[Row], wiring: Wiring, first_read: Callable[[R
     slots: dict[Hashable, np.ndarray] = {}
     shared, size = [], 0
     for row, *own in zip(rows, *effects, strict=True):
-        key = (row.ids.tobytes(), *((changed.tobytes(), how) for changed, how in own))
+        key = (row.prompt_length, row.ids.tobytes(), *((changed.tobytes(), how) for changed, how in own))
         if key in slots:
-            row = replace(row, known=slots[key][: first_read(row)])
+            row = replace(row, known=slots[key][: reads(row)[0]])
         slots.setdefault(key, size + np.arange(len(row.ids)))
         size += len(row.ids) - len(row.known)
         shared.append(row)

@@ -72,7 +72,7 @@ class Baseline:
         entries = engine.anatomy.sites_of(V.PRE_BLOCK) if self.starts_late else {}
         clean_rows = [pair.clean for pair in pairs]
         if packed:
-            clean_rows = sharing_repeats(clean_rows, self._clean_engine.wiring, scorer.position)
+            clean_rows = sharing_repeats(clean_rows, self._clean_engine.wiring, scorer.reads)
         clean, corrupt = self._batch(clean_rows), self._batch([pair.corrupt for pair in pairs])
         if corrupt.packing is not None:
             corrupt.packing.keep = np.arange(self.lengths.sum())
@@ -88,10 +88,13 @@ class Baseline:
         donors = np.concatenate([slots[pair.donors] for pair, slots in zip(pairs, clean.slots, strict=True)])
         if not np.array_equal(donors, np.arange(clean.tokens.mask.numel())):
             self.clean = {point: rows[to_device(donors, rows.device)] for point, rows in self.clean.items()}
-        self._clean_logits = clean_logits if scorer.needs_clean else None
-        self._corrupt_logits = None if scorer.reads_all_positions else corrupt_logits
-        self.clean_scores = scorer.of(clean_logits, clean, self._clean_logits).cpu().numpy()
-        self.corrupt_scores = scorer.of(corrupt_logits, corrupt, self._clean_logits).cpu().numpy()
+        for values in (self.corrupt, self._streams):
+            values.update({point: corrupt.once_each(rows) for point, rows in values.items()})
+        clean_outcome = scorer.outcome(clean_logits, clean)
+        self._clean_outcome = clean_outcome if scorer.needs_clean else None
+        self._corrupt_outcome = scorer.outcome(corrupt_logits, corrupt, self._clean_outcome)
+        self.clean_scores = clean_outcome.scores.cpu().numpy()
+        self.corrupt_scores = self._corrupt_outcome.scores.cpu().numpy()
         self._bank = Bank() if corrupt.packing is None else corrupt.packing.kept
 
     def _batch(self, rows: list[Row]) -> Batch:
@@ -118,9 +121,10 @@ class Baseline:
         return self.editing(sites, lambda point, _: values[point][to_device(rerun.token_of, values[point].device)])
 
     @cached_property
-    def answers(self) -> np.ndarray:
-        """For each pair, the token at which the metric is read."""
-        return self.starts + [self.scorer.position(pair.corrupt) for pair in self.pairs]
+    def is_read(self) -> np.ndarray:
+        """For each token, whether the metric reads its logits."""
+        reads = [start + self.scorer.reads(pair.corrupt) for start, pair in zip(self.starts, self.pairs, strict=True)]
+        return np.isin(np.arange(self.lengths.sum()), np.concatenate(reads))
 
     @cached_property
     def may_matter(self) -> np.ndarray:
@@ -132,8 +136,9 @@ class Baseline:
             return np.ones(self.lengths.sum(), bool)
         wirings = self._clean_engine.wiring, self.engine.wiring
         firsts = self.starts + [first_difference(pair, *wirings) for pair in self.pairs]
+        lasts = self.starts + [self.scorer.reads(pair.corrupt)[-1] for pair in self.pairs]
         tokens = np.arange(self.lengths.sum())
-        return (tokens >= firsts.repeat(self.lengths)) & (tokens <= self.answers.repeat(self.lengths))
+        return (tokens >= firsts.repeat(self.lengths)) & (tokens <= lasts.repeat(self.lengths))
 
     def rerun(
         self, pairs: np.ndarray, firsts: np.ndarray, work: Callable[[Rerun], Tensor]
@@ -146,8 +151,9 @@ class Baseline:
         ]
 
         def run(batch: Batch, which: slice) -> tuple[slice, Tensor]:
-            rerun_of = np.repeat(np.arange(which.start, which.stop), self.lengths[pairs[which]] - firsts[which])
-            token_of = torch.from_numpy(self.starts[pairs[rerun_of]]) + batch.tokens.positions.flatten().cpu()
+            row_of, place = batch.origins
+            rerun_of = which.start + row_of
+            token_of = torch.from_numpy(self.starts[pairs[rerun_of]] + place)
             return which, work(Rerun(batch, which, pairs[which], torch.from_numpy(rerun_of), token_of))
 
         if self.packed:
@@ -171,9 +177,7 @@ class Baseline:
 
     def score(self, rerun: Rerun, edits: Wiring, first_edit: Point) -> Tensor:
         logits = self._logits(rerun, edits, first_edit)
-        return self.scorer.of(
-            logits, rerun.batch, None if self._clean_logits is None else self._clean_logits[rerun.pairs]
-        )
+        return self.scorer.outcome(logits, rerun.batch, self._clean_outcome, self._corrupt_outcome).scores
 
     def confirm(self, first_edit: Point) -> bool:
         """Whether a pair's first run, and a rerun of it without an edit, give what the plain way does."""
@@ -184,16 +188,16 @@ class Baseline:
             return self._logits(rerun, Wiring(), first_edit)
 
         def rerun_in_company() -> Tensor:
-            firsts = np.maximum(self.scorer.position(row) - np.array([0, 1, 0] if self.packed else [0]), 0)
+            firsts = np.maximum(self.scorer.reads(row)[0] - np.array([0, 1, 0] if self.packed else [0]), 0)
             return torch.cat([logits for _, logits in self.rerun(np.full(len(firsts), index), firsts, again)])
 
         def plainly() -> Tensor:
             return self.scorer.logits(engine.plain(), plain_batch([row], engine.device))
 
         plain, found = engine.together([plainly, rerun_in_company])
-        if self._corrupt_logits is not None:
-            found = torch.cat([found, self._corrupt_logits[index, None]])
-        return engine.confirm([(found, plain.expand_as(found))])
+        if not self.scorer.reads_all_positions:
+            found = torch.cat([found, self._corrupt_outcome.logits_of(row.sample)])
+        return engine.confirm([(found, torch.cat([plain] * (len(found) // len(plain))))])
 
 
 def in_groups_of_pairs(runs: FirstRuns, pairs: Sequence[Pair]) -> tuple[list[Pair], list[bool], Callable[[int], int]]:

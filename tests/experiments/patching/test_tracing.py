@@ -304,3 +304,47 @@ def test_a_bad_sweep_is_told_why(gpt2, options, message):
 def test_a_bad_path_is_told_why(llama, options, message):
     with pytest.raises(ValueError, match=message):
         wb.path_patch(llama, CLEAN, CORRUPT, metric=METRIC, **options)
+
+
+LONG = [[10, 11, 12], [20, 21]]
+
+
+def long_answers(logits_of, row):
+    """The first answer's log-probability less the second's, each from a pass of its own."""
+    totals = []
+    for answer in LONG:
+        log_probs = logits_of(torch.cat([row, torch.tensor(answer[:-1])]))[0, len(row) - 1 :].log_softmax(-1)
+        totals.append(log_probs[range(len(answer)), answer].sum())
+    return totals[0] - totals[1]
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "mistral", "bloom", "jamba"])
+def test_long_answers_with_corrupting_hooks_and_unequal_pairs(kind):
+    model, corrupting = shared_model(kind), wb.steer("post_tok_embeddings", VECTOR, strength=0.2, positions=1)
+    clean, metric = [CLEAN[0], CLEAN[1], CLEAN[0]], wb.log_prob([LONG[0]] * 3) - wb.log_prob([LONG[1]] * 3)
+    options = {"metric": metric, "layers": [1, 3], "align": "end", "corrupt_hooks": corrupting}
+    each = wb.patch(model, clean, UNEQUAL, "pre_block", positions=[-4, -1], **options)
+    response = wb.patch(model, clean, UNEQUAL, "pre_block", "layer", positions="response", **options)
+    for sample, layer, at in itertools.product(range(3), [1, 3], [-4, -1, "response"]):
+
+        def logits_of(ids, sample=sample, layer=layer, at=at):
+            answer = ids[len(UNEQUAL[sample]) :]
+            places = list(range(-1 - len(answer), 0)) if at == "response" else [at - len(answer)]
+            added = (torch.arange(len(ids)) == 1)[:, None] * 0.2 * VECTOR
+            return with_torch_hooks(model, torch.cat([clean[sample], answer]), ids, [layer], places, added)
+
+        found = response if at == "response" else each.sel(position=at)
+        close(found.sel(layer=layer, sample=sample), long_answers(logits_of, UNEQUAL[sample]))
+    close(each["clean"], [long_answers(lambda ids: model(ids[None]).logits, row) for row in clean])
+
+
+def test_long_answers_by_attribution_and_along_paths(llama):
+    options = {"metric": wb.log_prob([LONG[0]] * 3) - wb.log_prob([LONG[1]] * 3), "align": "end"}
+    exact = wb.patch(llama, CLEAN, UNEQUAL, "mlp_residual", "layer", **options)
+    close(wb.patch(llama, CLEAN, UNEQUAL, "mlp_residual", "layer", method="attribution", steps=24, **options), exact, 1e-2)
+    close(wb.path_patch(llama, CLEAN, UNEQUAL, senders="mlps", **options)[-1], exact[-1])
+    plainly = wb.Hook("post_mlp", lambda x, _: None, layers=0)  # two answers are then not packed
+    fast, plain = (
+        wb.path_patch(llama, CLEAN, UNEQUAL, "pre_mlp", mlps=2, hooks=hooks, **options) for hooks in (None, plainly)
+    )
+    close(fast, plain)

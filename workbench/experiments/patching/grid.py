@@ -74,7 +74,9 @@ class Grid:
         if clean is corrupt and isinstance(clean, pd.DataFrame):
             raise ValueError("`clean` and `corrupt` are one table. Pass its other prompts as a column: pairs.corrupt.")
         sides = [list(Inputs(model, source)) for source in (clean, corrupt)]
-        pairs, labels = _pairs(sides, texts, align), label_coords(list(map(_without_prompts, sides[0])), _TAKEN)
+        _require_pairs(sides, texts, align)
+        scorer = scorer_for(metric, model, len(sides[0]))
+        pairs = [Pair(*(scorer.prepared(sample.row) for sample in both)) for both in zip(*sides, strict=True)]
         if variable.has_keys and (unequal := next((pair for pair in pairs if pair.shift), None)):
             raise ValueError(
                 f"{variable} has a value for each key, and the prompts of pair {unequal.sample} differ in length, so "
@@ -89,7 +91,7 @@ class Grid:
         cells = Cells(axis.targets, "position" in over, units, by_unit, variable.unit_axis)
         attrs: dict[str, Any] = {"variable": str(variable)}
         attrs |= ({"window": int(window)} if window > 1 else {}) | ({"align": align} if align else {})
-        scorer, labels = scorer_for(metric, model, len(pairs)), labels | axis.coords
+        labels = label_coords(list(map(_without_prompts, sides[0])), _TAKEN) | axis.coords
         grid = cls(variable, over, pairs, metric, scorer, cells, layer_cells, layers, axis.labels, labels, attrs)
         longest = max((row for pair in pairs for row in (pair.clean, pair.corrupt)), key=lambda row: len(row.ids))
         count = math.prod(grid.shape)
@@ -140,7 +142,7 @@ def _without_prompts(sample: Sample) -> Sample:
     return replace(sample, labels=labels)
 
 
-def _pairs(sides: list[list[Sample]], texts: TokenTexts, align: Align) -> list[Pair]:
+def _require_pairs(sides: list[list[Sample]], texts: TokenTexts, align: Align) -> None:
     if align not in (None, "end"):
         raise ValueError(f"`align` is None or 'end', not {align!r}.")
     if len(sides[0]) != len(sides[1]):
@@ -153,7 +155,6 @@ def _pairs(sides: list[list[Sample]], texts: TokenTexts, align: Align) -> list[P
                 f"  clean,   {len(clean.ids)} tokens: {texts(clean.ids).tolist()}\n"
                 f"  corrupt, {len(corrupt.ids)} tokens: {texts(corrupt.ids).tolist()}"
             )
-    return [Pair(clean.row, corrupt.row) for clean, corrupt in zip(*sides, strict=True)]
 
 
 def _layer_cells(model: nn.Module, variable: Variable, sites: Sites, window: int, is_swept: bool) -> list[Sites]:

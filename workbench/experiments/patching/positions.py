@@ -39,9 +39,9 @@ def position_axis(
         return _by_name(given, pairs, texts)
     chosen = Positions.of(given)
     chosen.require_samples(len(pairs))
-    longest = max(len(pair.clean.ids) for pair in pairs)
+    longest = max(pair.clean.prompt_length for pair in pairs)
     in_range(chosen.listed, longest, "position")
-    shared = max(min(len(pair.clean.ids), len(pair.corrupt.ids)) for pair in pairs)
+    shared = max(min(pair.clean.prompt_length, pair.corrupt.prompt_length) for pair in pairs)
     listed = chosen.listed or (range(-shared, 0) if from_end else range(longest))
     clean, corrupt = _on_both_sides(listed, pairs)
     if (lacking := (corrupt < 0).all(1)).any():
@@ -80,19 +80,22 @@ def _by_name(given: Mapping[str, TokenChoice], pairs: Sequence[Pair], texts: Tok
 
 def _on_both_sides(listed: Sequence[int], pairs: Sequence[Pair]) -> tuple[np.ndarray, np.ndarray]:
     """(position, pair): where each lies in the clean and in the corrupt prompt, or -1 if that prompt lacks it."""
-    lengths, shifts = np.array([(len(pair.clean.ids), pair.shift) for pair in pairs]).T
+    lengths, shifts = np.array([(pair.clean.prompt_length, pair.shift) for pair in pairs]).T
     clean = Positions(tuple(listed)).absolute(lengths).T
     exists = (clean >= 0) & (clean < lengths)
     return np.where(exists, clean, -1), np.where(exists & (clean >= shifts), clean - shifts, -1)
 
 
 def _targets(chosen: Positions, pair: Pair, places: np.ndarray, is_named: bool = False) -> np.ndarray:
-    """The counterparts of these clean tokens. A span, or a position with a name, is patched whole or not at all."""
-    targets = places - pair.shift
+    """The counterparts of these clean tokens. A span, or a position with a name, is patched whole or not at all.
+
+    A listed position is one of the prompt, and never an appended token of the answer.
+    """
+    targets = (places[places < pair.clean.prompt_length] if chosen.listed else places) - pair.shift
     if (targets < 0).any() and (isinstance(chosen.given, Span) or (is_named and chosen.listed)):
         raise ValueError(
-            f"In pair {pair.sample}, {chosen.given!r} starts {len(pair.clean.ids) - places[0]} tokens before the end "
-            f"of the clean prompt, and the corrupt one has only {len(pair.corrupt.ids)}. Choose fewer of its tokens."
+            f"In pair {pair.sample}, {chosen} starts {pair.clean.prompt_length - places[0]} tokens before the end "
+            f"of the clean prompt, and the corrupt one has only {pair.corrupt.prompt_length}. Choose fewer of its tokens."
         )
     return targets[targets >= 0]
 
