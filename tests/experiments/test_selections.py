@@ -183,6 +183,12 @@ def test_capture_keeps_and_pools_a_span(tmp_path):
     kept = wb.capture(model, iter(TEXTS), variables, tokens=span)
     assert "".join(kept.token_text.values) == "".join(NAMES)
     xr.testing.assert_allclose(kept, expected, atol=1e-4)
+    stored = wb.capture(model, TEXTS, variables, to=tmp_path / "whole")
+    xr.testing.assert_equal(whole.wb.select(position=span), expected)
+    assert stored.wb.select([3, 1], span[-1]).token_text.values.tolist() == ["m", "f"]
+    for acts, wrong, message in ((kept, span, "only some of sample 0"), (whole, wb.role("user"), "does not record")):
+        with pytest.raises(ValueError, match=message):
+            acts.wb.select(position=wrong)
     pooled = wb.capture(model, TEXTS, variables, tokens="mean", positions=span, to=tmp_path / "means")
     for name in variables:
         means = expected[name].groupby("sample").mean().transpose(*pooled[name].dims)

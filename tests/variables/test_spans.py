@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerFast
 import workbench as wb
 from tests.serving.served import small_model, small_tokenizer
 from workbench.inputs.samples import Inputs, Prompts
+from workbench.inputs.token_text import TokenTexts
 from workbench.variables.selection import Positions
 
 MODEL = small_model()
@@ -77,6 +78,8 @@ def test_a_span_is_the_tokens_that_hold_its_bytes(text, data):
         owners = np.repeat(np.arange(len(ids)), [len(token) for token in tokenizer.convert_ids_to_tokens(ids)])
         expected = np.unique(owners[len(text[:start].encode()) : len(text[:stop].encode())]) + first
         assert positions.indices_in(rows_of([prompt])[0]).tolist() == expected.tolist()
+        labels = TokenTexts(tokenizer)(np.array(ids))
+        assert positions.given.among_labels(labels, 0).tolist() == (expected - first).tolist()
 
 
 def test_spaces_that_a_tokenizer_trims_from_its_offsets_count():
@@ -97,6 +100,17 @@ def test_a_tokenizer_that_drops_capitals_and_spaces():
     assert texts_of(wb.span("The"), text, model) == ["the"]
     with pytest.raises(ValueError, match="Sample 0 has no token for the span ' '"):
         texts_of(wb.span(" "), "The Space", model)
+
+
+def test_ids_that_a_sentencepiece_tokenizer_would_not_make():
+    pieces = ["<s>", "▁", "▁a", "a", "b", "<0xC3>", "<0xA9>"]
+    inner = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True))
+    inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    inner.decoder = decoders.Sequence(steps)
+    (row,) = rows_of([[2, 1, 3, 5, 6, 5, 6, 1, 4, 2]], with_tokenizer(PreTrainedTokenizerFast(tokenizer_object=inner)))
+    found = {"a aéé b a": list(range(10)), "aé": [2, 3, 4], "é b": [5, 6, 7, 8], "b a": [8, 9]}
+    assert {text: Positions.of(wb.span(text)).indices_in(row).tolist() for text in found} == found
 
 
 def test_a_column_gives_each_sample_its_text_by_order():
@@ -176,6 +190,14 @@ def test_a_role_is_what_its_turns_say_as_messages_text_or_ids(template, turns):
         said = "".join(turn["content"] for turn in chat if turn["role"] == role)
         assert texts_of(wb.role(role), forms, model) == [said] * 3
     assert texts_of(wb.role("user")[-1], forms, model) == [("r" if turns.stop > 3 else "?")] * 3
+
+
+@pytest.mark.parametrize(("change", "said"), [("trim", "0 or aa"), ("upper", " 0 OR A\nA"), ("string", " 0 or a\na")])
+def test_a_template_may_change_what_a_turn_says(change, said):
+    model = with_tokenizer(small_tokenizer())
+    model.tokenizer.chat_template = TEMPLATES["trimming"].replace("trim", change)
+    chat = [{"role": "user", "content": " 0 or a\n"}, CHAT[2], {"role": "user", "content": "a"}]
+    assert texts_of(wb.role("user"), [chat], model) == [said]
 
 
 def test_a_rendered_chat_that_may_be_read_in_two_ways_is_refused():

@@ -9,7 +9,7 @@ import xarray as xr
 
 from . import regroup
 from .schema import row_dim
-from .selection import TOKENS_HELD, selected_rows
+from .selection import TOKENS_HELD, Span, selected_rows
 
 Wanted = int | Sequence[int] | np.ndarray | slice | None
 
@@ -35,7 +35,7 @@ class WorkbenchAccessor[Activations: (xr.Dataset, xr.DataArray)]:
     def __init__(self, acts: Activations) -> None:
         self._acts: Activations = acts
 
-    def select(self, sample: Wanted = None, position: Wanted = None) -> Activations:
+    def select(self, sample: Wanted = None, position: Wanted | Span = None) -> Activations:
         """Select the rows of some samples and positions, in the order asked for.
 
         A number that is not there raises a KeyError, while a slice takes what is there. See docs/data-layout.md.
@@ -45,7 +45,7 @@ class WorkbenchAccessor[Activations: (xr.Dataset, xr.DataArray)]:
         sample
             A sample's number, a list of them or a slice. By default all are taken.
         position
-            A position, a list of them or a slice. Negative ones count from each sample's own end.
+            A position, a list of them, a slice or a `wb.span`. Negative ones count from each sample's own end.
 
         Returns
         -------

@@ -1,8 +1,9 @@
-"""Finding the rows of given samples and positions, from the `sample` and `position` coordinates alone."""
+"""Finding the rows of given samples and positions, from their coordinates alone."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import xarray as xr
@@ -17,6 +18,13 @@ TOKENS_HELD = "tokens_held"
 _NO_ENDS = f"These activations hold only some of each sample's tokens, and no {LENGTH!r} to count back from."
 
 
+@runtime_checkable
+class Span(Protocol):
+    """What a store needs of `wb.span`."""
+
+    def among_labels(self, labels: Iterable[str], sample: int) -> np.ndarray: ...
+
+
 def selected_rows(
     acts: xr.Dataset | xr.DataArray, sample: Any, position: Any, rows_at_once: int = 1 << 22
 ) -> tuple[np.ndarray, str | None]:
@@ -27,6 +35,8 @@ def selected_rows(
         return rows, None
     all_positions = coordinate(acts, "position")
     positions = (all_positions if samples.order is None else all_positions[rows]).values
+    if isinstance(position, Span):
+        return rows[_find_span(acts, samples, positions, position)], None if LENGTH in acts.coords else "some"
     wanted: Any = position if isinstance(position, slice) else integers("position", position)
     bounds = [wanted.start or 0, wanted.stop or 0] if isinstance(wanted, slice) else wanted
     ends, has_ends = _ends(acts, samples, positions)
@@ -87,7 +97,9 @@ def _find_samples(ids: np.ndarray, sample: Any) -> np.ndarray:
     wanted = integers("sample", sample)
     groups = find(ids, np.where(wanted < 0, wanted + end, wanted))
     if (groups < 0).any():
-        raise KeyError(f"There is no sample {wanted[groups < 0][0]}: these activations hold {_span('sample', ids)}.")
+        raise KeyError(
+            f"There is no sample {wanted[groups < 0][0]}: these activations hold {_range_text('sample', ids)}."
+        )
     return groups
 
 
@@ -99,10 +111,24 @@ def _find_positions(samples: Samples, positions: np.ndarray, ends: np.ndarray, w
         group, which = np.argwhere(missing)[0]
         held = positions[samples.starts[group] :][: samples.counts[group]]
         raise KeyError(
-            f"Sample {samples.ids[group]} has no position {wanted[which]}: it holds {_span('position', held)}. "
+            f"Sample {samples.ids[group]} has no position {wanted[which]}: it holds {_range_text('position', held)}. "
             "A slice takes whichever positions each sample has."
         )
     return places.ravel()
+
+
+def _find_span(acts: xr.Dataset | xr.DataArray, samples: Samples, positions: np.ndarray, span: Span) -> np.ndarray:
+    ends, has_ends = _ends(acts, samples, positions)
+    labels, found = coordinate(acts, "token_text")[samples.rows()].values, []
+    for sample, start, count, end in zip(samples.ids.tolist(), samples.starts, samples.counts, ends, strict=True):
+        own = slice(start, start + count)
+        if not (has_ends and np.array_equal(positions[own], np.arange(end))):
+            raise ValueError(
+                f"A span is looked up in all of a sample's tokens, and these activations hold only some of sample "
+                f"{sample}'s, or hold them out of order. Select it first, or pass it to capture as tokens=."
+            )
+        found.append(start + span.among_labels(labels[own], sample))
+    return np.concatenate(found)
 
 
 def _in_slice(values: np.ndarray, end: Any, span: slice) -> np.ndarray:
@@ -117,7 +143,7 @@ def _in_slice(values: np.ndarray, end: Any, span: slice) -> np.ndarray:
     return (values >= start) & (values < stop) & ((values - start) % step == 0)
 
 
-def _span(noun: str, values: np.ndarray) -> str:
+def _range_text(noun: str, values: np.ndarray) -> str:
     if len(values) < 2:
         return f"only {noun} {values[0]}" if len(values) else f"no {noun}s"
     return f"{len(values)} {noun}s, from {values.min()} to {values.max()}"

@@ -1,7 +1,6 @@
 """Where the turns of a chat lie in its text. This is found by rendering, so no template's markers need to be known."""
 
 import itertools
-import re
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -18,7 +17,7 @@ _ENDINGS = {
     "user": ({"add_generation_prompt": True}, _CLOSED),
     "assistant": (_CLOSED, {"continue_final_message": True}),
 }
-_PLACEHOLDER = "wbturn{}wbturn"
+_PLACEHOLDER = "WbContentOfATurn"
 
 
 @dataclass(frozen=True)
@@ -31,22 +30,41 @@ class Chat:
     def text(self, tokenizer: Any) -> str:
         return tokenizer.apply_chat_template(list(self.messages), tokenize=False, **self.ending)
 
-    def with_other_content(self, turn: int) -> Iterator[Chat]:
+    def _with_other_content(self, turn: int) -> Iterator[Chat]:
         """Two chats that differ from this one, and from each other, only in what one turn says."""
-        message = self.messages[turn]
-        for text in ("0", "a"):
-            content = [{"type": "text", "text": text}] if isinstance(message["content"], list) else text
-            messages = list(self.messages)
-            messages[turn] = {**message, "content": content}
-            yield replace(self, messages=messages)
+        return (self._saying({turn: text}) for text in ("0", "a"))
+
+    def _saying(self, texts: Mapping[int, str]) -> Chat:
+        messages = list(self.messages)
+        for turn, text in texts.items():
+            has_parts = isinstance(messages[turn].get("content"), list)
+            messages[turn] = {**messages[turn], "content": [{"type": "text", "text": text}] if has_parts else text}
+        return replace(self, messages=messages)
 
     def contents(self, role: str, tokenizer: Any) -> Iterator[tuple[int, int]]:
         """The start and stop of the characters that depend on the content of each turn with this role."""
         text = self.text(tokenizer)
-        for turn, message in enumerate(self.messages):
-            if message["role"] == role and message.get("content"):
-                texts = [text, *(other.text(tokenizer) for other in self.with_other_content(turn))]
-                yield _shared_start(texts), len(text) - _shared_start([each[::-1] for each in texts])
+        turns = [
+            turn for turn, message in enumerate(self.messages) if message["role"] == role and message.get("content")
+        ]
+        if (found := self._contents_as_given(turns, text, tokenizer)) is not None:
+            yield from found
+            return
+        for turn in turns:
+            texts = [text, *(other.text(tokenizer) for other in self._with_other_content(turn))]
+            yield _shared_start(texts), len(text) - _shared_start([each[::-1] for each in texts])
+
+    def _contents_as_given(self, turns: list[int], text: str, tokenizer: Any) -> list[tuple[int, int]] | None:
+        """The same from one rendering, if the template does no more to these turns than trim them."""
+        contents = [self.messages[turn]["content"] for turn in turns]
+        around = self._saying(dict.fromkeys(turns, _PLACEHOLDER)).text(tokenizer).split(_PLACEHOLDER)
+        if len(around) == len(turns) + 1 and all(isinstance(content, str) for content in contents):
+            for written in (contents, [content.strip() for content in contents]):
+                parts = list(itertools.chain.from_iterable(zip(around, [*written, ""], strict=True)))
+                if "".join(parts) == text:
+                    ends = list(itertools.accumulate(map(len, parts[:-2])))
+                    return list(zip(ends[::2], ends[1::2], strict=True))
+        return None
 
     @staticmethod
     def parsed(text: str, tokenizer: Any) -> Chat | None:
@@ -90,8 +108,8 @@ def _shared_start(texts: Sequence[str]) -> int:
 
 def _markers(roles: Sequence[str], ending: Mapping[str, bool], tokenizer: Any) -> list[str]:
     """What the template writes before, between and after turns with these roles."""
-    messages = [{"role": role, "content": _PLACEHOLDER.format(turn)} for turn, role in enumerate(roles)]
-    markers = re.split(_PLACEHOLDER.format(r"\d"), Chat(messages, ending).text(tokenizer))
+    messages = [{"role": role, "content": _PLACEHOLDER} for role in roles]
+    markers = Chat(messages, ending).text(tokenizer).split(_PLACEHOLDER)
     if len(markers) != len(roles) + 1:
         raise ValueError("The template does not write each turn once.")
     return markers

@@ -2,13 +2,14 @@
 
 import hashlib
 import operator
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
-from .wording import Wording
+from .wording import Offsets, Wording
 
 Subscript = int | slice
 
@@ -17,7 +18,15 @@ _AROUND = 30  # characters that an error shows on each side of a text
 
 
 class _NotFound(Exception):
-    """Says what a sample lacks. `Span.mask` adds which sample that is."""
+    """Says what a sample lacks. `_naming` adds which sample that is."""
+
+
+@contextmanager
+def _naming(sample: int) -> Iterator[None]:
+    try:
+        yield
+    except _NotFound as reason:
+        raise ValueError(f"Sample {sample} {reason}") from None
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,17 +63,19 @@ class Span:
         if wording is None or wording.tokenizer is None:
             lack = "these tokens have none" if wording is None else "the model has no tokenizer to read it with"
             raise ValueError(f"{self} is looked up in the text of a prompt, and {lack}. Give integer positions.")
-        try:
+        with _naming(sample):
             key = type(self), self._key(sample), self.subscripts
             if key not in wording.found:
                 wording.found[key] = self._subscripted(self._whole(wording, sample))
             goes_on = wording.goes_on or length > prompt_length
             positions = self._within(wording.found[key], prompt_length, goes_on)
-        except _NotFound as reason:
-            raise ValueError(f"Sample {sample} {reason}") from None
         chosen = (np.arange(length) >= prompt_length) & self.covers_new_tokens
         chosen[positions] = True
         return chosen
+
+    def among_labels(self, labels: Iterable[str], sample: int) -> np.ndarray:
+        """Its positions in a captured sample whose tokens have these texts."""
+        raise ValueError(f"A capture does not record the turns of its chats. Pass tokens={self} to capture.")
 
     def _subscripted(self, positions: np.ndarray) -> np.ndarray:
         for subscript in self.subscripts:
@@ -153,24 +164,32 @@ class TextSpan(Span):
     def _key(self, sample: int) -> Hashable:
         return self._text_for(sample), self.occurrence
 
+    def among_labels(self, labels: Iterable[str], sample: int) -> np.ndarray:
+        with _naming(sample):
+            return self._subscripted(self._covering(Offsets.of_labels(labels), self._text_for(sample)))
+
     def _whole(self, wording: Wording, sample: int) -> np.ndarray:
         offsets, wanted = wording.offsets, self._text_for(sample)
-        text, sought = offsets.text, wanted
-        if offsets.is_decoded and wanted not in text:
-            sought = wording.as_decoded(wanted) or wanted
-        starts = _starts_of(sought, text)
+        if offsets.is_decoded and wanted not in offsets.text:
+            decoded = wording.as_decoded(wanted)
+            wanted = decoded if decoded and decoded in offsets.text else wanted
+        return self._covering(offsets, wanted)
+
+    def _covering(self, offsets: Offsets, wanted: str) -> np.ndarray:
+        text = offsets.text
+        starts = _starts_of(wanted, text)
         if not starts:
             shown = text if len(text) <= 8 * _AROUND else f"{text[: 4 * _AROUND]} ... {text[-4 * _AROUND :]}"
             raise _NotFound(f"does not contain the span {wanted!r}. Its text is {shown!r}.")
         if self.occurrence is None and len(starts) > 1:
-            first, second = (text[max(0, at - _AROUND) : at + len(sought) + _AROUND] for at in starts[:2])
+            first, second = (text[max(0, at - _AROUND) : at + len(wanted) + _AROUND] for at in starts[:2])
             raise _NotFound(
                 f"contains the span {wanted!r} {len(starts)} times, as in {first!r} and {second!r}. "
                 "Give a longer text and a slice of it, or choose one with occurrence=."
             )
         if not -len(starts) <= (occurrence := self.occurrence or 0) < len(starts):
             raise _NotFound(f"has no occurrence {occurrence} of the span {wanted!r}: it has {len(starts)}, from 0.")
-        positions = offsets.covering(starts[occurrence], starts[occurrence] + len(sought))
+        positions = offsets.covering(starts[occurrence], starts[occurrence] + len(wanted))
         if not len(positions):
             raise _NotFound(f"has no token for the span {wanted!r}, which the tokenizer drops.")
         return positions

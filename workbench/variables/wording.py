@@ -3,7 +3,8 @@
 All of it is worked out when a span first asks, so a call without spans pays nothing.
 """
 
-from collections.abc import Hashable, Iterator
+import re
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from .chats import Chat
 
 _SPACE_MARKS = ("Ġ", "▁")  # how byte-level BPE and SentencePiece write a space in a token
 _BROKEN = "\ufffd"  # what a part of a character decodes to
+_ESCAPED_BYTE = re.compile(rb"\\x([89a-f][0-9a-f])")  # and how a token's label shows it
 
 _workers_tokenizer: ContextVar[Any] = ContextVar("workers_tokenizer", default=None)
 
@@ -28,6 +30,16 @@ class Offsets:
     starts: np.ndarray
     stops: np.ndarray
     is_decoded: bool = False  # so the text may have lost its capitals or accents
+
+    @staticmethod
+    def of_labels(labels: Iterable[str]) -> Offsets:
+        """From the `token_text` of all of a sample's tokens."""
+        tokens = [_ESCAPED_BYTE.sub(lambda byte: bytes.fromhex(byte[1].decode()), label.encode()) for label in labels]
+        text = b"".join(tokens).decode(errors="surrogateescape")
+        character_ends = np.cumsum([len(character.encode(errors="surrogateescape")) for character in text])
+        edges = np.cumsum([0, *map(len, tokens)])
+        starts, stops = np.searchsorted(character_ends, edges[:-1], "right"), np.searchsorted(character_ends, edges[1:])
+        return Offsets(text, starts, np.where(np.diff(edges), stops + 1, starts))
 
     def covering(self, start: int, stop: int) -> np.ndarray:
         """The positions of the tokens that cover any of these characters."""
@@ -89,10 +101,16 @@ class Wording:
     def _by_decoding(self, text: str) -> Offsets:
         """Each token covers what it adds to the text of those before it. It may end inside a character."""
         ids, ends, is_partial = self.ids.tolist(), [], []
+        # Only the last few tokens are decoded each time: those from `first`, whose text begins at about `shift`.
+        first = latest = shift = 0
         for count in range(1, len(ids) + 1):
-            so_far = self._decoded(ids[:count])
-            is_partial.append(so_far.endswith(_BROKEN) and not text.startswith(so_far))
-            ends.append(len(so_far.rstrip(_BROKEN) if is_partial[-1] else so_far))
+            window = self._decoded(ids[first:count])
+            whole_part = window.rstrip(_BROKEN)
+            is_partial.append(not text.startswith(window[len(whole_part) :], shift + len(whole_part)))
+            ends.append(shift + len(whole_part if is_partial[-1] else window))
+            if window == whole_part:
+                first, latest = latest, count
+                shift = ends[-1] - len(self._decoded(ids[first:count]))
         whole = np.maximum.accumulate(ends)
         return Offsets(text, np.append(0, whole[:-1]), whole + is_partial, is_decoded=True)
 
