@@ -25,10 +25,10 @@ from ..results.layout import Layout
 from ..results.origin import approximation, origin
 from ..room import require_memory
 from ..variables.variable import Point
+from .fitting import require_fit
 from .footprint import pass_bytes
 from .precision import Precision, computing_in
 from .shared_writer import shared_writer
-from .spans import require_spans, spans_of
 
 type Work[Item, Result] = Callable[[Item, Advance], Result]
 
@@ -157,7 +157,7 @@ class Session:
 
             return work
 
-        require_spans(spans_of(self.own_hooks), rows)
+        require_fit(self.own_hooks, rows)
         parts, total, done = [list[Row]()], count_tokens(rows), 0
         room = self.share(done, total)
         for row in rows:

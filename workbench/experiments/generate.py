@@ -22,8 +22,8 @@ from ..decoding.with_own_loop import generate_texts
 from ..decoding.with_transformers import generate_batch
 from ..digests.simple import digest
 from ..engine.kernels import faster_products
+from ..execution.fitting import require_fit
 from ..execution.session import Session, Work
-from ..execution.spans import require_spans, spans_of
 from ..hooks.scope import Hooks
 from ..inputs.samples import Prompts, Sample
 from ..progress import Advance, Progress
@@ -136,7 +136,7 @@ def generate(
     with ExitStack() as stack:
         session = stack.enter_context(Session(model, hooks, client, batch_tokens, shows_progress))
         settings.check(session, samples, layout)
-        require_spans(spans_of(session.own_hooks), (sample.row for sample in samples))
+        require_fit(session.own_hooks, (sample.row for sample in samples))
         if layout is not None:
             layout.mark_edits(session.engine.wiring)
         if layout is not None and is_stored:

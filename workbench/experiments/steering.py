@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 from torch import Tensor
 
-from ..execution.spans import require_spans, spans_of
+from ..execution.fitting import require_fit
 from ..hooks.context import HookContext
 from ..hooks.edits import Edit, steer
 from ..hooks.hook import Hook, HookFunction, InternalHook
@@ -19,7 +19,7 @@ from ..inputs.samples import Prompts, Sample
 from ..inputs.token_text import TokenTexts
 from ..prompts.labels import are_missing
 from ..results.labels import label_coords, labelled_rows, mark_of
-from ..variables.selection import Indices, Positions, TokenChoice
+from ..variables.selection import Indices, TokenChoice
 from ..variables.spans import Span
 from .generate import generate
 
@@ -126,10 +126,8 @@ def steering_sweep(
     samples = list(Prompts(model, prompts, column=options.pop("column", "text")))
     labels = label_coords(samples, ("strength", "step", "text", "token_id", "token_text"), "prompt")
     pctx = copy.copy(as_context(hooks, model))  # with the user's own `context` and `logs`
-    spans = spans_of(pctx.hooks)
-    if isinstance(positions, Span):
-        spans, positions = [*spans, Positions(positions)], positions.repeated(len(strengths))
-    require_spans(spans, (sample.row for sample in samples))
+    require_fit([*pctx.hooks, steer(variable, vector, layers, positions=positions)], (sample.row for sample in samples))
+    positions = positions.repeated(len(strengths)) if isinstance(positions, Span) else positions
     hook = steer(variable, vector, layers, strengths * len(samples), positions)
     pctx.hooks = [*(_told_of_prompts(other, len(strengths)) for other in pctx.hooks), hook]
     if (allowed := options.get("prefix_allowed_tokens_fn")) is not None:

@@ -65,6 +65,7 @@ def test_noise_in_the_loss_of_a_packed_batch():
         (lambda: wb.noise("post_mlp", np.nan), "NaN"),
         (lambda: wb.noise("post_mlp", np.ones((2, 2))), "one for each sample"),
         (lambda: wb.noise("post_mlp", [1, 2]), "`std` has 2 values"),
+        (lambda: wb.noise("post_mlp", [1] * 5), "`std` has 5 values"),
         (lambda: wb.noise("post_mlp", 1, seed=[0, 1]), "give the prompt several times"),
         (lambda: wb.noise("attn_probs", 1), "see later ones"),
     ],

@@ -13,8 +13,8 @@ import xarray as xr
 from torch import nn
 
 from ... import store
+from ...execution.fitting import require_fit
 from ...execution.session import Session, Work, count_tokens
-from ...execution.spans import require_spans, spans_of
 from ...hooks.scope import Hooks
 from ...inputs.samples import Inputs, Labels
 from ...progress import Progress
@@ -114,7 +114,7 @@ def capture(
         layout.mark_edits(session.engine.wiring)
         plan = _plan(session, layout, tokens, positions, metric, source)
         if source.can_be_read_twice:
-            require_spans(spans_of(session.own_hooks), (sample.row for sample in source))
+            require_fit(session.own_hooks, (sample.row for sample in source))
         shown = tokens if isinstance(tokens, str) else str(plan.positions)
         shown += "" if positions is None else f" over {plan.positions}"
         settings = session.origin(layout, tokens=shown, max_length=max_length, labels=source.label_names)

@@ -78,6 +78,13 @@ class Edit(Hook):
         """For each argument that has something for each sample: for how many."""
         return {}
 
+    def require_samples(self, count: int) -> None:
+        """Refuse a call on so many samples if some would lack their values, or some values would go unused."""
+        self.selection.positions.require_samples(count)
+        for name, own in self.counts_of_samples().items():
+            if own != count:
+                raise ValueError(f"`{name}` has {own} values, one for each sample, and there are {count} samples.")
+
     def effects(self, rows: Sequence[Any]) -> list[tuple[np.ndarray, Hashable]]:
         return [(self.selection.positions.in_row(row), self._variant(row)) for row in rows]
 

@@ -76,6 +76,16 @@ class Replacement(Edit):
     def counts_of_samples(self) -> dict[str, int]:
         return {"values": count} if (count := len(self._counts())) > 1 else {}
 
+    def require_samples(self, count: int) -> None:
+        self.selection.positions.require_samples(count)
+        # Before it is seen, a module's output may have more axes for a token, which would pass for those of samples.
+        is_known = self.counts is not None or self.variable.dims is not None
+        if is_known and (own := len(self._counts())) not in (1, count):
+            raise ValueError(
+                f"`values` has rows for {own} samples, and there are {count}. Select one sample's rows for all, or "
+                "give rows for each."
+            )
+
     def differs_by_sample(self) -> bool:
         return super().differs_by_sample() or self._counts() != (1,)
 

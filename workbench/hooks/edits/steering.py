@@ -35,6 +35,10 @@ class Steering(Edit):
     def counts_of_samples(self) -> dict[str, int]:
         return count_of(self.strength, "strength")
 
+    def require_samples(self, count: int) -> None:
+        """A list of strengths may serve a call on only its first samples."""
+        self.selection.positions.require_samples(count)
+
     def is_replayable(self) -> bool:
         return True
 
