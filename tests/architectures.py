@@ -26,7 +26,9 @@ GROUPS = {
     "scores": ("pre_mask_attn_weights", "post_mask_attn_weights", "attn_probs"),
     "neurons": ("post_fc1", "post_act"),
     "router": ("router_logits",),
+    "head output": ("head_output",),
 }
+MATRICES = {"attention matrices": ("query", "key", "value", "output"), "MLP matrices": ("mlp_in", "mlp_out")}
 
 
 def run(model, *hooks, ids=IDS, **options):
@@ -146,6 +148,40 @@ def compare_meanings(model, found):
                 close(again[result, layer], found[result, layer])
 
 
+def matrices_of(model):
+    try:
+        return wb.matrices(model).compute()
+    except ValueError as error:
+        if "No matrix was found" in str(error):
+            return {}
+        raise
+
+
+def compare_matrices(model, found):
+    """Norms, gates and scales may follow a matrix, but at the first position its result must rise with the variable."""
+    matrices = matrices_of(model)
+    ends = {name: ("pre_attn", f"{name}_states", "bd,hdc->bhc") for name in ("query", "key", "value")}
+    ends["output"] = "attn_weighted_values", "attn_residual", "bhc,hcd->bd"
+    ends["mlp_out"] = "post_act", "mlp_residual", "bf,fd->bd"
+    for layer in of(found, "pre_block"):
+        own = {name: torch.tensor(x.sel(layer=layer).values) for name, x in matrices.items() if "layer" in x.dims}
+        own = {name: x.nan_to_num(0) for name, x in own.items() if not x.isnan().all()}
+        first = "mlp_gate" if "mlp_gate" in own else "mlp_in"
+        for name, (source, result, product) in (ends | {first: ("pre_mlp", "post_fc1", "bd,df->bf")}).items():
+            if name in own and (result, layer) in found:
+                x, y = (found[each, layer].select(-2, 0) for each in (source, result))
+                made = torch.einsum(
+                    product,
+                    x,
+                    own[name][tuple(map(slice, x.shape[1:]))] if x.ndim == 3 else own[name][..., : x.shape[1], :],
+                )
+                pair = torch.stack([(z - z.mean(0)).flatten() for z in (made[tuple(map(slice, y.shape))], y)])
+                assert torch.corrcoef(pair)[0, 1] > 0.7, f"the {name} matrix of layer {layer}"
+    for layer, shares in of(found, "head_output").items():
+        bias = found["attn_residual", layer] - shares.sum(1)
+        close(bias, bias[0, 0].expand_as(bias))
+
+
 def compare_edits(model, plain):
     for variable in set(wb.describe(model).variables) - {"unreduced_loss"}:
         with wb.PrecomputeContext(hooks=wb.Hook(variable, lambda x, _: x + torch.rand_like(x))).attach(model):
@@ -181,15 +217,17 @@ def compare(model_type, model):
     compare_sums(model, found)
     compare_attention(model_type, found)
     compare_meanings(model, found)
+    compare_matrices(model, found)
     compare_edits(model, plain)
     compare_engine(model)
 
 
 def table_row(model_type, model):
     described = wb.describe(model)
+    offered = {*described.variables, *matrices_of(model)}
     marks = [
-        {0: "", len(names): "yes"}.get(sum(name in described.variables for name in names), "some")
-        for names in GROUPS.values()
+        {0: "", len(names): "yes"}.get(sum(name in offered for name in names), "some")
+        for names in (GROUPS | MATRICES).values()
     ]
     shortcuts = ["yes" if described.shortcuts.get(name, "no") is None else "" for name in ("packing", "late_start")]
     return [model_type, *marks, *shortcuts]
@@ -213,7 +251,7 @@ def main(types):
             wrong.append(model_type)
             print(f"{model_type}: {error!r}", file=sys.stderr)
         rows.append(table_row(model_type, model))
-    header = ["type", *GROUPS, "packing", "late start"]
+    header = ["type", *GROUPS, *MATRICES, "packing", "late start"]
     totals = [f"**{len(rows)} types**", *(f"**{sum(row[i] == 'yes' for row in rows)}**" for i in range(1, len(header)))]
     table = "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), totals, *rows))
     text = f"With transformers {transformers.__version__}:\n\n{table}\n\nNo tiny config yet: {', '.join(unbuilt)}.\n"

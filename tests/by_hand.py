@@ -73,7 +73,9 @@ def by_hand(model, ids, at=lambda name, layer, x: x):
         scores = scores.masked_fill(torch.ones(length, length).triu(1).bool(), torch.finfo(torch.float32).min)
         probs = at("attn_probs", layer, at("post_mask_attn_weights", layer, scores).softmax(-1))
         weighted = at("attn_weighted_values", layer, probs @ v)
-        middle = x + at("attn_residual", layer, project(weighted.transpose(1, 2).flatten(2)))
+        matrix = project.weight if model.config.model_type == "gpt2" else project.weight.T
+        by_head = at("head_output", layer, weighted @ matrix.reshape(4, 16, -1))
+        middle = x + at("attn_residual", layer, by_head.sum(1) + (0 if project.bias is None else project.bias))
         if model.config.model_type != "gpt_neox":
             x = middle = at("post_attn", layer, middle)
         normed = at("pre_mlp", layer, norm2(x))

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from dask.utils import format_bytes
 from torch import nn
 
-from .anatomy import anatomy_of
+from .anatomy import anatomy_with
 from .anatomy.models import transformer_in
 from .anatomy.parallel import is_split
 from .anatomy.sites import Anatomy
@@ -94,7 +94,7 @@ def describe(model: nn.Module) -> Description:
     >>> wb.describe(model).dims["post_act"]
     {'neuron': 3072}
     """
-    anatomy = anatomy_of(model)
+    anatomy = anatomy_with(model, list(V))
     variables = tuple(filter(anatomy.has, V))
     transformer, shortcuts = transformer_in(model), Shortcuts(model, anatomy)
     return Description(

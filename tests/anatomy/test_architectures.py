@@ -9,7 +9,7 @@ from tests.tiny import ALL_TYPES, tiny_model
 PARALLEL = {"post_attn"}
 EXPERTS = {"post_fc1", "post_act"}
 NO_HEADS = {"query_states", "key_states", "value_states", "attn_weighted_values", "attn_probs"}
-NO_HEADS |= {"pre_mask_attn_weights", "post_mask_attn_weights"}
+NO_HEADS |= {"pre_mask_attn_weights", "post_mask_attn_weights", "head_output"}
 NO_MLP = {"pre_mlp", "mlp_residual", *EXPERTS}
 
 # What each lacks, besides a router where it has no experts.

@@ -1,6 +1,7 @@
 """Where each variable lives in a model, found by watching it run and checked on its own numbers."""
 
 import threading
+from collections.abc import Container
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -11,6 +12,7 @@ from ..variables.names import V
 from ..variables.variable import Point
 from .check import Check
 from .discovery import discover
+from .head_check import check_head_outputs, propose_head_outputs
 from .internals import ATTENTION_SETTING, is_compiled
 from .models import is_encoder_decoder, text_config
 from .overrides import own_method
@@ -37,6 +39,16 @@ def anatomy_of(model: nn.Module) -> Anatomy:
         if model not in known or known[model][0] != build:
             known[model] = build, undisturbed(model, lambda: _examine(model))
         return known[model][1]
+
+
+def anatomy_with(model: nn.Module, variables: Container[str]) -> Anatomy:
+    """The same, for a caller who asks about these variables. Until one asks, `head_output` is not computed at all."""
+    anatomy = anatomy_of(model)
+    with _lock:
+        if V.HEAD_OUTPUT in variables and not anatomy.has_checked_head_outputs:
+            undisturbed(model, partial(check_head_outputs, model, anatomy))
+            anatomy.has_checked_head_outputs = True
+    return anatomy
 
 
 def require_eager(model: nn.Module) -> None:
@@ -92,4 +104,5 @@ def _examine(model: nn.Module) -> Anatomy:
         return Anatomy(reasons={Point(v): reason for v in V})
     anatomy = discover(model, trace)
     Check(model, anatomy, ids, outputs[0]).run()
+    propose_head_outputs(anatomy)
     return anatomy

@@ -11,6 +11,7 @@ from . import operations as ops
 from .in_block import block_finders, stream_ends
 from .locating import Finder, Found, absent, returned_by, where_made
 from .models import input_embedding
+from .projections import find_projections
 from .sites import Anatomy, Loss, ModuleOutput, NotFoundError, hook_shape
 from .splitting import mark_slices
 from .stream import is_scan
@@ -35,6 +36,7 @@ def discover(model: nn.Module, trace: Trace) -> Anatomy:
             anatomy.sites[point], values[point] = found.site, found.value
             anatomy.widths[point] = (shape[1], shape[3]) if point.variable.has_heads else shape[2:]
     anatomy.widths[Point(V.UNREDUCED_LOSS)] = ()
+    anatomy.projections = find_projections(trace, anatomy, values)
     if trace.is_split:
         mark_slices(anatomy, trace, values)
     return anatomy

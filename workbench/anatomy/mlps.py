@@ -15,6 +15,7 @@ from ..variables.names import V
 from ..variables.variable import Point
 from . import anatomy_of
 from .models import transformer_in
+from .readout import matrix_of
 from .rounding import agree, tolerance
 from .running import run_on
 from .taps import Taps
@@ -48,11 +49,6 @@ class Mlp:
 @cache
 def _function(name: str) -> Callable[[Tensor], Tensor]:
     return ACT2FN[name]
-
-
-def matrix_of(module: Any) -> Tensor:
-    """A projection's weight as (output, input)."""
-    return module.weight.T if isinstance(module, Conv1D) else module.weight
 
 
 def find_mlps(model: nn.Module) -> list[Mlp]:

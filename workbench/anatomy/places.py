@@ -7,7 +7,7 @@ from torch import nn
 from ..variables.names import unknown_variable
 from ..variables.selection import in_range
 from ..variables.variable import Layers, Point, Variable
-from . import anatomy_of
+from . import anatomy_of, anatomy_with
 from .parallel import is_split
 from .sites import ModuleOutput, Sites
 from .slices import Slices
@@ -26,7 +26,7 @@ class _PlacesOf:
     model: nn.Module
 
     def of_name(self, variable: Variable, layers: Layers) -> Sites:
-        anatomy = anatomy_of(self.model)
+        anatomy = anatomy_with(self.model, [variable])
         if not anatomy.has(variable):
             reason = anatomy.why_missing(variable)
             raise ValueError(f"This model has no {variable}: {reason}. wb.describe(model) lists what it has.")

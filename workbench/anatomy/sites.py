@@ -71,12 +71,34 @@ class Loss(_Site):
     path: str = ""
 
 
-Site = ModuleInput | ModuleOutput | Operation | AttentionFunction | CacheEntry | Loss
+@dataclass(frozen=True)
+class HeadOutputs(_Site):
+    """Each head's share of what the output projection at `path` returns, after any `norm` module and `scale`."""
+
+    path: str
+    norm: str | None
+    heads: int
+    head_dim: int
+    first_head: int = 0  # of those that this rank computes
+    scale: float = 1.0
+
+
+Site = ModuleInput | ModuleOutput | Operation | AttentionFunction | CacheEntry | Loss | HeadOutputs
 Sites = dict[Point, Site]
 
 
 class NotFoundError(Exception):
     """A variable is not in this model. The message is the reason that users are given."""
+
+
+@dataclass(frozen=True)
+class Projections:
+    """The linear layers that read one point or make it, and what lies between them and the stream."""
+
+    paths: tuple[str, ...] = ()
+    norm: str | None = None
+    is_scaled: bool = False  # by a constant
+    fault: str | None = None  # what else lies there
 
 
 @dataclass(eq=False)
@@ -96,6 +118,8 @@ class Anatomy:
     shares_state: bool = False  # blocks hand on more than the stream
     block_returns: dict[int, int | None] = field(default_factory=dict)  # how many things; None for a lone tensor
     parts: dict[str, str] = field(default_factory=dict)  # the modules that belong to attention, and to MLPs
+    projections: dict[Point, Projections] = field(default_factory=dict)
+    has_checked_head_outputs: bool = False  # that waits until they are asked for
     # Of a model that is split over ranks: how each module's output is held, or why it cannot be had whole.
     module_slices: dict[str, Slices | str] = field(default_factory=dict)
 

@@ -6,7 +6,7 @@ can be left behind, and two threads can run one model with different hooks.
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -21,10 +21,11 @@ from ..variables.variable import Point
 from . import operations as ops
 from .attention import Attention, InterfaceCall, cache_among, intercepted, uses_interface
 from .frames import Frame
+from .head_outputs import HeadTap
 from .internals import run_recorders_last
 from .overrides import Wrapper, wrapped
 from .parallel import failing_together
-from .sites import AttentionFunction, CacheEntry, ModuleInput, ModuleOutput, Operation, Site, hook_shape
+from .sites import AttentionFunction, CacheEntry, HeadOutputs, ModuleInput, ModuleOutput, Operation, Site, hook_shape
 
 # The taps of the pass that this thread is running.
 current: ContextVar[Taps | None] = ContextVar("taps", default=None)
@@ -75,6 +76,10 @@ class Taps:
         finally:
             current.reset(token)
 
+    def aside(self) -> AbstractContextManager[None]:
+        """Inside, this thread can call the model's modules, and no tap or hook answers."""
+        return Taps(self.model, {}, self.shape, self._visit).answering()
+
     @contextmanager
     def standing(self, under: str = "") -> Iterator[None]:
         """Put the taps on. They are idle but for the passes that a thread runs while `answering`."""
@@ -93,6 +98,8 @@ class Taps:
                 elif isinstance(site, ModuleOutput) and site.path:
                     stack.enter_context(module.register_forward_hook(partial(self._output, point, site)))
                     run_recorders_last(module)
+                elif isinstance(site, HeadOutputs):
+                    HeadTap(self, point, site).put_on(stack)
                 elif isinstance(site, Operation):
                     self._frames.setdefault(site.path, Frame(self)).add(point, site)
                 elif isinstance(site, AttentionFunction | CacheEntry):

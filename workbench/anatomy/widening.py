@@ -8,7 +8,8 @@ again. A 16-bit tensor also gives float32 as its `dtype`, since models make mask
 import itertools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,8 +17,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from .internals import is_grouped_product, is_onednn_linear, view_base, wrapper_tensor, writes_to
+from .internals import is_grouped_product, is_onednn_linear, placing_hook, view_base, wrapper_tensor, writes_to
 from .operations import is_in_place, mapped, tensors_in
+from .overrides import wrapped
 
 aten = torch.ops.aten
 
@@ -68,6 +70,21 @@ def made_as_stored[T](manager: AbstractContextManager[T]) -> Iterator[T]:
             yield value
         finally:
             _thread.is_widening = False
+
+
+def as_stored(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with widening(False):
+        return call(*args, **kwargs)
+
+
+@contextmanager
+def placed_as_stored(model: nn.Module) -> Iterator[None]:
+    """Inside, accelerate brings weights without widening, since it gives new weights the old ones' dtype."""
+    with ExitStack() as stack:
+        for hook in filter(None, map(placing_hook, model.modules())):
+            for method in ("pre_forward", "post_forward"):
+                stack.enter_context(wrapped(hook, method, partial(as_stored)))
+        yield
 
 
 def is_narrow(x: Tensor) -> bool:

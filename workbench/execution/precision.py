@@ -13,15 +13,14 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from ..anatomy import anatomy_of, require_eager
-from ..anatomy.internals import ATTENTION_SETTING, gathered_dtype, inner_tensors, placing_hook
+from ..anatomy.internals import ATTENTION_SETTING, gathered_dtype, inner_tensors
 from ..anatomy.models import input_device, text_config, transformer_in
 from ..anatomy.operations import name_of, tensors_in
-from ..anatomy.overrides import wrapped
 from ..anatomy.running import is_out_of_memory, run_on
 from ..anatomy.sites import Anatomy
 from ..anatomy.taps import Taps
 from ..anatomy.trials import made_up_tokens, undisturbed
-from ..anatomy.widening import NARROW, is_narrow, widening
+from ..anatomy.widening import NARROW, as_stored, is_narrow, placed_as_stored, widening
 
 Precision = Literal["float32", "model"]
 
@@ -65,11 +64,7 @@ def _cast_by_fsdp(model: nn.Module) -> set[torch.dtype]:
 def _widened(model: nn.Module) -> Iterator[None]:
     _require_plain_weights(model)
     with ExitStack() as stack:
-        for hook in filter(
-            None, map(placing_hook, model.modules())
-        ):  # accelerate gives new weights the old ones' dtype
-            for method in ("pre_forward", "post_forward"):
-                stack.enter_context(wrapped(hook, method, partial(_as_stored)))
+        stack.enter_context(placed_as_stored(model))
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 if buffer.dtype in NARROW and not buffer.is_meta:
@@ -90,11 +85,6 @@ def _put_back(module: nn.Module, name: str, buffer: Tensor) -> None:
         and torch.equal(now.to(buffer.device), buffer.to(now.dtype))
     ):
         setattr(module, name, buffer)
-
-
-def _as_stored(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with widening(False):
-        return call(*args, **kwargs)
 
 
 def _refuse(reason: str, remedy: str) -> NoReturn:
@@ -138,7 +128,7 @@ def _require_float32_throughout(model: nn.Module) -> None:
 def _runs_as_stored(model: nn.Module, ids: Tensor) -> bool:
     """A model that needs more than token ids fails in any precision, which says nothing about float32."""
     try:
-        _as_stored(run_on, model, ids)
+        as_stored(run_on, model, ids)
     except Exception:
         return False
     return True

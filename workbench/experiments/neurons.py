@@ -11,7 +11,8 @@ import torch
 import xarray as xr
 from torch import Tensor, nn
 
-from ..anatomy.mlps import Mlp, find_mlps, matrix_of
+from ..anatomy.mlps import Mlp, find_mlps
+from ..anatomy.readout import matrix_of
 from ..anatomy.models import input_device, transformer_in
 from ..anatomy.rounding import agree
 from ..anatomy.running import evaluating, main_output, run_on

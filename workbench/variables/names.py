@@ -37,6 +37,7 @@ class HookVariableNames(Variable, ReprEnum):
     POST_MASK_ATTN_WEIGHTS = auto()
     ATTN_PROBS = auto()
     ATTN_WEIGHTED_VALUES = auto()
+    HEAD_OUTPUT = auto()
     ATTN_RESIDUAL = auto()
     POST_ATTN = auto()
     PRE_MLP = auto()
@@ -82,13 +83,14 @@ _DIMS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(KEYS_AND_VALUES, ("kv_head", "head_dim")),
     **dict.fromkeys(SCORES, ("head", "key")),
     **dict.fromkeys((V.POST_FC1, V.POST_ACT), ("neuron",)),
+    V.HEAD_OUTPUT: ("head", "hidden"),
     V.ROUTER_LOGITS: ("expert",),
     V.LOGITS: ("vocab",),
     V.UNREDUCED_LOSS: (),
 }
-# For the code that finds them in a model.
-IN_BLOCKS = tuple(variable for variable in V if variable.is_in_blocks)
-PER_HEAD = tuple(variable for variable in V if variable.has_heads)
+# For the code that finds them in a trace. No model computes `head_output`, so it is not there.
+IN_BLOCKS = tuple(variable for variable in V if variable.is_in_blocks and variable is not V.HEAD_OUTPUT)
+PER_HEAD = tuple(variable for variable in IN_BLOCKS if variable.has_heads)
 
 TRANSFORMER_LENS = {
     "embed": V.POST_TOK_EMBEDDINGS,
@@ -102,6 +104,7 @@ TRANSFORMER_LENS = {
     "attn_scores": V.POST_MASK_ATTN_WEIGHTS,
     "pattern": V.ATTN_PROBS,
     "z": V.ATTN_WEIGHTED_VALUES,
+    "result": V.HEAD_OUTPUT,
     "attn_out": V.ATTN_RESIDUAL,
     "resid_mid": V.POST_ATTN,
     "mlp_in": V.PRE_MLP,

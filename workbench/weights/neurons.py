@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Conv1D
 
-from ..anatomy.mlps import matrix_of
+from ..anatomy.readout import matrix_of
 from ..anatomy.models import transformer_in
 from ..anatomy.overrides import keep_wrapped
 from ..anatomy.trials import is_trial
