@@ -46,3 +46,17 @@ class Contender(Peer):
             reduce="none",
         )
         return scores.values.view(len(layers), len(indices), -1).numpy()
+
+    @torch.no_grad()
+    def composition(self, into: str, at_once: bool) -> np.ndarray:
+        if at_once:
+            return self.model.all_composition_scores(into[0].upper()).scores.numpy()
+        written = self.model.OV
+        read = written if into == "value" else self.model.QK if into == "query" else self.model.QK.T
+        # Each factorisation is done once, and not again for every pair of layers.
+        left, right = written.collapse_l(), read.collapse_r()
+        left, right = (x / x.norm(dim=[-2, -1], keepdim=True) for x in (left, right))
+        scores = torch.zeros(*left.shape[:2], *right.shape[:2])
+        for sender, layer in itertools.combinations(range(len(left)), 2):
+            scores[sender, :, layer] = (left[sender, :, None] @ right[layer]).norm(dim=[-2, -1])
+        return scores.numpy()

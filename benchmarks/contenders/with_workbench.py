@@ -70,3 +70,6 @@ class Contender:
         return wb.patch(
             self.model, task["clean"], task["corrupt"], variable, ["layer", axis], progress=False, **options
         ).values
+
+    def composition(self, into: str) -> np.ndarray:
+        return wb.composition(self.model, into, progress=False).values

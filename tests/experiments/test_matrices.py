@@ -175,10 +175,10 @@ def test_what_cannot_be_had_is_refused_with_the_reason():
     with pytest.raises(ValueError, match="no mlp_in matrix: a mixture of experts"):
         wb.matrices(shared("mixtral"), "mlp_in")
     latent = wb.matrices(shared("deepseek_v3"))
-    assert "latent" in latent.missing_key
+    assert "no one linear layer makes key_states" in latent.missing_key
     assert "in layers [1, 2, 3], a mixture" in latent.missing_mlp_out
     assert latent.mlp_out.notnull().all(["neuron", "hidden"]).values.tolist() == [True, False, False, False]
-    with pytest.raises(ValueError, match=r"needs the value matrix of layer 0, but .* latent"):
+    with pytest.raises(ValueError, match=r"needs the value matrix of layer 0, but no one linear layer"):
         wb.composition(shared("deepseek_v3"), "key")
     with pytest.raises(ValueError, match="no heads to compose"):
         wb.composition(shared("mamba"), "key")

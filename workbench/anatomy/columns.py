@@ -82,7 +82,9 @@ class _Layer:
         first = x.select(variable.token_axis, 0)
         if variable in READ and (numbers := self._of_readers.numbers_in(first)) is not None:
             starts = {max(start for start in self._starts if start <= end) for end in numbers.aminmax()}
-            if len(starts) == 1:
+            # A rotation at the first position would leave the stronger of two codes, perhaps in the other's place.
+            is_turned = variable in (V.QUERY_STATES, V.KEY_STATES) and bool((numbers.diff() <= 0).any())
+            if len(starts) == 1 and not is_turned:
                 self.found[variable] = Columns(self._starts[min(starts)], numbers - min(starts))
         if variable not in self._of_writers:
             return x

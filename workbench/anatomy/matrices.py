@@ -18,7 +18,7 @@ from .parallel import is_split
 from .readout import Norm, read_matrix, read_norm, read_rows
 from .running import is_out_of_memory
 from .sites import Anatomy, NotFoundError, Projections
-from .trials import is_trial, undisturbed
+from .trials import is_trial, made_up_tokens, undisturbed
 
 DIMS = {
     "query": ("layer", "head", "hidden", "head_dim"),
@@ -47,7 +47,7 @@ _columns: WeakKeyDictionary[Anatomy, dict[Point, Columns]] = WeakKeyDictionary()
 
 @dataclass(frozen=True)
 class Matrix:
-    """`index` numbers its vectors among those of a module, and `vectors(some of index)` reads them, as (..., hidden)."""
+    """`index` numbers its vectors among a module's, and `vectors` reads any of those numbers, as (..., hidden)."""
 
     index: Tensor
     hidden: int
@@ -90,10 +90,11 @@ class Matrices:
         if columns is None and variable in WRITTEN:
             raise NotFoundError(projections.fault or f"no one linear layer takes {WRITTEN[variable]} to the stream")
         if columns is None:
-            raise NotFoundError(f"no one linear layer makes {variable} of {at_stream}, as in latent attention")
+            raise NotFoundError(f"no one linear layer makes {variable} straight from {at_stream}")
         if name == "mlp_gate":
-            other = self.find("mlp_in", layer), found[Point(V.POST_ACT, layer)].path
-            if other[1] == columns.path and torch.equal(other[0].index, columns.index):
+            if (other := found.get(Point(V.POST_ACT, layer))) is None:
+                raise NotFoundError("it cannot be told whether the MLP has a gate")
+            if other.path == columns.path and torch.equal(other.index, columns.index):
                 raise NotFoundError("the MLP has no gate")
         return self._matrix(columns, projections, hidden, writes=variable in WRITTEN)
 
@@ -131,7 +132,9 @@ class Matrices:
         if size is None:
             raise NotFoundError("the tokens are not looked up in a table")
         path = next(path for path, module in self.model.named_modules() if module is input_embedding(self.model))
-        return Matrix(torch.arange(size), hidden, partial(self._read, read_rows, path))
+        rows = partial(self._read, read_rows, path)
+        rows(made_up_tokens(self.model, 1, 3)[0].cpu())  # a module that is no plain table is refused now
+        return Matrix(torch.arange(size), hidden, rows)
 
     def _of_stream_width(self, variable: Variable) -> int:
         (own,), stream = self._require(variable), self.anatomy.widths.get(Point(V.POST_POS_EMBEDDINGS))

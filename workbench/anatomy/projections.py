@@ -85,7 +85,7 @@ class _Graph:
             if len(value.inputs) == 1 and value.op in _SCALING and not has_own_weights and way.norm is None:
                 way = replace(way, is_scaled=True)
             elif len(value.inputs) != 1 or value.op not in _UNCHANGED | {"add"}:  # with one input, it adds a bias
-                place = value.call.path or "the model's forward method"
+                place = type(value.call.module).__name__
                 return Projections(fault=f"`{value.op}` in {place} is no linear layer or norm module"), value
             value = value.inputs[0]
         return way, value

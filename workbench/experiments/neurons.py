@@ -12,8 +12,8 @@ import xarray as xr
 from torch import Tensor, nn
 
 from ..anatomy.mlps import Mlp, find_mlps
-from ..anatomy.readout import matrix_of
 from ..anatomy.models import input_device, transformer_in
+from ..anatomy.readout import matrix_of
 from ..anatomy.rounding import agree
 from ..anatomy.running import evaluating, main_output, run_on
 from ..engine.batches import Batch, plain_batch

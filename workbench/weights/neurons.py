@@ -18,9 +18,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Conv1D
 
-from ..anatomy.readout import matrix_of
 from ..anatomy.models import transformer_in
 from ..anatomy.overrides import keep_wrapped
+from ..anatomy.readout import matrix_of
 from ..anatomy.trials import is_trial
 from ..anatomy.widening import widening
 from .checkpoint import PIECE
