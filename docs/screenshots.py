@@ -70,6 +70,25 @@ panel.wait()
 panel.viewer.view.act("cell", 9, 9)
 panel.wait()
 """,
+    "panel-span": """
+panel = Workbench(model, prompt="Tiger Woods plays the sport of", capture=["post_mlp"])
+form = panel.hook_form
+form.edit()
+form.action.value, form.layers.value, form.text.value = "replace", "1", "Michael Jordan"
+form.edited.kind.value = "a span's last token"
+form.edited.picker.strip.act("pick", 0, 2)
+form.attach_button.click()
+panel.generate(new_tokens=2)
+panel.wait()
+panel.viewer.choose("logit lens")
+form.edit(form.list.entries[-1])
+""",
+    "panel-tracing": """
+panel = Workbench(model, capture=[])
+panel.patching.experiment.value = "Causal tracing"
+panel.patch()
+panel.wait()
+""",
     "browser": """
 paths = swept()["path"]
 panel = ArtifactBrowser("runs")

@@ -303,12 +303,13 @@ def test_answers_that_are_numbers_are_words_or_ids(panel, model, shown_errors, h
     xr.testing.assert_allclose(run_code(panel.code, model=model)[0]["effect"], panel.effect)
 
 
-@pytest.mark.parametrize(("bad", "message"), [(" Kuala Lumpur", "cannot be scored.*2 tokens"), ("", "has no answer")])
+@pytest.mark.parametrize(("bad", "message"), [(99999, "cannot be scored.*vocabulary"), ("", "has no answer")])
 def test_a_bad_answer_names_its_row(panel, shown_errors, bad, message):
-    Path("pairs.csv").write_text("clean,corrupt,correct,wrong\n" + "a b,a c, is, are\n" * 9 + f"a d,a e, is,{bad}\n")
+    Path("pairs.csv").write_text("clean,corrupt,correct,wrong\n" + "a b,a c,7,8\n" * 9 + f"a d,a e,7,{bad}\n")
     panel.patching.path.value = "pairs.csv"
+    panel.patching.options.controls["answers"].value = "token ids"
     panel.patch()
-    refused(panel, rf"Row 10 of pairs.csv \(sample 9\) {message}")
+    refused(panel, rf"Row 10 of pairs.csv \(sample 9\) {message}", "answers")
     assert "a da e" in text_of(panel.patching.table)
 
 

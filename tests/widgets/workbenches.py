@@ -4,5 +4,5 @@
 def attach(panel, action, variable, **fields):
     panel.hook_form.edit()
     for name, value in {"action": action, "variable": variable, **fields}.items():
-        getattr(panel.hook_form, name).value = value
+        panel.hook_form.controls[name].value = value
     panel.hook_form.attach_button.click()

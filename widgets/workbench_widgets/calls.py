@@ -76,4 +76,6 @@ def _bracketed(opening: str, parts: list[str], closing: str) -> str:
 def evaluated(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(evaluated, value))
+    if isinstance(value, dict):
+        return {key: evaluated(item) for key, item in value.items()}
     return value.run() if isinstance(value, Call) else value.value if isinstance(value, Given) else value

@@ -29,6 +29,7 @@ from .inputs import (
     digest,
     edits_of_weights,
     globals_read,
+    is_capture,
     is_notebook_function,
     model_digest,
     name_in_notebook,
@@ -109,7 +110,7 @@ class Definitions:
             return ""
         if _is_literal(value):
             return f"{name} = {value!r}"
-        if array_kind(value) and getattr(value.dtype, "kind", "f") in "biufc":
+        if array_kind(value) and not is_capture(value) and getattr(value.dtype, "kind", "f") in "biufc":
             return self._array(name, value)
         source, needed = _source_of(name, value)
         if source and all(self._is_free(other, each) for other, each in needed.items()):

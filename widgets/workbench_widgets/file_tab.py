@@ -58,6 +58,10 @@ class FileTab(Tab):
     def check(self, table: pd.DataFrame) -> None:
         """Raise if the file, which is on show by now, cannot be used as it is."""
 
+    def prompt_text(self) -> str:
+        first = None if (table := self.previewed) is None or table.empty else table["text"].iloc[0]
+        return first if isinstance(first, str) else ""
+
     def list_files(self) -> None:
         found = itertools.chain(Path().glob("*"), FOLDER.glob("*"), Path("data").glob("*"))
         names = (sendable(str(path)) for path in found if path.suffix.lower() in _SUFFIXES)
@@ -166,6 +170,7 @@ class FileTab(Tab):
             if table is not None:
                 self.options.suggest(list(table.columns[1:]))
             self.show_tables()
+            self.on_controls()
 
     def _path_changed(self, _: object) -> None:
         self.options.reset()

@@ -126,6 +126,15 @@ class Generating(Tab):
         found |= {"earlier_turns": self.earlier} if self.chat.value and self.earlier else {}
         return found | {"capture": [entry.description for entry in self.bench.hooks.captures]} | self._options()
 
+    def prompt_text(self) -> str:
+        if not self.chat.value:
+            return self.prompt.value
+        tokenizer = self.bench.model.value.tokenizer
+        return tokenizer.apply_chat_template(self._as_chat(), add_generation_prompt=True, tokenize=False)
+
+    def _as_chat(self) -> Chat:
+        return [*self.earlier, {"role": "user", "content": self.prompt.value}]
+
     def outcome(self) -> dict[str, Any]:
         return {} if self._stopped_after is None else {"stopped_after": self._stopped_after}
 
@@ -140,7 +149,7 @@ class Generating(Tab):
         if not text:
             raise ValueError("The prompt is empty. Type some text for the model to go on from.")
         options = self._options()
-        prompt = [*self.earlier, {"role": "user", "content": text}] if self.chat.value else text
+        prompt = self._as_chat() if self.chat.value else text
         capturing = {
             "capture": [entry.variable for entry in captures] or None,
             "layers": self.bench.layers_of(captures),

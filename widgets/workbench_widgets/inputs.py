@@ -65,6 +65,13 @@ def array_kind(value: Any) -> str | None:
     return next((name for name in ("ndarray", "DataArray") if _is_a(value, name)), None)
 
 
+def is_capture(value: Any) -> bool:
+    """Whether it is a capture or one variable of it, whose rows mean something only with their labels."""
+    return (_is_a(value, "Dataset") or _is_a(value, "DataArray")) and bool(
+        {"token", "sample"} & set(getattr(value, "dims", ()))
+    )
+
+
 def as_numpy(array: Any) -> np.ndarray:
     if array_kind(array) != "Tensor":
         return np.asarray(array)
@@ -163,8 +170,9 @@ def _parts(value: Any, depth: int) -> Iterator[Any]:
     yield type(value).__qualname__
     if value is None or isinstance(value, str | bytes | int | float | complex | range | slice | np.generic):
         yield repr(value)
-    elif array_kind(value) and value.nbytes > SMALL:
-        yield f"{value.shape} {id(value)} {_edits_of(value) if array_kind(value) == 'Tensor' else ''}"
+    elif (array_kind(value) or is_capture(value)) and value.nbytes > SMALL:
+        size = value.shape if array_kind(value) else value.nbytes
+        yield f"{size} {id(value)} {_edits_of(value) if array_kind(value) == 'Tensor' else ''}"
     elif array_kind(value):
         array = as_numpy(value)
         yield f"{array.shape} {value.dtype} {value['layer'].values if 'layer' in getattr(value, 'coords', ()) else ''}"
@@ -181,6 +189,8 @@ def _items(value: Any) -> Iterable[Any]:
         codes = [(code.co_code, code.co_names, code.co_consts) for code in _codes(value.__code__)]
         enclosed = inspect.getclosurevars(value).nonlocals.values() if is_notebook_function(value) else ()
         return codes, value.__defaults__, value.__kwdefaults__, [x for x in enclosed if not isinstance(x, _RECORDS)]
+    if is_capture(value):
+        return [value[name] for name in value.variables]
     if isinstance(value, partial):
         return value.func, value.args, value.keywords
     if isinstance(value, SimpleNamespace) or (is_dataclass(value) and not isinstance(value, type)):

@@ -13,15 +13,18 @@ from .parts import STATIC, ErrorBox, sendable
 
 Node = dict[str, Any]
 _CELL, _MOST_SENT = 300, 100_000  # characters
+_OWN = ("action", "drag", "tip", "copy", "plot")
+_SCRIPTS = ("plots.js", "presses.js", "drags.js", "markup.js")
 
 
 def node(tag: str, /, *children: Any, **options: Any) -> Node:
     """`node("button.wb-chip", "Off", action=["switch", 3], tip="Switch it off", aria_pressed=True)`.
 
-    Children are nodes or texts; None is left out. `action`, `tip`, `copy` and `plot` are ours, the rest attributes.
+    Children are nodes or texts; None is left out. The options in `_OWN` are ours, the rest attributes.
+    `drag` is an action that also gets the first and the last index of the children that a pointer was dragged over.
     """
     name, *classes = tag.split(".")
-    own = {key: value for key in ("action", "tip", "copy", "plot") if (value := options.pop(key, None)) is not None}
+    own = {key: value for key in _OWN if (value := options.pop(key, None)) is not None}
     attributes = {
         key.replace("_", "-"): str(value).lower() if isinstance(value, bool) else sendable(str(value))
         for key, value in (options | {"class": " ".join(classes) or None}).items()
@@ -72,7 +75,7 @@ class Markup(anywidget.AnyWidget):
     A click first clears that box, unless `keeps_error` is set for a view that people use while they read an error.
     """
 
-    _esm = "".join((STATIC / name).read_text(encoding="utf-8") for name in ("plots.js", "presses.js", "markup.js"))
+    _esm = "".join((STATIC / name).read_text(encoding="utf-8") for name in _SCRIPTS)
 
     keeps_error = False
     tree: traitlets.List[Node] = traitlets.List().tag(sync=True)

@@ -17,7 +17,7 @@ from .numbers import parse_numbers
 from .parts import ErrorBox, Part, field, sendable, set_visible
 
 READING = ("column", "format", "encoding", "separator", "header_line", "quotes")
-_COLUMNS = ("column", "rename", "corrupt", "correct", "wrong")  # their controls suggest the file's columns
+_COLUMNS = ("column", "rename", "corrupt", "subject", "correct", "wrong")  # their controls suggest the file's columns
 _ANY_INDEX = range(1 << 17)  # the library says which layers, positions and heads there are
 
 
@@ -71,6 +71,8 @@ _OPTIONS = {
         lambda text: {"rename": {name: f"my_{name}" for name in map(str.strip, text.split(",")) if name}},
     ),
     "corrupt": _Option("Corrupt prompts", _text("corrupt"), named="column corrupt"),
+    "subject": _Option("Subjects", _text("subject"), named="column subject"),
+    "align": _Option("Unequal pairs", _choice("refuse", "align at the end"), 135, keywords=lambda _: {"align": "end"}),
     "correct": _Option("Correct answers", _text("correct"), named="column correct"),
     "wrong": _Option("Wrong answers", _text("or none"), named="call it wrong"),
     "answers": _Option(

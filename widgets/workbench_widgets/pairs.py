@@ -1,7 +1,6 @@
 """What a sweep in the panel is about: pairs of prompts and their answers, typed or from a file, and shown as tokens."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -49,9 +48,16 @@ class Task:
         corrupt = Given(pairs[columns["corrupt"]], f"pairs[{columns['corrupt']!r}]")
         return cls(Given(pairs, "pairs"), corrupt, correct, wrong)
 
-    @property
-    def metric(self) -> Call:
-        return Call("logit_diff", self.correct, self.wrong) if self.wrong else Call("log_prob", self.correct)
+    def metric(self, tokenizer: Any, alone: str = "log_prob") -> Call | Given:
+        """`alone` names the metric for a correct answer without a wrong one."""
+        if not self.wrong:
+            return Call(alone, self.correct)
+        sides = self.correct, self.wrong
+        answers = {each for side in sides for each in (side.value if isinstance(side, Given) else [side])}
+        if all(len(_answer_ids(tokenizer, each)) == 1 for each in answers if isinstance(each, str)):
+            return Call("logit_diff", *sides)
+        correct, wrong = (Call("log_prob", side) for side in sides)
+        return Given(correct.run() - wrong.run(), f"{correct} - {wrong}")
 
     def clean_prompts(self, rows: range) -> str | Given:
         if isinstance(self.clean, str):
@@ -101,39 +107,44 @@ def _row(at: int, path: str) -> str:
 
 
 def aligned(tokenizer: Any, clean: str, corrupt: str) -> list[Node | None]:
-    """The two prompts token by token, one above the other."""
+    """The two prompts token by token, one above the other. If they differ in length, their ends are aligned."""
     sides = [tokenizer(text)["input_ids"] for text in (clean, corrupt)]
-    named = (zip(ids, _token_names(tokenizer, ids), strict=True) for ids in sides)
+    first, second = map(len, sides)
+    longest, gap = max(first, second), (None, "\u00a0")
+    named = ([*[gap] * (longest - len(ids)), *zip(ids, token_names(tokenizer, ids), strict=True)] for ids in sides)
     columns = (
         node(
             "span.wb-pair" + ".wb-differs" * (pair[0][0] != pair[1][0]),
             *(node("span", name) for _, name in pair),
             tip=f"position {position}",
         )
-        for position, pair in enumerate(itertools.zip_longest(*named, fillvalue=(None, "\u00a0")))
+        for position, pair in enumerate(zip(*named, strict=True), 0 if first == second else -longest)
     )
-    first, second = map(len, sides)
-    uneven = f"The clean prompt has {first} tokens and the corrupt one {second}. They must be equal."
-    return [node("div.wb-aligned.wb-scroll", *columns), node("div.wb-warning", uneven) if first != second else None]
+    uneven = f"The clean prompt has {first} tokens and the corrupt one {second}, so they are aligned at their ends."
+    return [node("div.wb-aligned.wb-scroll", *columns), node("div.wb-muted", uneven) if first != second else None]
 
 
 def answer_tokens(tokenizer: Any, answer: Any) -> Node:
-    """A text as the tokens that it has after other text, or an id as its token. Several tokens are marked."""
+    """A text as the tokens that it has after other text, or an id as its token."""
     if isinstance(answer, str):
-        before, both, alone = (tokenizer.encode(x, add_special_tokens=False) for x in (".", f".{answer}", answer))
-        ids = both[len(before) :] if both[: len(before)] == before else alone
+        ids = _answer_ids(tokenizer, answer)
     elif isinstance(answer, int) and 0 <= answer < len(tokenizer):
         ids = [answer]
     else:
         return node("span.wb-warning", answer)
     chips = (
-        node("span.wb-chip" + ".wb-warning" * (len(ids) > 1), name, tip=f"id {token}")
-        for token, name in zip(ids, _token_names(tokenizer, ids), strict=True)
+        node("span.wb-chip", name, tip=f"id {token}")
+        for token, name in zip(ids, token_names(tokenizer, ids), strict=True)
     )
     return node("span.wb-answer", *chips)
 
 
-def _token_names(tokenizer: Any, ids: list[int]) -> list[str]:
+def _answer_ids(tokenizer: Any, answer: str) -> list[int]:
+    before, both, alone = (tokenizer.encode(x, add_special_tokens=False) for x in (".", f".{answer}", answer))
+    return both[len(before) :] if both[: len(before)] == before else alone
+
+
+def token_names(tokenizer: Any, ids: list[int]) -> list[str]:
     """Tokens that each hold only some bytes of a character all show that character, with their part."""
     before = tokenizer.encode(".", add_special_tokens=False)  # at the start of a text, decoding may drop a space
     names: list[str] = []

@@ -225,6 +225,7 @@ class Workbench(Part):
             set_visible(tab, tab is shown)
         buttons = (button(each, "tab", each, style="wb-tab", role="tab", aria_selected=each == name) for each in tabs)
         self._tabs.show(node("div.wb-tabs", *buttons, role="tablist"))
+        self.hook_form.refresh()
 
     def close(self) -> None:
         """Stop any work, and free the results and the widgets."""
@@ -255,9 +256,11 @@ class Workbench(Part):
         self._title.describe(
             f"{name}  ·  {description.parts['parameters'].sum() / 1e6:,.0f}M parameters{budget}{where}"
         )
-        self.hook_form = HookForm(model, description, vectors, self._hooks_changed)
+        self.hook_form = HookForm(model, description, vectors, self._hooks_changed, self._prompt_text)
         bench = Bench(model, description, self.hook_form.list, self._ablate, run)
         self.generating, self.from_file, self.patching = Generating(bench, prompt), FromFile(bench), Patching(bench)
+        for tab in self._named_tabs.values():
+            tab.on_controls = self.hook_form.refresh
         if capture is None:
             capture = [variable for variable in _CAPTURED_AT_FIRST if variable in description.variables]
         for variable in [capture] if isinstance(capture, str) else capture:
@@ -272,9 +275,12 @@ class Workbench(Part):
         self.children = [self._title, self.hook_form, self.errors, self._tabs, *self._named_tabs.values()]
         self._stop_following = after_each_cell(self._cell_has_run)
 
+    def _prompt_text(self) -> str:
+        return self.tab.prompt_text() if self._tab else ""
+
     def _cell_has_run(self) -> None:
         with self.errors.catching(clear=False):
-            self.hook_form.notebook_changed()
+            self.hook_form.refresh()
             self._hooks_changed()
 
     def _hooks_changed(self) -> None:

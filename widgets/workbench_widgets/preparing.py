@@ -66,6 +66,11 @@ def as_chats(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(text=[[{"role": "user", "content": x}] if isinstance(x, str) else x for x in table["text"]])
 
 
+def repeated(table: pd.DataFrame, times: int) -> pd.DataFrame:
+    """The whole table so many times, since each sample draws its own noise."""
+    return table.iloc[list(range(len(table))) * times].reset_index(drop=True)
+
+
 def shortened(table: pd.DataFrame, model: Any, count: int, columns: list[str]) -> pd.DataFrame:
     """Each prompt of more than `count` tokens as the ids of the first so many."""
 

@@ -77,7 +77,10 @@ class Bench:
 
 
 class Tab(Part):
-    """A subclass gives `settings`, `job` and `artifacts`, calls `watch` on its controls, and lays out `notice`."""
+    """A subclass gives `settings`, `job`, `artifacts` and `prompt_text`, and lays out `notice`.
+
+    It calls `watch` on its controls, and `on_controls` then hears of each change.
+    """
 
     result: Any = None
 
@@ -99,6 +102,7 @@ class Tab(Part):
         self._definitions: Definitions | None = None
         self._comparing = threading.Lock()
         self._shows_code = False
+        self.on_controls: Callable[[], None] = lambda: None
         self._saved: tuple[str, Any] | None = None  # the view that was saved last, and the run that has it
         viewer.view.observe(lambda _: self._show_footer(), "tree")
         viewer.toolbar.observe(lambda _: self._show_footer(), "tree")
@@ -112,6 +116,10 @@ class Tab(Part):
         raise NotImplementedError
 
     def artifacts(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def prompt_text(self) -> str:
+        """The text of a prompt that the tab would run, for picking a span from. It may be empty."""
         raise NotImplementedError
 
     def outcome(self) -> dict[str, Any]:
@@ -164,6 +172,7 @@ class Tab(Part):
         """Compare the result with the settings whenever one of these controls changes."""
         for control in controls:
             control.observe(lambda _: self.compare(), "value")
+            control.observe(lambda _: self.on_controls(), "value")
 
     def compare(self) -> None:
         """Mark what is on show as out of date if it was made with other settings, and unmark it if not."""

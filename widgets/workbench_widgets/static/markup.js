@@ -101,6 +101,7 @@ function render({ model, el }) {
   el.classList.add("wb-markup", "mathjax_ignore");
   keepClicks();
   el.addEventListener("pointerdown", hold);
+  el.addEventListener("pointerdown", (event) => pickByDragging(event, (action) => model.send(action)));
   el.addEventListener("click", click);
   el.addEventListener("pointermove", point);
   el.addEventListener("pointerleave", () => point(null));
