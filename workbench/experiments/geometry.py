@@ -174,8 +174,8 @@ def similarity(
 
     # The layers of both sides in one list, in which `own` and `others` are those of each.
     centred = [CentredRows.of(layer, dim) for array, dim in sides for layer in each_layer(array)]
-    own, others = np.split(np.arange(len(centred)), [first.sizes.get("layer", 1)])
-    others = own if other is None else others
+    own = range(first.sizes.get("layer", 1))
+    others = own if other is None else range(len(own), len(centred))
     pairs = sorted({(min(i, j), max(i, j)) for i in own for j in others} | {(i, i) for i in (*own, *others)})
     by_features = count * sum(centred[i].width * centred[j].width for i, j in pairs)
     by_rows = count**2 * (sum(each.width for each in centred) + len(centred) ** 2) / 2
@@ -209,15 +209,15 @@ def _require_paired(rows: xr.DataArray, other_rows: xr.DataArray) -> None:
     if (differs := pd.factorize(samples)[0] != pd.factorize(others)[0]).any():
         raise ValueError(f"Sample {samples[differs.argmax() - 1]} has other rows in the second capture. {remedy}")
     names = [name for name in ("sample", "position") if name in rows.coords and name in other_rows.coords]
-    places, other_places = (
-        np.stack([np.broadcast_to(each[name].values, len(rows)) for name in names]) for each in (rows, other_rows)
-    )
-    in_order = [each[:, np.lexsort(each)] for each in (places, other_places)]
-    has_same_samples = np.array_equal(np.sort(samples), np.sort(others))
-    if (has_same_samples and (samples != others).any()) or (
-        np.array_equal(*in_order) and (places != other_places).any()
-    ):
-        raise ValueError("The captures hold the same rows in different orders. Sort both, as with sortby('sample').")
+    for keys in (names[:1], names):
+        places, other_places = (
+            np.stack([np.broadcast_to(each[name].values, len(rows)) for name in keys]) for each in (rows, other_rows)
+        )
+        are_same = np.array_equal(places[:, np.lexsort(places)], other_places[:, np.lexsort(other_places)])
+        if are_same and (places != other_places).any():
+            raise ValueError(
+                "The captures hold the same rows in different orders. Sort both, as with sortby('sample')."
+            )
 
 
 def _over_rows(centred: list[CentredRows], progress: Progress) -> np.ndarray:
