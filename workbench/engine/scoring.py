@@ -83,23 +83,15 @@ class Scorer:
 
     def prepared(self, row: Row) -> ScoredRow:
         """The row with the first tokens of its long answers appended, and with what each term reads in it."""
-        if isinstance(row, ScoredRow):
-            return row
         return ScoredRow.asking(row, [term.question(row) for term in self.terms])
 
     def reads(self, row: Row) -> np.ndarray:
         """The indices of the row's tokens whose logits are read, ascending."""
-        return self.prepared(row).reads
-
-    def position(self, row: Row) -> int:
-        return int(self.reads(row)[-1])
-
-    def of(self, logits: Tensor, batch: Batch, clean: Tensor | None = None) -> Tensor:
-        return self.outcome(logits, batch, None if clean is None else self.outcome(clean, batch)).scores
+        return _scored(row).reads
 
     def tokens(self, batch: Batch) -> np.ndarray:
         """The tokens that are read, as indices into the flattened batch. Those of an earlier pass are left out."""
-        return batch.tokens_at([self.prepared(row).own_reads for row in batch.rows])
+        return batch.tokens_at([_scored(row).own_reads for row in batch.rows])
 
     def logits(
         self,
@@ -137,7 +129,7 @@ class Scorer:
 
         A packed row may leave out tokens that are read. Their values come from `before`, the run that computed them.
         """
-        rows = list(map(self.prepared, batch.rows))
+        rows = list(map(_scored, batch.rows))
         samples, counts = np.array([row.sample for row in rows]), np.array([len(row.own_reads) for row in rows])
         output = self._output(logits, batch)
         entries, values = [Entries.of(rows, index, counts) for index in range(len(self.terms))], []
@@ -169,6 +161,11 @@ class Scorer:
             return Output(read, whole=logits)
         prompts = batch.tokens_at([np.arange(row.prompt_length) for row in batch.rows])
         return Output(read, whole=at(prompts.reshape(len(batch.rows), -1)))
+
+
+def _scored(row: Row) -> ScoredRow:
+    assert isinstance(row, ScoredRow), "a row must be prepared before it is laid out in a batch"
+    return row
 
 
 def may_trim_logits(engine: Engine, hooked: Iterable[Point]) -> bool:

@@ -121,3 +121,20 @@ def test_paths(to, hooks):
         return send if to == "logits" else lambda *at: with_head(at[2], arrived, 0) if at[:2] == receiver else at[2]
 
     close(effect[0, 2], torch.stack([by_hand_for_both_answers(model, i, edit_of) for i in range(3)]))
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom"])
+def test_two_answers_in_one_metric_equal_each_alone_under_spans_noise_and_unequal_pairs(kind, gpt2):
+    model = wb.load(tiny_model(kind, vocab_size=len(gpt2.tokenizer)), tokenizer=gpt2.tokenizer)
+    clean, corrupt = ["The Space Needle is in", "Big Ben is in"], ["A Space Needle is in", "Our dear Big Ben is in"]
+    subject = wb.span(["Space Needle", "Big Ben"])
+    right, wrong = wb.log_prob([" downtown Seattle", " London"]), wb.log_prob(" Kuala Lumpur, Malaysia")
+    hooks = [wb.noise("mlp_residual", std=0.3, layers=2), wb.ablate("attn_residual", layers=0, positions=-1)]
+    options = {"hooks": hooks, "corrupt_hooks": wb.noise("post_tok_embeddings", std=0.3, positions=subject)}
+    options |= {"layers": 1, "positions": {"subject": subject, "last": -1}, "align": "end"}
+    both, first, second = (
+        wb.patch(model, clean, corrupt, "post_mlp", metric=metric, **options) for metric in (right - wrong, right, wrong)
+    )
+    close(both, first.values - second.values)
+    close(both["clean"], wb.score(model, clean, right - wrong, hooks=hooks))
+    assert (abs(both - both["corrupt"]) > 1e-3).all()
