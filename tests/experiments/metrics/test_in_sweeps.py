@@ -133,7 +133,8 @@ def test_two_answers_in_one_metric_equal_each_alone_under_spans_noise_and_unequa
     options = {"hooks": hooks, "corrupt_hooks": wb.noise("post_tok_embeddings", std=0.3, positions=subject)}
     options |= {"layers": 1, "positions": {"subject": subject, "last": -1}, "align": "end"}
     both, first, second = (
-        wb.patch(model, clean, corrupt, "post_mlp", metric=metric, **options) for metric in (right - wrong, right, wrong)
+        wb.patch(model, clean, corrupt, "post_mlp", metric=metric, **options)
+        for metric in (right - wrong, right, wrong)
     )
     close(both, first.values - second.values)
     close(both["clean"], wb.score(model, clean, right - wrong, hooks=hooks))
