@@ -38,7 +38,7 @@ def test_a_sweep_on_workers_equals_one_process(client, model, variable, over, op
 
 
 def test_unequal_pairs_on_workers_equal_one_process(client, model):
-    arguments, options = (model, CLEAN, CORRUPT[::-1][1:] + CORRUPT[:1], "pre_block"), {"metric": METRIC, "align": "end"}
+    arguments, options = (model, CLEAN, CORRUPT[1:] + CORRUPT[:1], "pre_block"), {"metric": METRIC, "align": "end"}
     assert_same(wb.patch(*arguments, **options, client=client), wb.patch(*arguments, **options))
 
 

@@ -11,7 +11,7 @@ from ..inputs.rows import Row, common_prefix
 
 @dataclass(frozen=True)
 class Pair:
-    """A token's counterpart is equally far from the end of the other prompt. Both rows have the same appended tokens."""
+    """A token's counterpart is equally far from the other prompt's end. Both rows have the same appended tokens."""
 
     clean: Row
     corrupt: Row

@@ -16,7 +16,9 @@ USES = {
     ),
     "names": lambda model: wb.patch(model, RAGGED, CORRUPT[::-1], "pre_block", positions=NAMES, **UNEQUAL),
     "attribution": lambda model: wb.patch(model, RAGGED, CORRUPT[::-1], "post_act", method="attribution", **UNEQUAL),
-    "mlps": lambda model: wb.path_patch(model, RAGGED, CORRUPT[::-1], "pre_mlp", mlps=[1, 3], senders="mlps", **UNEQUAL),
+    "mlps": lambda model: wb.path_patch(
+        model, RAGGED, CORRUPT[::-1], "pre_mlp", mlps=[1, 3], senders="mlps", **UNEQUAL
+    ),
 }
 
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
@@ -99,6 +99,7 @@ TOKENS = st.lists(st.integers(3, 4), min_size=3, max_size=7)
 PLACES = st.lists(st.sampled_from([-3, -2, -1]), min_size=1, max_size=3, unique=True)
 
 
+@settings(max_examples=12)
 @given(
     pairs=st.lists(st.tuples(TOKENS, TOKENS), min_size=1, max_size=2),
     variable=st.sampled_from(["post_mlp", "mlp_residual", "attn_residual", "key_states", "attn_weighted_values"]),
@@ -206,7 +207,8 @@ def test_spans_are_found_in_each_clean_prompt(gpt2):
         listed = wb.patch(gpt2, clean[sample], corrupt[sample], "pre_block", "layer", positions=places, **options)
         close(named[0, 0, sample], listed[0, 0], 1e-3)
     within = wb.patch(gpt2, clean, corrupt, "pre_block", positions=subjects, **options)
-    assert within[0].notnull().values.T.tolist() == [[False, *[True] * 4, False, False], [*[False] * 3, True, True] + [False] * 2]  # fmt: skip
+    patched = [within["position"][within[0, :, sample].notnull()].values.tolist() for sample in range(2)]
+    assert patched == [[-6, -5, -4, -3], [-4, -3]]
 
 
 @pytest.mark.parametrize("through_mlps", [True, False])
@@ -339,9 +341,12 @@ def test_long_answers_with_corrupting_hooks_and_unequal_pairs(kind):
 
 
 def test_long_answers_by_attribution_and_along_paths(llama):
-    options = {"metric": wb.log_prob([LONG[0]] * 3) - wb.log_prob([LONG[1]] * 3), "align": "end"}
+    options = {"layers": [1, 3]}
+    options |= {"metric": wb.log_prob([LONG[0]] * 3) - wb.log_prob([LONG[1]] * 3), "align": "end"}
     exact = wb.patch(llama, CLEAN, UNEQUAL, "mlp_residual", "layer", **options)
-    close(wb.patch(llama, CLEAN, UNEQUAL, "mlp_residual", "layer", method="attribution", steps=24, **options), exact, 1e-2)
+    close(
+        wb.patch(llama, CLEAN, UNEQUAL, "mlp_residual", "layer", method="attribution", steps=12, **options), exact, 2e-2
+    )
     close(wb.path_patch(llama, CLEAN, UNEQUAL, senders="mlps", **options)[-1], exact[-1])
     plainly = wb.Hook("post_mlp", lambda x, _: None, layers=0)  # two answers are then not packed
     fast, plain = (

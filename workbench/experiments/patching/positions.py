@@ -95,7 +95,7 @@ def _targets(chosen: Positions, pair: Pair, places: np.ndarray, is_named: bool =
     if (targets < 0).any() and (isinstance(chosen.given, Span) or (is_named and chosen.listed)):
         raise ValueError(
             f"In pair {pair.sample}, {chosen} starts {pair.clean.prompt_length - places[0]} tokens before the end "
-            f"of the clean prompt, and the corrupt one has only {pair.corrupt.prompt_length}. Choose fewer of its tokens."
+            f"of the clean prompt, and the corrupt one has only {pair.corrupt.prompt_length}. Choose fewer tokens."
         )
     return targets[targets >= 0]
 
