@@ -48,10 +48,10 @@ def test_draws_the_mean_change_on_a_scale_centred_on_no_effect(effect):
 
 def test_named_positions_are_labelled_with_their_names_and_a_window_is_in_the_title():
     effect = sweep([[[1, 3], [2, 2]], [[0, 0], [5, 3]]], ["layer", "position"], [5, 5], [0, 0]).assign_attrs(window=3)
-    effect.coords.update({"position": ["subject", "$last"], "token_text": (("position", "sample"), [["a", "b"]] * 2)})
+    effect.coords.update({"position": ["subject", "$ last"], "token_text": (("position", "sample"), [["a", "b"]] * 2)})
     figure = wb.views.patching_effect(effect)
     np.testing.assert_array_equal(drawn(figure), [[2, 2], [0, 4]])
-    assert labels(figure.axes[0].xaxis) == ["subject", "$last"]
+    assert labels(figure.axes[0].xaxis) == ["subject", "$ last"]
     assert "windows of 3 layers" in figure.axes[0].get_title("left")
 
 

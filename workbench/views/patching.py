@@ -11,7 +11,17 @@ from matplotlib.figure import Figure
 from .characters import readable_tokens
 from .figures import new_figure
 from .heatmaps import MISSING_COLOUR, heatmap, read_values, scale_limit
-from .labels import MOST_LABELS, SLANTED, label_axis, picked, plain_text, samples_title, set_title, token_label
+from .labels import (
+    MOST_LABELS,
+    SLANTED,
+    label_axis,
+    picked,
+    plain_text,
+    running_text,
+    samples_title,
+    set_title,
+    token_label,
+)
 from .registry import result_visualizer
 from .selections import with_dims
 from .sketches import Sketch
@@ -85,8 +95,11 @@ def patching_effect(effect: xr.DataArray, *, fraction: bool = False, limit: floa
     axes = figure.axes[0]
     if max(change.shape) > _MOST_BARS:
         _name_peaks(axes, change)
-    if _has_tokens(effect):
-        _label_positions(axes.xaxis if dims[-1] == "position" else axes.yaxis, effect)
+    along_positions = axes.xaxis if dims[-1] == "position" else axes.yaxis
+    if "position" in dims and effect["position"].dtype.kind not in "iuf":
+        _label_names(along_positions, effect["position"].values)
+    elif _has_tokens(effect):
+        _label_positions(along_positions, effect)
         figure.set_figheight(figure.get_figheight() + 0.9 * (dims[-1] == "position"))
     set_title(axes, *_title(effect))
     return figure
@@ -164,6 +177,13 @@ def _shared_tokens(effect: xr.DataArray, side: str) -> tuple[np.ndarray, np.ndar
     first = xr.DataArray(texts[:, 0], dims="token")
     first = first.assign_coords(token_text=first, position=("token", effect["position"].values))
     return np.array(readable_tokens(first), object), (ids != ids[:, :1]).any(1)
+
+
+def _label_names(axis: Axis, names: np.ndarray) -> None:
+    """Names are words, whose spaces need no mark as those of tokens do."""
+    ticks = range(0, len(names), math.ceil(len(names) / MOST_LABELS))
+    slant = SLANTED if axis.axes.xaxis is axis else {}
+    axis.set_ticks(ticks, [running_text(str(names[at])) for at in ticks], fontsize=9, **slant, **plain_text())
 
 
 def _label_positions(axis: Axis, effect: xr.DataArray) -> None:
