@@ -106,7 +106,7 @@ class Tokens:
         if ids is None:
             return None
         own = host.samples == sample
-        wording = self.wordings and self.wordings.of_row(int(self.wordings.rows[own][0]))
+        wording = None if self.wordings is None else self.wordings.of_row(int(self.wordings.rows[own][0]))
         return Prompt(sample, ids, int(host.reply_starts[own][0]), wording)
 
     @cached_property

@@ -64,7 +64,7 @@ class Span:
             lack = "these tokens have none" if wording is None else "the model has no tokenizer to read it with"
             raise ValueError(f"{self} is looked up in the text of a prompt, and {lack}. Give integer positions.")
         with _naming(sample):
-            key = type(self), self._key(sample), self.subscripts
+            key: Any = type(self), self._key(sample), self.subscripts  # mypy does not know that slices hash
             if key not in wording.found:
                 wording.found[key] = self._subscripted(self._whole(wording, sample))
             goes_on = wording.goes_on or length > prompt_length
