@@ -309,7 +309,8 @@ def test_a_bad_answer_names_its_row(panel, shown_errors, bad, message):
     panel.patching.path.value = "pairs.csv"
     panel.patching.options.controls["answers"].value = "token ids"
     panel.patch()
-    refused(panel, rf"Row 10 of pairs.csv \(sample 9\) {message}", "answers")
+    with pytest.raises(ValueError, match=rf"Row 10 of pairs.csv \(sample 9\) {message}"):
+        panel.wait()
     assert "a da e" in text_of(panel.patching.table)
 
 

@@ -137,6 +137,8 @@ class HookForm(Part):
     def _set_open(self, is_open: bool) -> None:
         self._is_open, self._editing = is_open, self._editing if is_open else None
         set_visible(self._form, is_open)
+        if not is_open:
+            self.edited.picker.show("")  # or the page would keep an old prompt's tokens
 
     def _list_changed(self) -> None:
         if self._editing is not None and self._editing not in self.list.entries:
