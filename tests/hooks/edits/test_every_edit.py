@@ -11,7 +11,7 @@ import xarray as xr
 import workbench as wb
 from tests.by_hand import close
 from tests.decoding.test_replaying import Bench
-from tests.hooks.edits.cases import LAYER, PROMPTS, TWINS, cases_for, expected_logits, normal
+from tests.hooks.edits.cases import LAYER, PROMPTS, TWINS, cases_for, expected_logits, normal, put
 from tests.tiny import tiny_model
 from tests.weights.test_offload import offloaded
 from workbench.inputs.rows import Row
@@ -61,6 +61,34 @@ def test_in_every_cell_of_a_sweep(case):
         unpatched, patched = (expected_logits(model, change, sample, own)[-1, 5] for own in (ids, clean[sample]))
         cells = found.sel(sample=sample, layer=0)
         close(cells.sel(position=[2, 3, 4]), torch.stack([unpatched, patched, unpatched]))
+
+
+def test_with_long_answers(case):
+    (edit, change), model, answers = case, model_of(), ([5, 6, 7], [8, 9])
+    metric = wb.log_prob([answers[0]] * 4) - wb.log_prob([answers[1]] * 4)
+    found = wb.score(model, PROMPTS, metric, hooks=edit)
+    for sample, ids in enumerate(PROMPTS):
+        first, second = (
+            expected_logits(model, change, sample, ids + own)
+            .log_softmax(-1)[len(ids) - 1 :][range(len(own)), own]
+            .sum()
+            for own in answers
+        )
+        close(found[sample], first - second)
+
+
+def test_in_the_corrupt_runs_alone(case):
+    (edit, change), model = case, model_of()
+    found = wb.patch(model, PROMPTS, PROMPTS, "post_mlp", layers=LAYER, metric=wb.logit(5), corrupt_hooks=edit)
+    for sample, ids in enumerate(PROMPTS):
+        for at in (1, 2, len(ids) - 1):
+
+            def restored(sample, length, x, at=at):
+                return put(change(sample, length, x.clone()), at, x[at])
+
+            close(
+                found.sel(sample=sample, layer=LAYER, position=at), expected_logits(model, restored, sample, ids)[-1, 5]
+            )
 
 
 def test_it_is_data(case):
