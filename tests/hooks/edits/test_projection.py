@@ -105,7 +105,7 @@ def test_autocast_does_not_round_a_projection():
     ("make", "message"),
     [
         (lambda: wb.project_out("post_mlp", normal(64, 2)), r"shape \(64, 2\), but one token of post_mlp has \(64,\)"),
-        (lambda: wb.project_out("query_states", normal(3, 16)), r"\(direction, head or 1, head_dim\)"),
+        (lambda: wb.project_out("query_states", normal(3, 16)), r"\(direction, head or 1, width\)"),
         (lambda: wb.project_out("post_mlp", [normal(64), normal(8)]), "differ in shape"),
         (lambda: wb.project_out("post_mlp", np.zeros(64)), "points nowhere"),
         (lambda: wb.project_out("post_mlp", []), "empty"),
@@ -119,3 +119,9 @@ def test_autocast_does_not_round_a_projection():
 def test_bad_directions_are_told_why(make, message):
     with pytest.raises(ValueError, match=message):
         under(make())
+
+
+def test_a_direction_leaves_what_each_head_adds_to_the_stream():
+    directions = xr.DataArray(normal(4, 64).numpy(), dims=["component", "hidden"])
+    found = under(wb.project_out("head_output", directions, LAYER), "attn_residual")
+    close(found, without(under(None, "attn_residual"), normal(4, 64)))

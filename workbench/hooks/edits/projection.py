@@ -46,7 +46,7 @@ class Subspace:
         """(..., direction, width), with rows that are orthonormal or zero."""
         basis = _orthonormal(self.directions()) if self._basis is None else self._basis
         if basis.shape[-1] != x.shape[-1] or (self._has_heads and len(basis) not in (1, x.shape[1])):
-            layout = "(direction, head or 1, head_dim)" if self._has_heads else "(direction, width)"
+            layout = "(direction, head or 1, width)" if self._has_heads else "(direction, width)"
             raise ValueError(
                 f"The directions have shape {tuple(self._parts[0].shape)}, but one token of {ctx.variable} has "
                 f"{token_shape(x, ctx)}. Several are given as {layout}."
@@ -60,9 +60,9 @@ class Subspace:
 def _own_directions(given: Any, variable: Variable, name: str) -> Tensor:
     if variable.has_keys or variable.dims == ():
         raise ValueError(f"A token of {variable} is no vector of fixed length, so it has no directions.")
-    if isinstance(given, xr.DataArray) and variable.has_heads and "head_dim" in given.dims:
-        head = (variable.dims or ())[0]
-        given = (given if head in given.dims else given.expand_dims(head)).transpose(..., head, "head_dim")
+    if isinstance(given, xr.DataArray) and variable.has_heads and variable.dims and variable.dims[-1] in given.dims:
+        head = variable.dims[0]
+        given = (given if head in given.dims else given.expand_dims(head)).transpose(..., *variable.dims)
     if not (directions := own_tensor(given, name)).ndim:
         raise ValueError(f"`{name}` is one number, and must be a vector.")
     return directions
