@@ -177,8 +177,9 @@ def one(title, name, batches=None):
 
 
 def offloaded(title, name, batches=(16, 48)):
-    """In a quarter of the model's size, with the checkpoint in the page cache."""
-    budget = sum(weight.nbytes for weight in wb.load(name).parameters()) // 4
+    """In a quarter of the model's size, or what its largest weight needs, with the checkpoint in the page cache."""
+    sizes = [weight.nbytes for weight in wb.load(name).parameters()]
+    budget = max(sum(sizes) // 4, int(1.05 * max(sizes)))
     with tempfile.TemporaryDirectory() as parent:
         placing = {"device_map": "auto", "max_memory": {"cpu": budget}, "offload_folder": f"{parent}/offloaded"}
         setup = Setup(str(disk.downloaded(name, parent)), placing, memory=budget, draft=False)
