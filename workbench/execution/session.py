@@ -17,6 +17,7 @@ from ..anatomy.running import evaluating
 from ..anatomy.widening import widening
 from ..engine.engine import Engine
 from ..engine.reading import Reader
+from ..hooks.hook import Hook
 from ..hooks.scope import Hooks, active_scopes, for_this_call
 from ..inputs.rows import Row
 from ..inputs.samples import Sample
@@ -63,8 +64,9 @@ class Session:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             self.dtype = stack.enter_context(computing_in(self._precision, self.model))
+            self.outer_hooks: Sequence[Hook] = ()
             if self._outer_hooks is not None:
-                stack.enter_context(for_this_call(self._outer_hooks, self.model))
+                self.outer_hooks = stack.enter_context(for_this_call(self._outer_hooks, self.model)).hooks
             own = stack.enter_context(for_this_call(self._hooks, self.model))
             self.own_hooks, self._is_split = own.hooks, is_split(self.model)
             self._scopes = [scope for scope in active_scopes() if scope.wiring(self.model).sites]

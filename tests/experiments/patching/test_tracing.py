@@ -136,6 +136,16 @@ def test_all_options_together(pairs, variable, names, window, steered, is_same, 
         close(effect.sel(sample=sample, layer=layer, position=name), logits[0, -1].log_softmax(-1)[7])
 
 
+def test_head_outputs_are_traced_as_the_values_that_make_them(llama):
+    noise = wb.noise("post_tok_embeddings", 0.3, positions=1)
+    options = {"metric": METRIC, "corrupt_hooks": noise, "window": 2, "align": "end", "layers": 2, "positions": -1}
+    outputs, values = (
+        wb.patch(llama, CLEAN, UNEQUAL, variable, ["layer", "head"], **options)
+        for variable in ("head_output", "attn_weighted_values")
+    )
+    close(outputs, values)
+
+
 def test_a_common_beginning_is_not_skipped_where_the_ends_are_aligned(llama):
     clean, corrupt = [5, 6, 7, 8], [5, 6, 7, 9, 8]
     hook = wb.steer("post_mlp", VECTOR, layers=0, positions=-4)
@@ -284,6 +294,10 @@ def test_a_trace_is_the_same_however_the_model_is_held(how):
         ({"window": 2, "over": "position"}, "Put 'layer' in `over`"),
         ({"window": 2, "method": "attribution"}, "Leave `window` out"),
         ({"corrupt_hooks": [len]}, "Expected a Hook"),
+        ({"corrupt_hooks": wb.noise("post_mlp", 1, positions=wb.span("Ann"))}, "[Ss]ample 0"),
+        ({"corrupt_hooks": wb.noise("post_mlp", 1, positions=wb.span(["Tom"] * 2))}, "2 texts"),
+        ({"hooks": wb.noise("post_mlp", 1, positions=wb.span(["Tom"] * 2))}, "2 texts"),
+        ({"positions": {"name": wb.span(["Tom"] * 2)}}, "2 texts"),
     ],
 )
 def test_a_bad_sweep_is_told_why(gpt2, options, message):

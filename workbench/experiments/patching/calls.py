@@ -71,11 +71,13 @@ def patch(
         The axes of the grid, among "layer", "position", "head" and "neuron". Any other is patched all at once.
     metric : Metric or callable
         Such as `logit_diff(correct, wrong)`.
-    layers, heads, neurons : int or list of int, optional
-        They narrow an axis.
+    layers : int or list of int, optional
+        They narrow the layers.
     positions : int, list of int, "prompt", "response", span or dict, optional
         They narrow the positions, and are looked up in each clean prompt. Negative ones count from its end. A dict such
         as `{"subject": span(subjects), "last": -1}` gives one cell for each name, which patches all of those tokens.
+    heads, neurons : int or list of int, optional
+        They narrow the heads or the neurons.
     window : int
         Each cell patches so many layers around its own, as far as the model has them.
     align : None or "end"

@@ -16,6 +16,7 @@ from ...anatomy.sites import Sites
 from ...engine.cells import Cells
 from ...engine.pairs import Pair
 from ...engine.scoring import Scorer
+from ...execution.fitting import require_fit
 from ...execution.session import Session
 from ...inputs.samples import Inputs, Sample
 from ...inputs.token_text import TokenTexts
@@ -75,6 +76,8 @@ class Grid:
             raise ValueError("`clean` and `corrupt` are one table. Pass its other prompts as a column: pairs.corrupt.")
         sides = [list(Inputs(model, source)) for source in (clean, corrupt)]
         _require_pairs(sides, texts, align)
+        require_fit(session.outer_hooks, (sample.row for sample in sides[0]))
+        require_fit([*session.outer_hooks, *session.own_hooks], (sample.row for sample in sides[1]))
         scorer = scorer_for(metric, model, len(sides[0]))
         pairs = [Pair(*(scorer.prepared(sample.row) for sample in both)) for both in zip(*sides, strict=True)]
         if variable.has_keys and (unequal := next((pair for pair in pairs if pair.shift), None)):
