@@ -14,6 +14,12 @@ from tests.devices.harness import IDS, METRIC, RANK, TEXTS, check, compare, hook
 
 
 @check
+def refuses_to_give_parts_of_matrices():
+    with pytest.raises(ValueError, match="only a part of this model's matrices"):
+        wb.matrices(models()[0])
+
+
+@check
 def ranks_that_disagree_are_refused():
     split, _ = models()
     with pytest.raises(ValueError, match="different inputs"):

@@ -139,3 +139,26 @@ def test_heads_that_are_mixed_before_their_projection_are_refused():
     with pytest.raises(ValueError, match="does not get the heads side by side"):
         wb.capture(model, IDS, "head_output", layers=1)
     close(wb.matrices(model).output.sel(layer=1), attention.o_proj.projection.weight.T.roll(-8, 0).view(4, 16, 64), 0)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_edits_that_are_linear_do_to_all_heads_what_they_do_to_their_sum(kind):
+    model, direction = tiny_model(kind), torch.randn(64)
+    for name, weight in model.named_parameters():
+        if name.endswith("attn.c_proj.bias"):
+            weight.detach().zero_()
+    edits = (wb.project_out(name, direction, positions=[1, -1]) for name in ("head_output", "attn_residual"))
+    close(*(wb.capture(model, ROWS, "logits", hooks=edit).logits for edit in edits))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradients_through_an_edit_under_checkpointing(reentrant):
+    def gradient(checkpointed):
+        model = wb.load(tiny_model("gemma2")).train()
+        if checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        hooks = wb.PrecomputeContext(hooks=wb.ablate("head_output", heads=[(1, 2)]))
+        model(IDS, labels=IDS, use_cache=False, pctx=hooks).loss.backward()
+        return model.model.layers[1].self_attn.o_proj.weight.grad
+
+    close(gradient(True), gradient(False), 1e-5)

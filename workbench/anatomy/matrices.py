@@ -18,7 +18,7 @@ from .parallel import is_split
 from .readout import Norm, read_matrix, read_norm, read_rows
 from .running import is_out_of_memory
 from .sites import Anatomy, NotFoundError, Projections
-from .trials import is_trial, made_up_tokens, undisturbed
+from .trials import is_trial, undisturbed
 
 DIMS = {
     "query": ("layer", "head", "hidden", "head_dim"),
@@ -133,7 +133,7 @@ class Matrices:
             raise NotFoundError("the tokens are not looked up in a table")
         path = next(path for path, module in self.model.named_modules() if module is input_embedding(self.model))
         rows = partial(self._read, read_rows, path)
-        rows(made_up_tokens(self.model, 1, 3)[0].cpu())  # a module that is no plain table is refused now
+        rows(torch.arange(1))  # a module that is no plain table is refused now
         return Matrix(torch.arange(size), hidden, rows)
 
     def _of_stream_width(self, variable: Variable) -> int:

@@ -85,13 +85,18 @@ def read_rows(embedding: nn.Module, ids: Tensor) -> Tensor:
     """Rows of an embedding's table, with any adapter's, and without the scale that some modules apply to them."""
     table: Any = next(module for module in embedding.modules() if isinstance(module, nn.Embedding))
     weight = placing_hook(table).weights_map["weight"] if table.weight.is_meta else table.weight
+    some = torch.arange(0, len(weight), max(1, len(weight) // 8))
+
     with _running(embedding) as run:
-        stored, own = weight[to_device(ids, weight.device)].cpu(), _Runner(table, run.dtype)(ids).cpu()
-        stored = stored.to(own.dtype)
-        scale = (own.double() * stored).sum() / stored.double().square().sum() if stored.any() else 1.0
-        if not agree(stored * scale, own, tolerance(embedding)):
+
+        def stored(ids: Tensor) -> Tensor:
+            return weight[to_device(ids, weight.device)].cpu().to(torch.promote_types(run.dtype, torch.float32))
+
+        rows, given = stored(some).double(), _Runner(table, run.dtype)(some).cpu()
+        scale = float((given * rows).sum() / rows.square().sum()) if rows.any() else 1.0
+        if not agree(rows * scale, given, tolerance(embedding)):
             raise NotFoundError(f"its {type(table).__name__} does more than look rows up and scale them")
-        return stored if table is embedding else run(ids).cpu() / scale
+        return stored(ids) if table is embedding else run(ids).cpu() / scale
 
 
 @dataclass(frozen=True)
