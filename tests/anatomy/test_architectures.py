@@ -18,7 +18,8 @@ LACKS = {
         ["gpt2", "opt", "llama", "mistral", "qwen3", "phi3", "granite", "olmo2", "bert", "bart"], frozenset()
     ),
     **dict.fromkeys(["gemma2", "gemma3", "gemma4", "gemma4_text", "bloom", "gpt_neo", "mpt", "xglm"], frozenset()),
-    **dict.fromkeys(["deepseek_v3", "nemotron_h", "jamba", "lfm2", "falcon_h1"], frozenset()),
+    **dict.fromkeys(["deepseek_v3", "nemotron_h", "jamba", "lfm2"], frozenset()),
+    "falcon_h1": {"head_output"},  # a state-space layer shares attention's branch
     **dict.fromkeys(["gpt_neox", "gptj", "falcon", "cohere", "phi"], PARALLEL),
     **dict.fromkeys(["mixtral", "gpt_oss", "qwen3_next", "llama4_text"], EXPERTS),
     **dict.fromkeys(["mamba", "mamba2"], NO_HEADS | NO_MLP),
