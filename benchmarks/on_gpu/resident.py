@@ -10,6 +10,8 @@ from harness import print_row, print_table
 from transformers import AutoModelForCausalLM
 
 import workbench as wb
+from workbench.decoding.checks import replays_alike, shares_cache
+from workbench.engine.engine import Engine
 
 from . import plain
 from .bench import (
@@ -87,6 +89,10 @@ def decoding(bench: Bench, _: Path) -> None:
     stream = wb.capture(model, random_ids(bench.llama, 1, _PROMPT), "post_mlp", layer)["post_mlp"]
     vector = torch.randn(bench.llama.hidden_size) * float(stream.std())  # large enough to change the text
     steering, on_device = wb.steer("post_mlp", vector, layers=layer), vector.to(model.device, model.dtype)
+
+    engine = Engine(model, ())  # a random model in 16 bits rounds so much that it may fail a check
+    print(f"Packed: {engine.takes('packing')}. On a shared cache: {shares_cache(engine)}.", end=" ")
+    print(f"Replayed: {model.device.type == 'cuda' and replays_alike(engine)}.")
 
     def steered(work: Any, *args: Any) -> Any:
         with model.model.layers[layer].register_forward_hook(lambda _, __, x: x + on_device):

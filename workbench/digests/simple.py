@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import xarray as xr
@@ -21,8 +22,19 @@ def function_digest(fn: Callable[..., Any]) -> str:
     code = getattr(getattr(fn, "func", fn), "__code__", None)
     if code is None:
         return digest(type(fn).__qualname__.encode())
-    constants = [value for value in code.co_consts if isinstance(value, int | float | str)]
+    return _code_digest(code)
+
+
+def _code_digest(code: CodeType) -> str:
+    """Python folds a subscript such as `[:, -1, 5]` into one constant."""
+    constants = [_comparable(value) for value in code.co_consts if value is not None]
     return digest(code.co_code, ascii((code.co_names, constants)).encode())
+
+
+def _comparable(constant: Any) -> Any:
+    if isinstance(constant, frozenset):  # its order differs from one process to the next
+        return sorted(map(ascii, constant))
+    return _code_digest(constant) if isinstance(constant, CodeType) else constant
 
 
 def digest_of_array(array: xr.DataArray) -> str:

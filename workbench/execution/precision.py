@@ -21,6 +21,7 @@ from ..anatomy.sites import Anatomy
 from ..anatomy.taps import Taps
 from ..anatomy.trials import made_up_tokens, undisturbed
 from ..anatomy.widening import NARROW, as_stored, is_narrow, placed_as_stored, widening
+from .tf32 import without_tf32
 
 Precision = Literal["float32", "model"]
 
@@ -44,6 +45,8 @@ def computing_in(precision: Precision, model: nn.Module) -> Iterator[str]:
         if precision == "model":
             dtypes |= {torch.get_autocast_dtype(kind) for kind in casting if dtypes != {torch.float64}}
         else:
+            if not devices <= {"cpu", "mps", "meta"}:
+                stack.enter_context(without_tf32())
             for kind in casting:
                 stack.enter_context(torch.autocast(kind, enabled=False))
             if getattr(transformer_in(model), "is_quantized", False) or not dtypes.isdisjoint(NARROW):

@@ -10,7 +10,7 @@ import transformers.generation.utils as transformers_loop
 
 import workbench as wb
 from tests.devices import stand_in
-from tests.devices.accelerator.calls import IDS, METRIC, PATTERNS, RAGGED, generating
+from tests.devices.accelerator.calls import IDS, PATTERNS, RAGGED, generating
 from tests.devices.accelerator.check_calls import assert_same
 from tests.devices.accelerator.placements import placed
 from tests.tiny import tiny_model
@@ -27,13 +27,17 @@ from workbench.anatomy.rounding import tolerance
         lambda: torch.set_float32_matmul_precision("high"),
     ],
 )
-def test_tf32_widens_the_tolerance_however_it_is_set(allow):
+def test_however_tf32_is_set_it_widens_the_tolerance_and_is_off_in_float32(allow):
     model = wb.load(tiny_model("llama", num_hidden_layers=1), device="gpu")
     exact = tolerance(model)
     try:
         allow()
         assert tolerance(model) > 10 * exact
-        assert wb.score(model, RAGGED, METRIC).shape == (4,)
+        seen = []
+        watch = wb.Hook("logits", lambda x, ctx: seen.append(torch.backends.cuda.matmul.fp32_precision))
+        for precision in ("float32", "model"):
+            wb.score(model, RAGGED[:1], wb.logit(5), hooks=watch, precision=precision)
+        assert seen == ["ieee", "tf32"]
     finally:
         torch.set_float32_matmul_precision("highest")
         for owner in (torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
