@@ -1,9 +1,11 @@
 """Capture, patching and decoding on a random bfloat16 model of Llama-8B's shape, against plain torch."""
 
 import copy
+import os
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from harness import print_row, print_table
@@ -27,6 +29,7 @@ from .bench import (
 
 _PROMPT, _ANSWERS = 16, [5, 9]
 _LIMIT = "the limit: matrix products alone"
+_with_graphs = mock.patch.dict(os.environ, WORKBENCH_CUDA_GRAPHS="1")
 
 
 def _model(bench: Bench) -> Any:
@@ -92,7 +95,7 @@ def decoding(bench: Bench, _: Path) -> None:
 
     engine = Engine(model, ())  # a random model in 16 bits rounds so much that it may fail a check
     print(f"Packed: {engine.takes('packing')}. On a shared cache: {shares_cache(engine)}.", end=" ")
-    print(f"Replayed: {model.device.type == 'cuda' and replays_alike(engine)}.")
+    print(f"Replayed: {model.device.type == 'cuda' and _with_graphs(replays_alike)(engine)}.")
 
     def steered(work: Any, *args: Any) -> Any:
         with model.model.layers[layer].register_forward_hook(lambda _, __, x: x + on_device):
@@ -104,6 +107,7 @@ def decoding(bench: Bench, _: Path) -> None:
         generate = partial(wb.generate, model, prompts.tolist(), steering, **options)
         calls = {
             "workbench": lambda generate=generate: generate().token_ids,
+            "workbench, with CUDA graphs": _with_graphs(lambda generate=generate: generate().token_ids),
             "transformers": partial(steered, by_transformers, model, prompts, count),
             "plain torch": partial(steered, plain.decode, model, prompts, count),
         }

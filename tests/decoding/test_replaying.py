@@ -18,6 +18,7 @@ class Bench:
 
     def __init__(self, device, monkeypatch):
         self.device, self.counts, self._patch = device, [], monkeypatch
+        monkeypatch.setenv("WORKBENCH_CUDA_GRAPHS", "1")
         if device != "cuda":
             use_tapes(monkeypatch)
         self._make = graphs.make

@@ -1,6 +1,7 @@
 """CUDA graphs: a GPU's work is noted down once, and then started again with a single call."""
 
 import functools
+import os
 import threading
 import warnings
 from collections.abc import Callable
@@ -10,8 +11,12 @@ import torch
 
 
 def are_available(device: torch.device) -> bool:
-    """While a graph is made, another thread's use of the GPU can fail. So background work never makes one."""
-    return device.type == "cuda" and threading.current_thread() is threading.main_thread()
+    """A graph that fails can leave CUDA unusable, and this code has never run on a GPU. So the user must ask for it.
+
+    While a graph is made, another thread's use of the GPU can fail. So background work never makes one.
+    """
+    is_wanted = os.environ.get("WORKBENCH_CUDA_GRAPHS") == "1"
+    return is_wanted and device.type == "cuda" and threading.current_thread() is threading.main_thread()
 
 
 def makes_the_host_wait(work: Callable[[], object]) -> bool:
