@@ -121,6 +121,9 @@ use(
     to_heads=lambda model: wb.path_patch(model, RAGGED, CORRUPT, "query_states", [(3, 1)], metric=METRIC),
 )
 use("attribute_logits", parts=lambda model: wb.attribute_logits(model, RAGGED, METRIC, hooks=STEER))
+use("matrices", folded=lambda model: wb.matrices(model, fold_norm=True).compute())
+use("composition", keys=lambda model: wb.composition(model, "key", fold_norm=True))
+use("unembed", one_direction=lambda model: wb.unembed(model, direction(0), fold_norm=True))
 use("logit_lens", layers=lambda model: wb.logit_lens(model, RAGGED, top_k=2))
 
 
