@@ -1,6 +1,7 @@
 """Making a hook: a map of the model's layers and variables, and the fields that the chosen action needs."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -369,7 +370,7 @@ def _is_hook(value: Any) -> bool:
     if not is_notebook_function(value):
         return False
     try:
-        inspect.signature(value).bind(None, None)
+        inspect.signature(value, annotation_format=Format.FORWARDREF).bind(None, None)
     except TypeError:
         return False
     return True

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 _RANKED_TOKENS = 50_000
-_NO_LABELS = ("sample", "sample_length", "position", "token_id", "token_text", "generated")
+_NO_LABELS = ("sample", "sample_length", "position", "token_id", "token_text", "generated", "edited")
 _SEARCHED_FROM = 100_000  # rows; a capture has its samples in order, so a large one is searched and not read
 
 

@@ -42,13 +42,13 @@ class _Code:
 
     def __init__(self) -> None:
         self._generator = torch.Generator().manual_seed(0)
-        self.signs = torch.empty(_ROWS // 2, 0, dtype=torch.bool)
+        self.signs = torch.empty(_ROWS // 2, 0, dtype=torch.bool, device="cpu")
 
     def in_place_of(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
         """The codes of further entries, as (row, *shape), in the type of `x` and on its device."""
-        numbers = self.signs.shape[1] + torch.arange(torch.Size(shape).numel())
-        random = torch.rand(_RANDOM_ROWS, len(numbers), generator=self._generator) < 0.5
-        signs = torch.cat([random, random[0] ^ ((numbers >> torch.arange(_BITS)[:, None]) % 2 == 1)])
+        numbers = self.signs.shape[1] + torch.arange(torch.Size(shape).numel(), device="cpu")
+        random = torch.rand(_RANDOM_ROWS, len(numbers), generator=self._generator, device="cpu") < 0.5
+        signs = torch.cat([random, random[0] ^ ((numbers >> torch.arange(_BITS, device="cpu")[:, None]) % 2 == 1)])
         self.signs = torch.cat([self.signs, signs], 1)
         return to_device(torch.cat([signs, ~signs]) * 2.0 - 1, x.device, x.dtype).view(_ROWS, *shape)
 
@@ -56,7 +56,7 @@ class _Code:
         """Whose code each entry of (row, ...) holds, or None if any holds a mixture."""
         plus, minus = x.cpu().float().flatten(1).chunk(2)
         flips = (plus > minus) ^ (plus[0] > minus[0])
-        numbers = (flips[_RANDOM_ROWS:].long() << torch.arange(_BITS)[:, None]).sum(0)
+        numbers = (flips[_RANDOM_ROWS:].long() << torch.arange(_BITS, device="cpu")[:, None]).sum(0)
         if not ((plus - minus).abs() > 0).all() or numbers.max() >= self.signs.shape[1]:
             return None
         expected = self.signs[:, numbers]
@@ -96,7 +96,7 @@ class _Layer:
         source, x = WRITTEN[residual], next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
         if (shape := self._shapes.get(source)) is not None:
             numbers = self._of_writers[source].numbers_in(x.reshape(_ROWS, _LENGTH, -1)[:, 0])
-            if numbers is not None and torch.equal(numbers.sort().values, torch.arange(shape.numel())):
+            if numbers is not None and torch.equal(numbers.sort().values, torch.arange(shape.numel(), device="cpu")):
                 self.found[residual] = Columns(path, numbers.argsort().view(shape))
         return forward(*args, **kwargs)
 

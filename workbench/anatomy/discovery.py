@@ -50,7 +50,7 @@ def _block_finders(model: nn.Module, trace: Trace, anatomy: Anatomy) -> dict[Poi
     anatomy.blocks = tuple(f"{stack}.{name}" for name, _ in model.get_submodule(stack).named_children())
     finders: dict[Point, Finder] = {}
     for layer, path in enumerate(anatomy.blocks):
-        in_block = dict.fromkeys(IN_BLOCKS, absent("the block does not run on text alone"))
+        in_block: dict[V, Finder] = dict.fromkeys(IN_BLOCKS, absent("the block does not run on text alone"))
         if trace.calls_of[path]:
             in_block, stream = block_finders(trace, trace.calls_of[path][0])
             finders.setdefault(Point(V.POST_POS_EMBEDDINGS), in_block[V.PRE_BLOCK])

@@ -81,11 +81,11 @@ def _scales(model: nn.Module, anatomy: Anatomy, sites: dict[Point, HeadOutputs])
 
 def _faults(model: nn.Module, anatomy: Anatomy, sites: dict[Point, HeadOutputs]) -> dict[Point, str]:
     """Each row silences another half of the heads, so that any two heads are told apart in some row."""
-    bits = torch.arange(max(site.heads for site in sites.values()).bit_length())
+    bits = torch.arange(max(site.heads for site in sites.values()).bit_length(), device="cpu")
     faults, sums = {}, {}
 
     def is_silent(x: Tensor) -> Tensor:
-        has_bit = (torch.arange(x.shape[1]) >> bits[:, None]) % 2 == 1
+        has_bit = (torch.arange(x.shape[1], device="cpu") >> bits[:, None]) % 2 == 1
         return to_device(torch.cat([has_bit, ~has_bit]), x.device)[..., None, None]
 
     def visit(point: Point, x: Tensor) -> Tensor:

@@ -82,7 +82,9 @@ class Matrices:
             return self._embedding()
         if name == "unembed":
             projections, hidden, vocabulary = self._head()
-            return self._matrix(Columns(projections.paths[0], torch.arange(vocabulary)), projections, hidden)
+            return self._matrix(
+                Columns(projections.paths[0], torch.arange(vocabulary, device="cpu")), projections, hidden
+            )
         variable, at_stream = _PLACES[name]
         self._require(WRITTEN.get(variable, variable), layer)
         hidden, found = self._require(at_stream, layer)[0], self._columns()
@@ -133,8 +135,8 @@ class Matrices:
             raise NotFoundError("the tokens are not looked up in a table")
         path = next(path for path, module in self.model.named_modules() if module is input_embedding(self.model))
         rows = partial(self._read, read_rows, path)
-        rows(torch.arange(1))  # a module that is no plain table is refused now
-        return Matrix(torch.arange(size), hidden, rows)
+        rows(torch.arange(1, device="cpu"))  # a module that is no plain table is refused now
+        return Matrix(torch.arange(size, device="cpu"), hidden, rows)
 
     def _of_stream_width(self, variable: Variable) -> int:
         (own,), stream = self._require(variable), self.anatomy.widths.get(Point(V.POST_POS_EMBEDDINGS))

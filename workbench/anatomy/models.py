@@ -1,6 +1,5 @@
 """What can be told of a model without running it: its transformer, config, device, vocabulary and context."""
 
-import inspect
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .internals import runs_users_code
+from .signatures import parameters_of
 
 
 def transformer_in(model: nn.Module) -> Any:
@@ -48,7 +48,7 @@ def vocabulary_size(model: nn.Module) -> int | None:
 def arguments_of(model: nn.Module) -> set[str]:
     """The names that the model's `forward` takes, and that of each Hugging Face model in it, to which it hands on."""
     models = [model, *(module for module in model.modules() if isinstance(module, PreTrainedModel))]
-    return {name for each in models for name in inspect.signature(each.forward).parameters}
+    return {name for each in models for name in parameters_of(each.forward)}
 
 
 def has_users_module(model: nn.Module) -> bool:

@@ -42,8 +42,8 @@ def read_matrix(module: nn.Module, inputs: int) -> Tensor:
     if (matrix := plain_matrix(module)) is not None:
         return _with_values(matrix)
     with _running(module) as run:
-        bias = run(torch.zeros(1, inputs))
-        rows = torch.arange(inputs).split(max(1, _VALUES_AT_ONCE // max(inputs, bias.shape[1])))
+        bias = run(torch.zeros(1, inputs, device="cpu"))
+        rows = torch.arange(inputs, device="cpu").split(max(1, _VALUES_AT_ONCE // max(inputs, bias.shape[1])))
         matrix = torch.cat([(run(F.one_hot(part, inputs) * _LARGE) - bias) / _LARGE for part in rows])
         x = _made_up(inputs)
         if not agree(to_device(x, matrix.device, matrix.dtype) @ matrix + bias, run(x), tolerance(module)):
@@ -69,7 +69,7 @@ class Norm:
 
 
 def read_norm(module: nn.Module, width: int) -> Norm:
-    signs = torch.where(torch.arange(width) % 2 == 0, 1.0, -1.0)
+    signs = torch.where(torch.arange(width, device="cpu") % 2 == 0, 1.0, -1.0)
     signs, x = _of_unit_size(signs - signs.mean())[None], _made_up(width) + 1
     with _running(module) as run:
         given = torch.cat([signs, x]) * _LARGE
@@ -85,7 +85,7 @@ def read_rows(embedding: nn.Module, ids: Tensor) -> Tensor:
     """Rows of an embedding's table, with any adapter's, and without the scale that some modules apply to them."""
     table: Any = next(module for module in embedding.modules() if isinstance(module, nn.Embedding))
     weight = placing_hook(table).weights_map["weight"] if table.weight.is_meta else table.weight
-    some = torch.arange(0, len(weight), max(1, len(weight) // 8))
+    some = torch.arange(0, len(weight), max(1, len(weight) // 8), device="cpu")
 
     with _running(embedding) as run:
 
@@ -130,7 +130,7 @@ def _with_values(matrix: Tensor) -> Tensor:
 
 
 def _made_up(width: int) -> Tensor:
-    return torch.randn(4, width, generator=torch.Generator().manual_seed(0))
+    return torch.randn(4, width, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 def _of_unit_size(x: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 Only shapes are kept, so the trace of a large model is as small as that of a tiny one.
 """
 
-import inspect
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -23,6 +22,7 @@ from .attention import InterfaceCall, cache_among, intercepted, uses_interface
 from .internals import view_base
 from .overrides import wrapped
 from .parallel import split_matrix
+from .signatures import parameters_of
 from .sites import ModuleInput, hook_shape
 
 # These take only a shape or a type from their later arguments.
@@ -179,7 +179,7 @@ class Trace(TorchFunctionMode):
 
     def _enter(self, path: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         call = Call(path, module, len(self.values), self._stack[-1])
-        parameters = inspect.signature(module.forward).parameters.values()
+        parameters = parameters_of(module.forward).values()
         names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         arguments = [(ModuleInput(path, i, names[i] if i < len(names) else None), arg) for i, arg in enumerate(args)]
         arguments += [(ModuleInput(path, names.index(k) if k in names else None, k), arg) for k, arg in kwargs.items()]

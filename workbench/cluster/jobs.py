@@ -58,7 +58,7 @@ class Workers:
             hooks,
             users_objects,
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
-            int(torch.randint(1 << 62, ())) if is_watched or draws else None,
+            int(torch.randint(1 << 62, (), device="cpu")) if is_watched or draws else None,
         )
         names = names_of_parts(model)
         pickled = Pickled.of(job, "the hooks and the metric", lambda value: names.get(id(value)))

@@ -35,7 +35,9 @@ class Cohort:
         self.processors, self._criteria = list(processors), StoppingCriteriaList(criteria)
         self._rows, self._streamer, self._pad = {id(text): row for row, text in enumerate(texts)}, streamer, pad
         width = max(len(text.ids) for text in texts)
-        self._ids: Any = torch.tensor([text.ids[:1] * (width - len(text.ids)) + text.ids for text in texts])
+        self._ids: Any = torch.tensor(
+            [text.ids[:1] * (width - len(text.ids)) + text.ids for text in texts], device="cpu"
+        )
         for text in texts:
             text.cohort = self
 
@@ -58,7 +60,7 @@ class Cohort:
             tokens[self._rows[id(text)]] = text.ids[-1]
         self._ids = torch.cat([self._ids, to_device(tokens, self._ids.device)[:, None]], 1)
         if self._streamer is not None:
-            self._streamer.put(torch.tensor(tokens))
+            self._streamer.put(torch.tensor(tokens, device="cpu"))
         if self._criteria:
             is_done = self._criteria(self._ids, None).tolist()
             for text in texts:
@@ -130,7 +132,9 @@ def no_token_error(prompt: int) -> ValueError:
 def scored(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[Score]:
     """The score of each token under its row of the logits."""
     scores: list[Score] = []
-    for part, own in zip(logits.split(_SCORED_AT_ONCE), torch.tensor(tokens).split(_SCORED_AT_ONCE), strict=True):
+    for part, own in zip(
+        logits.split(_SCORED_AT_ONCE), torch.tensor(tokens, device="cpu").split(_SCORED_AT_ONCE), strict=True
+    ):
         log_probs = part.log_softmax(-1, dtype=torch.promote_types(part.dtype, torch.float32))
         found = {"chosen": log_probs.gather(1, to_device(own[:, None], part.device))[:, 0]}
         if alternatives:
@@ -145,7 +149,7 @@ def scored(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[Sco
 
 def _end_at_strings(texts: Sequence[Continuation], at_string: Any) -> None:
     width = at_string.maximum_token_len
-    tails = [torch.tensor(text.ids[-width:]) for text in texts]
+    tails = [torch.tensor(text.ids[-width:], device="cpu") for text in texts]
     ids = torch.stack([F.pad(tail, (width - len(tail), 0), value=NO_TOKEN) for tail in tails])
     for text, is_done in zip(texts, at_string(ids, None).tolist(), strict=True):
         text.end = "stop" if is_done else text.end

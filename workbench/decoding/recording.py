@@ -61,23 +61,29 @@ def dataset_of(texts: Sequence[Continuation], numbers: Iterable[int] | None = No
     sequences = Sequences(layout, [(text.prompt, np.array(text.new, np.int64)) for text in texts], numbers)
     records = [record for text in texts for record in text.records]
     passes = list(dict.fromkeys(recording for recording, _, _ in records))
-    rows, keys = np.arange(sequences.table.starts[-1]), torch.tensor([keys for _, _, keys in records])
+    rows, keys = np.arange(sequences.table.starts[-1]), torch.tensor([keys for _, _, keys in records], device="cpu")
     index = None
     for point in recorded_sites([layout]):
         parts = [recording.rows(point) for recording in passes]
         if index is None:
             starts = dict(zip(passes, np.cumsum([0, *map(len, parts)]).tolist(), strict=False))
-            index = torch.tensor([starts[recording] + place for recording, place, _ in records])
+            index = torch.tensor([starts[recording] + place for recording, place, _ in records], device="cpu")
         has_keys = point.variable.has_keys
         values = _with_equal_keys(parts, max(len(text.ids) for text in texts)) if has_keys else torch.cat(parts)
-        values = values if torch.equal(index, torch.arange(len(values))) else values.index_select(0, index)
+        values = (
+            values if torch.equal(index, torch.arange(len(values), device="cpu")) else values.index_select(0, index)
+        )
         if has_keys:
-            values.masked_fill_(torch.arange(values.shape[-1]) >= keys[:, None, None], unseen(point.variable))
+            values.masked_fill_(
+                torch.arange(values.shape[-1], device="cpu") >= keys[:, None, None], unseen(point.variable)
+            )
         sequences.table.put(point, rows, values)
     if LOSS in layout.sites:
         scores = ([*(-score.log_prob for score in text.prompt_scores + text.scores), np.nan] for text in texts)
         dtype = torch.float64 if layout.is_float64 else torch.float32
-        sequences.table.put(LOSS, rows, torch.tensor([loss for own in scores for loss in own], dtype=dtype))
+        sequences.table.put(
+            LOSS, rows, torch.tensor([loss for own in scores for loss in own], dtype=dtype, device="cpu")
+        )
     return sequences.dataset()
 
 

@@ -1,6 +1,5 @@
 """Capture in transformers' loop: keep what each step computes, then follow each returned sequence back."""
 
-import inspect
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,6 +17,7 @@ from transformers import Cache, LogitsProcessorList
 
 from ..anatomy.models import transformer_in
 from ..anatomy.operations import items_of
+from ..anatomy.signatures import parameters_of
 from ..engine.padding import ONE_GREEDY_SEQUENCE, history_of
 from ..hooks.context import HookContext
 from ..hooks.hook import InternalHook
@@ -168,7 +168,7 @@ class Recorder:
     def _step_on(self, ids: Tensor, prompt_mask: Tensor, caches: dict[str, Any], stop: int) -> None:
         model, mask = transformer_in(self.model), F.pad(prompt_mask, (0, stop - prompt_mask.shape[1]), value=1)
         inputs = {"attention_mask": mask, "use_cache": True, **caches}
-        if "position_ids" in inspect.signature(model.forward).parameters:
+        if "position_ids" in parameters_of(model.forward):
             inputs["position_ids"] = mask.sum(1, keepdim=True) - 1
         model(**model.prepare_inputs_for_generation(ids, **inputs))
 

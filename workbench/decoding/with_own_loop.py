@@ -51,7 +51,7 @@ def generate_texts(
         return Generated(replies, activations, first_token, speculation.tally if speculation else None)
 
     if streamer is not None:
-        streamer.put(torch.tensor([text.ids for text in texts]))
+        streamer.put(torch.tensor([text.ids for text in texts], device="cpu"))
     try:
         with TokenLoop(suits, settings.rows, speculation) as loop:
             loop.add(texts)

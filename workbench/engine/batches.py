@@ -86,7 +86,7 @@ def _plain_batch_of_paths(rows: Sequence[Row], device: torch.device) -> Batch:
     """A shorter path is filled up with its last token, where no earlier token can see it."""
     paths = [(row, own, path) for row, own in zip(rows, _end_to_end(rows), strict=True) for path in paths_of(row)]
     lengths = np.array([len(path) for *_, path in paths])
-    filled = [(row, own, np.pad(path, (0, lengths.max() - len(path)), "edge")) for row, own, path in paths]
+    filled = [(row, own, np.pad(path, (0, int(lengths.max()) - len(path)), "edge")) for row, own, path in paths]
     batch = plain_batch([along(row, path) for row, _, path in filled], device)
     copy_of = np.concatenate([own[path] for _, own, path in filled])
     first_copies, is_real = np.unique(copy_of, return_index=True)[1], np.arange(lengths.max()) < lengths[:, None]

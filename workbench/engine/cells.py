@@ -56,7 +56,10 @@ class Cells:
         """Broadcasts against token rows: true at these tokens, in each one's own unit (or in all chosen units)."""
         mask = tokens[:, None]
         if self.units is not None:
-            every, units = torch.arange(like.shape[self.unit_axis]), torch.tensor(self.units)
+            every, units = (
+                torch.arange(like.shape[self.unit_axis], device="cpu"),
+                torch.tensor(self.units, device="cpu"),
+            )
             mask = mask & (
                 every == units[unit_cells, None]
                 if self.by_unit and unit_cells is not None
@@ -98,7 +101,7 @@ def exact(
 
         def work(rerun: Rerun, patched: np.ndarray = patched, unit_cells: np.ndarray = unit_cells) -> Tensor:
             here = (torch.from_numpy(patched)[rerun.rerun_of] == rerun.token_of[:, None]).any(1)
-            units = torch.tensor(unit_cells)[rerun.rerun_of]
+            units = torch.tensor(unit_cells, device="cpu")[rerun.rerun_of]
 
             def copy_clean(point: Point, x: Tensor) -> Tensor:
                 return baseline.clean[point][to_device(rerun.token_of, x.device)].where(cells.mask(x, here, units), x)
@@ -142,7 +145,7 @@ def to_first_order(baseline: Baseline, cells: Cells, sites: Sites, steps: int | 
     else:
         gradients = {
             point: sum(_gradients(baseline, cells, {point: site}, (i + 0.5) / steps)[point] for i in range(steps))
-            / torch.tensor(steps)
+            / torch.tensor(steps, device="cpu")
             for point, site in sites.items()
         }
     tokens, results = cells.tokens(baseline), {}

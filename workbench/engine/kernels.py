@@ -118,7 +118,7 @@ def _sliced_with_avx512(x: Tensor, weight: Tensor) -> Tensor | None:
         result = torch.bmm(weight.view(threads, -1, inputs), columns)
         return result if size == inputs else result.view(outputs, -1).T.contiguous()
     if size == inputs and not (weight.is_contiguous() or inputs % threads):  # a weighted sum of a Conv1D's rows
-        rows, shares = torch.arange(inputs).view(threads, -1), x.reshape(threads, -1)
+        rows, shares = torch.arange(inputs, device="cpu").view(threads, -1), x.reshape(threads, -1)
         return F.embedding_bag(rows, weight.detach().T, mode="sum", per_sample_weights=shares).sum(0)
     return None
 
@@ -176,15 +176,15 @@ def fused_modules(model: nn.Module) -> dict[str, Wrapper]:
     for path, module in model.named_modules():
         if type(module) in (NewGELUActivation, FastGELUActivation):
             wrappers[path] = _gelu
-        elif is_on_gpu and _is_llamas_norm(type(module)) and own_method(module, "forward") is None:
+        elif is_on_gpu and _is_llamas_norm(type(module).forward) and own_method(module, "forward") is None:
             wrappers[path] = partial(_norm, module)
     return wrappers
 
 
 @cache
-def _is_llamas_norm(kind: Any) -> bool:
+def _is_llamas_norm(forward: Callable[..., Any]) -> bool:
     """Many families have a copy of it, and others have a norm of that name that computes something else."""
-    own, llamas = getattr(kind.forward, "__code__", None), LlamaRMSNorm.forward.__code__
+    own, llamas = getattr(forward, "__code__", None), LlamaRMSNorm.forward.__code__
     return all(getattr(own, part, None) == getattr(llamas, part) for part in ("co_code", "co_names", "co_consts"))
 
 

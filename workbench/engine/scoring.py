@@ -146,7 +146,7 @@ class Scorer:
             if own.is_here.any():
                 found = found.index_copy(0, to_device(np.flatnonzero(own.is_here), found.device), term.values(seen))
             values.append(found)
-        totals = [term.total(*found) for term, *found in zip(self.terms, values, entries, strict=True)]
+        totals = [term.total(found, own) for term, found, own in zip(self.terms, values, entries, strict=True)]
         return Outcome(self.combine(totals), entries, values, output.read, samples, counts)
 
     def _output(self, logits: Tensor, batch: Batch) -> Output:

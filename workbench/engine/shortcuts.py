@@ -184,7 +184,7 @@ class Shortcuts:
         return self._matches(unembed(self.model, self.anatomy, stream[0], skip_blocks), lambda x: x[0])
 
     def _gives_few(self, vocabulary: Tensor | None = None, last_mlp: tuple[str, ...] = ()) -> bool:
-        tokens, ids = torch.tensor([8, 17, 3]), slice(None) if vocabulary is None else vocabulary
+        tokens, ids = torch.tensor([8, 17, 3], device="cpu"), slice(None) if vocabulary is None else vocabulary
         output = self._run_plain(logits=Logits(tokens, vocabulary, last_mlp))
         return self._matches(output, lambda x: x.flatten(0, 1)[tokens][:, ids])
 
@@ -196,7 +196,7 @@ class Shortcuts:
         head: Any = self.model.get_submodule(self.anatomy.head or "")
         _require(type(head) is nn.Linear and not head.weight.is_meta, "the unembedding is not a plain linear layer")
         _require(split_matrix(head) is None, "the unembedding is split over ranks")
-        return self._gives_few(vocabulary=torch.arange(min(head.out_features, 64)).flip(0)[::2])
+        return self._gives_few(vocabulary=torch.arange(min(head.out_features, 64), device="cpu").flip(0)[::2])
 
     @property
     def last_mlp(self) -> tuple[str, ...]:

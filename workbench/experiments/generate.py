@@ -187,7 +187,7 @@ def generate(
 def _streams(session: Session, settings: Settings, samples: Sequence[Sample], seed: int | None) -> list[int]:
     """For each returned sequence. A prompt that comes again gets other streams, unless it is a twin."""
     if seed is None:
-        seed = session.of_first_rank(int(torch.randint(1 << 62, ()))) if settings["do_sample"] else 0
+        seed = session.of_first_rank(int(torch.randint(1 << 62, (), device="cpu"))) if settings["do_sample"] else 0
     met, streams = Counter[str](), list[int]()
     for sample in samples:
         key = digest(sample.ids.tobytes())

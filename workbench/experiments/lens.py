@@ -108,7 +108,7 @@ def logit_lens(
         streams = inputs[[variable]].transpose("layer", "token", "hidden")
     else:
         raise ValueError(f"A capture must hold {variable}, and takes no layers=, tokens= or hooks=. Select from it.")
-    array, samples = streams[variable], torch.tensor(streams["sample"].values)
+    array, samples = streams[variable], torch.tensor(streams["sample"].values, device="cpu")
     cells = array.sizes["layer"] * array.sizes["token"]
     require_memory(
         cells * top_k * _BYTES_A_RANK, f"The lens, at top_k={top_k},", "Lower top_k, or choose fewer layers or tokens."

@@ -138,13 +138,15 @@ def _read(name: str, layers: list[Matrix | None], picks: list[np.ndarray], resul
             target.fill_(torch.nan)
             continue
         ends = zip(dims, (*matrix.index.shape, matrix.hidden), strict=True)
-        wanted = [(torch.tensor(by_dim[dim]), size) for dim, size in ends]
+        wanted = [(torch.tensor(by_dim[dim], device="cpu"), size) for dim, size in ends]
         *own, entries = (pick.clamp(max=size - 1) for pick, size in wanted)
         try:
             vectors = matrix.vectors(matrix.index[torch.meshgrid(*own, indexing="ij")]).cpu()
         except NotFoundError as reason:
             raise ValueError(f"The {name} matrix cannot be read: {reason}.") from None
-        target.copy_(vectors if torch.equal(entries, torch.arange(matrix.hidden)) else vectors[..., entries])
+        target.copy_(
+            vectors if torch.equal(entries, torch.arange(matrix.hidden, device="cpu")) else vectors[..., entries]
+        )
         for axis, (pick, size) in enumerate(wanted):
             target.index_fill_(axis, (pick >= size).nonzero()[:, 0], torch.nan)
 

@@ -115,7 +115,9 @@ def _stream_lengths(model: nn.Module, acts: xr.Dataset, first_layer: int) -> dic
     if not np.array_equal(again["position"], start["position"]):
         raise ValueError("A predictor is fitted on whole texts. Capture with tokens='all', and keep the order.")
     own, given = (each[V.PRE_MLP].sel(layer=first_layer).transpose("token", "hidden").values for each in (again, start))
-    if not agree(torch.tensor(own), torch.tensor(given), 0.2):  # loosely, so that any precision passes
+    if not agree(
+        torch.tensor(own, device="cpu"), torch.tensor(given, device="cpu"), 0.2
+    ):  # loosely, so that any precision passes
         raise ValueError("The capture is of another model: this one gives other values for its first tokens.")
     streams = again[V.POST_MLP]
     return ((streams**2).sum("hidden") ** 0.5).median("token").to_series().to_dict()

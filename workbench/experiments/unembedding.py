@@ -63,7 +63,7 @@ def unembed(model: nn.Module, directions: Any, top_k: int = 10, *, fold_norm: bo
     count = directions.size // hidden
     require_memory(count * top_k * _BYTES_A_RANK, f"The result, at top_k={top_k},", "Lower top_k, or pass fewer.")
 
-    rows = torch.tensor(np.ascontiguousarray(directions.values).reshape(count, hidden))
+    rows = torch.tensor(np.ascontiguousarray(directions.values).reshape(count, hidden), device="cpu")
     with torch.no_grad(), torch.autocast(head.matrix.device.type, enabled=False):
         parts = [_extremes(head, part, top_k) for part in rows.split(_ROWS_AT_ONCE)]
     shape, texts = (2, *directions.shape[:-1], top_k), TokenTexts(getattr(model, "tokenizer", None))

@@ -95,7 +95,7 @@ class Reference:
     def read(self, layer: int | None, rows: np.ndarray) -> tuple[Tensor, np.ndarray]:
         """The values of these rows, each once, and where each row is among them."""
         distinct, index = np.unique(rows, return_inverse=True)
-        return torch.tensor(self._at(layer).isel(token=distinct).values), index
+        return torch.tensor(self._at(layer).isel(token=distinct).values, device="cpu"), index
 
     @functools.cached_property
     def _positions(self) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Which tokens a forward pass is about: their ids, their positions, and which of them are padding."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
@@ -12,6 +11,7 @@ from torch import Tensor
 from transformers import Cache
 
 from ..anatomy.attention import cache_among
+from ..anatomy.signatures import parameters_of
 from ..transfers import to_device, to_host
 from ..variables.selection import Positions
 from ..variables.spans import Span
@@ -199,7 +199,7 @@ def token_ids(given: Tensor) -> Tensor | None:
 
 def by_name(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call, where those after the first may have been passed by position."""
-    return kwargs | dict(zip(inspect.signature(forward).parameters, args, strict=False)) if args[1:] else kwargs
+    return kwargs | dict(zip(parameters_of(forward), args, strict=False)) if args[1:] else kwargs
 
 
 def tokens_of_call(
@@ -207,7 +207,7 @@ def tokens_of_call(
 ) -> tuple[Tokens, History]:
     """Work out the tokens from the arguments of `forward`. Spans need the `tokenizer`."""
     given = first_input(args, kwargs)
-    given = torch.zeros(1, 1) if given is None else torch.atleast_2d(given)
+    given = torch.zeros(1, 1, device="cpu") if given is None else torch.atleast_2d(given)
     batch, length = given.shape[:2]
     cache = cache_among(args, kwargs)
     cached = cached_length(cache)
@@ -231,9 +231,9 @@ def tokens_of_call(
 
     width = history.prompt_mask.shape[1]
     prompts = real[:, :width] if width <= real.shape[1] else for_each_row(history.prompt_mask, real)
-    samples = torch.tensor(history.samples or range(len(history.prompt_mask)))[:, None]
+    samples = torch.tensor(history.samples or range(len(history.prompt_mask)), device="cpu")[:, None]
     counted, lengths = real.cumsum(1) - 1, prompts.sum(1, keepdim=True)
-    replies = lengths if history.reply_starts is None else torch.tensor(history.reply_starts)[:, None]
+    replies = lengths if history.reply_starts is None else torch.tensor(history.reply_starts, device="cpu")[:, None]
     repeats, rest = divmod(batch, len(history.prompt_mask))
     prompt_rows = None if rest else np.arange(batch)[:, None] // repeats
     tokens = Tokens(

@@ -47,7 +47,9 @@ class TwoStacks:
         generation, self._of_decoder = self._generation, by_name(forward, args, kwargs)
         if generation is not None and generation.decoder is None:
             given = first_input(args, kwargs)
-            start = torch.ones(len(generation.prompt_mask), 1 if given is None else given.shape[1], dtype=torch.bool)
+            start = torch.ones(
+                len(generation.prompt_mask), 1 if given is None else given.shape[1], dtype=torch.bool, device="cpu"
+            )
             generation.decoder = History(start, samples=generation.samples)
         tokens, self.history = tokens_of_call(args, self._of_decoder, generation and generation.decoder)
         # All that the decoder reads after its start token is the reply.

@@ -66,7 +66,7 @@ def answer_ids(model: nn.Module, answers: Answers, count: int | None) -> Tensor:
     found = spellings(model, answers, count, "Mind its leading space.")
     if any(len(runs) > 1 for runs in found):
         raise ValueError("One token is needed here, and any_of gives several. It is for metrics such as wb.prob.")
-    return torch.tensor([token for ((token,),) in found])
+    return torch.tensor([token for ((token,),) in found], device="cpu")
 
 
 def for_samples(ids: Tensor, samples: Tensor) -> Tensor:

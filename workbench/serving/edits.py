@@ -143,4 +143,4 @@ def try_edits(wiring: Wiring, samples: Sequence[Sample], most: int, model: nn.Mo
 
 def _one_token(point: Point, widths: Sequence[int]) -> torch.Tensor:
     """Zeros in the shape that a hook gets."""
-    return torch.zeros(1, *widths).unsqueeze(point.variable.token_axis)
+    return torch.zeros(1, *widths, device="cpu").unsqueeze(point.variable.token_axis)

@@ -12,7 +12,10 @@ class Bias:
     """Adds a number to the logits of some tokens."""
 
     def __init__(self, biases: Mapping[int, float]) -> None:
-        self._ids, self._values = torch.tensor(list(biases)), torch.tensor(list(biases.values()))
+        self._ids, self._values = (
+            torch.tensor(list(biases), device="cpu"),
+            torch.tensor(list(biases.values()), device="cpu"),
+        )
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
         values = to_device(self._values, scores.device, scores.dtype).expand(len(scores), -1)

@@ -30,7 +30,9 @@ class LowBit:
     def __init__(self, matrix: Tensor, bits: int) -> None:
         self._outputs, self._bits = len(matrix), bits
         rows, self._inputs = map(_padded, matrix.shape)
-        self._values = torch.empty(rows, self._inputs * bits // 8, dtype=torch.int8 if bits == 8 else torch.uint8)
+        self._values = torch.empty(
+            rows, self._inputs * bits // 8, dtype=torch.int8 if bits == 8 else torch.uint8, device="cpu"
+        )
         scales = []
         for start in range(0, rows, _ROWS_AT_ONCE):  # in pieces, to stay within the budget
             target, piece = (x[start : start + _ROWS_AT_ONCE] for x in (self._values, matrix))

@@ -12,7 +12,7 @@ class Noise:
         """Noise of that shape and dtype in a buffer of bytes, which is filled only if it does not hold it already."""
         values = buffer[: len(buffer) // 8 * 8].view(meta.dtype)
         if self._filled.get(buffer.data_ptr()) != meta.dtype:
-            noise = torch.randn(100_003, generator=torch.Generator().manual_seed(0)).mul_(0.02).to(values)
+            noise = torch.randn(100_003, generator=torch.Generator().manual_seed(0), device="cpu").mul_(0.02).to(values)
             for piece in values.split(len(noise)):
                 piece.copy_(noise[: len(piece)])
             self._filled[buffer.data_ptr()] = meta.dtype

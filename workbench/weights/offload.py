@@ -108,7 +108,7 @@ def place_weights(
     kept = sum(candidates[index].size for index in plan.resident)
     with reporting(progress, "load", kept, unit="B", unit_scale=True) as advance:
         for index, weight in sorted(enumerate(weights), key=lambda pair: pair[0] in plan.resident):  # make room first
-            parameter, matrices[index] = matrices[index], torch.empty(0)
+            parameter, matrices[index] = matrices[index], torch.empty(0, device="cpu")
             if index not in plan.resident:
                 _replace(parameter, owners.pop(parameter), Streamed(Recipe(weight.recipe.meta, weight), device))
             elif streamed or isinstance(parameter, Deferred) or parameter.device != device:

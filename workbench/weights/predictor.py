@@ -95,7 +95,7 @@ def from_dataset(dataset: xr.Dataset, model: nn.Module, device: torch.device) ->
         raise ValueError(f"The predictor lacks the layers {missing}. Every MLP needs one.")
 
     def tensor(name: str, layer: int) -> Tensor:
-        values = torch.tensor(dataset[name].sel(layer=layer).transpose(*_DIMS[name]).values)
+        values = torch.tensor(dataset[name].sel(layer=layer).transpose(*_DIMS[name]).values, device="cpu")
         values = values.to(device, torch.float16 if name in _FACTORS else torch.float32)
         if not values.isfinite().all():
             raise ValueError(f"The predictor's {name!r} is not finite in layer {layer}. Fit it again.")

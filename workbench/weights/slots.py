@@ -114,7 +114,7 @@ class CudaSlot:
     """Pinned staging and a buffer on the GPU. Events order the copy stream against the computation."""
 
     def __init__(self, size: int, cache: PageCache, stream: torch.cuda.Stream) -> None:
-        self._staging = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+        self._staging = torch.empty(size, dtype=torch.uint8, pin_memory=True, device="cpu")
         self._buffer = torch.empty(size, dtype=torch.uint8, device=stream.device)
         self._cache, self._stream = cache, stream
         self._copied, self._used = torch.cuda.Event(), torch.cuda.Event()

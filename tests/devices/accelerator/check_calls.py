@@ -57,3 +57,11 @@ def test_no_call_that_takes_a_model_is_left_out():
     needed = {name for name, x in callables.items() if "model" in inspect.signature(x).parameters}
     covered = {callables[name] for name in NEED_CUDA | {name.partition(":")[0] for name in CALLS}}
     assert not {name for name in needed if callables[name] not in covered}, "Add a use of each to calls.py."
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if not name.startswith(("Metric", "Run", "serve"))])
+def test_torchs_default_device_may_be_the_gpu(name):
+    expected, model = on_the_cpu(name), placed("one device")
+    with torch.device("gpu"):
+        found = CALLS[name](model)
+    assert_same(found, expected)

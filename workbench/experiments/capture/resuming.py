@@ -88,7 +88,10 @@ class State:
 
         def same(new: xr.Dataset, old: xr.Dataset) -> bool:
             old = old.isel({dim: slice(size) for dim, size in new.sizes.items()})
-            pairs = ([torch.tensor(x[name].values).nan_to_num(0, 0, 0).flatten() for x in (new, old)] for name in new)
+            pairs = (
+                [torch.tensor(x[name].values, device="cpu").nan_to_num(0, 0, 0).flatten() for x in (new, old)]
+                for name in new
+            )
             return all(agree(first, second, limit) for first, second in pairs)
 
         now = compute(sample)

@@ -156,7 +156,7 @@ def _fill(table: Table, reading: Reading, positions: list[np.ndarray], first: in
     slots = [own[positions[index]] for own, index in zip(reading.slots, indices, strict=True)]
     wanted = torch.from_numpy(np.concatenate(slots))
     has_ends = [positions[index][-1] == len(row.ids) - 1 for row, index in zip(reading.rows, indices, strict=True)]
-    is_in_order = torch.equal(wanted, torch.arange(len(wanted)))
+    is_in_order = torch.equal(wanted, torch.arange(len(wanted), device="cpu"))
     for suffix, tensors in (("", reading.values), (GRADIENT, reading.gradients)):
         for point, values in tensors.items():
             if not (is_in_order and len(wanted) == len(values)):

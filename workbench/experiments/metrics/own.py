@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ...anatomy.signatures import parameters_of
 from ...digests.simple import function_digest
 from ...engine.scoring import Scorer
 from ...variables.spans import Span
@@ -65,7 +66,7 @@ class Metric(Formula):
 
     @property
     def _gets_samples(self) -> bool:
-        parameters = inspect.signature(self.fn.forward if isinstance(self.fn, nn.Module) else self.fn).parameters
+        parameters = parameters_of(self.fn.forward if isinstance(self.fn, nn.Module) else self.fn)
         kinds = [each.kind for each in parameters.values()]
         positional = [each for each in parameters.values() if each.kind <= each.POSITIONAL_OR_KEYWORD]
         if self.position is None:

@@ -22,7 +22,7 @@ def own_tensor(values: Any, name: str, *, is_finite: bool = True) -> Tensor:
         if isinstance(values, Tensor):
             tensor = values if values.requires_grad else values.clone()
         elif (array := np.asarray(values)).dtype.kind in "biuf":
-            tensor = torch.tensor(np.array(array, order="C"))
+            tensor = torch.tensor(np.array(array, order="C"), device="cpu")
         else:
             raise TypeError(f"`{name}` takes numbers, as a tensor, an array or a list, not a {type(values).__name__}.")
     if not tensor.numel():
