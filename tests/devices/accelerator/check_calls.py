@@ -5,6 +5,7 @@ import functools
 import inspect
 
 import pytest
+import torch
 
 import workbench as wb
 from tests.devices import stand_in
