@@ -89,7 +89,7 @@ _DIMS: dict[str, tuple[str, ...]] = {
     V.UNREDUCED_LOSS: (),
 }
 # For the code that finds them in a trace. No model computes `head_output`, so it is not there.
-IN_BLOCKS = tuple(variable for variable in V if variable.is_in_blocks and variable is not V.HEAD_OUTPUT)
+IN_BLOCKS: tuple[V, ...] = tuple(variable for variable in V if variable.is_in_blocks and variable != V.HEAD_OUTPUT)
 PER_HEAD = tuple(variable for variable in IN_BLOCKS if variable.has_heads)
 
 TRANSFORMER_LENS = {
