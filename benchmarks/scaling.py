@@ -193,7 +193,10 @@ def experiments(x: Inputs) -> Iterator[Case]:
     yield "`pca`, 100 texts", lambda: wb.pca(x.acts, variable="post_mlp")
     yield "`similarity`, 100 texts", lambda: wb.similarity(x.acts, variable="post_mlp")
     edit = wb.noise("post_tok_embeddings", 0.1, positions=wb.span([text[:12] for text in x.texts], occurrence=0))
-    yield "`score` by `loss`, with `noise` on a `span`, 100 texts", lambda: wb.score(model, x.texts, wb.loss(), edit)
+    yield (
+        "`score` by `loss`, with `noise` on a `span`, 100 texts",
+        lambda: wb.score(model, x.texts, wb.loss(), hooks=edit),
+    )
     yield "`matrices`, 2 layers", lambda: wb.matrices(wb.load(x.checkpoint)).compute()
     yield "`composition`, 2 layers", lambda: wb.composition(wb.load(x.checkpoint), "key", **quiet)
     yield "`unembed`, 100 directions", lambda: wb.unembed(model, torch.randn(100 * n, 32))
