@@ -197,6 +197,10 @@ def experiments(x: Inputs) -> Iterator[Case]:
         "`score` by `loss`, with `noise` on a `span`, 100 texts",
         lambda: wb.score(model, x.texts, wb.loss(), hooks=edit),
     )
+    vector, sets = torch.ones(32), wb.prob(wb.any_of([5, 6]))
+    edits = [wb.replace("post_mlp", vector, 0), wb.project_out("post_mlp", vector), wb.clamp("post_mlp", vector, 1)]
+    name = "`score` by `prob` of `any_of`, with `replace`, `project_out` and `clamp`, 100 texts"
+    yield name, lambda: wb.score(model, x.texts, sets, hooks=edits)
     yield "`matrices`, 2 layers", lambda: wb.matrices(wb.load(x.checkpoint)).compute()
     yield "`composition`, 2 layers", lambda: wb.composition(wb.load(x.checkpoint), "key", **quiet)
     yield "`unembed`, 100 directions", lambda: wb.unembed(model, torch.randn(100 * n, 32))
@@ -266,6 +270,8 @@ def visualizers(x: Inputs) -> Iterator[Case]:
         "patching_effect": ("12 neurons", lambda: wb.patch(model, x.clean, x.corrupt, "post_act", **neurons, **quiet)),
         "logit_lens": ("10 tokens", lambda: wb.logit_lens(model, x.long[: 10 * n], **quiet)),
         "logit_attribution": ("2 layers", lambda: wb.attribute_logits(wb.load(x.checkpoint), [1, 2], wb.logit(3))),
+        "pca_scatter": ("100 texts", lambda: wb.pca(x.acts, "odd", variable="post_mlp")),
+        "layer_similarity": ("100 texts", lambda: wb.similarity(x.acts, variable="post_mlp")),
         "probe_scores": ("2 layers", lambda: probe_of_layers(x)),
         "steering_texts": ("3 strengths", lambda: steering_sweep(x)),
         "generation_profile": ("2 lengths", lambda: wb.profile(model, range(1, 1 + 2 * n), 2, repeats=1, **quiet)),
