@@ -30,6 +30,7 @@ TOKENIZER = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
 WORDS = " ".join(prose.passages(400)).split()
 # These only name or hold something. Their work is timed in the calls that take or return them.
 NOT_CALLS = {"views", "Edit", "HookVariableNames", "HookedOPTForCausalLM", "Generation", "isolated", "visualizer"}
+NOT_CALLS |= {"serve", "Server", "role"}  # benchmarks/serve.py times the first two, and the last needs a chat model
 Case = tuple[str, Callable[[], Any]]  # what is timed, with its public names in backticks
 
 _numbers = itertools.count()
