@@ -51,6 +51,8 @@ class Outcome:
 
     def counterparts(self, term: int, entries: Entries) -> np.ndarray:
         """For entries of a term in another batch, the indices of the same ones here."""
+        if np.array_equal(entries.row_samples, self.samples):  # a row that confirms the shortcuts repeats a number
+            return np.arange(len(entries.targets))
         firsts = starts_of(self.entries[term].counts)[[self._row_of[sample] for sample in entries.row_samples.tolist()]]
         return (firsts - starts_of(entries.counts)).repeat(entries.counts) + np.arange(len(entries.targets))
 
@@ -106,6 +108,12 @@ class Scorer:
 
         `last_mlp` is for jobs that confirm shortcuts.
         """
+        if any(row.appended for row in batch.rows):
+            for hook in (hook for _, hook in engine.wiring.hooks() if not hook.is_users and hook.may_lift_the_mask()):
+                raise ValueError(
+                    f"{hook} may let the prompt see the later tokens of a long answer. Use an answer of one token, or "
+                    "edit 'pre_mask_attn_weights' or 'attn_weighted_values'."
+                )
         tokens, ids = torch.from_numpy(self.tokens(batch)), self.vocabulary
         hooked = {point for wiring in (first, engine.wiring, last) if wiring is not None for point in wiring.sites}
         wanted = None

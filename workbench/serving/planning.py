@@ -113,7 +113,10 @@ class Planner:
         with blaming("model"):
             try_edits(wiring, samples, most, self.model)
         if not request.edits:
-            return wiring
+            # Requests with one wiring go through its hooks together, and each numbers its prompts from 0. So an edit
+            # that looks samples up on the host gets a wiring for each request.
+            looks_up = any(not (hook.is_users or hook.is_replayable()) for _, hook in wiring.hooks())
+            return wiring + Wiring() if looks_up else wiring
         with blaming("edits"):
             added = _wiring_of(read_edits(request.edits, self.model), self.model)
             require_effect(added, len(samples), self.model)

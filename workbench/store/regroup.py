@@ -13,7 +13,7 @@ from .samples import Samples, coordinate
 from .selection import sample_lengths
 
 # These describe a token even where they happen not to change inside a sample, as in samples of one token.
-_OF_A_TOKEN = ("position", "token_id", "token_text", "generated", "edited")
+_OF_A_TOKEN = ("position", "token_id", "token_text", "generated")
 _PADDING = {"f": np.nan, "c": np.nan, "i": -1, "u": 0, "b": False, "m": "NaT", "M": "NaT"}
 
 

@@ -120,6 +120,9 @@ def _find_positions(samples: Samples, positions: np.ndarray, ends: np.ndarray, w
 def _find_span(acts: xr.Dataset | xr.DataArray, samples: Samples, positions: np.ndarray, span: Span) -> np.ndarray:
     ends, has_ends = _ends(acts, samples, positions)
     labels, found = coordinate(acts, "token_text")[samples.rows()].values, []
+    # A generation may have several samples of one prompt, and a span has a text for each prompt.
+    is_generation = {"generated", "prompt"} <= acts.coords.keys() and acts["prompt"].dtype.kind == "i"
+    prompts = coordinate(acts, "prompt")[samples.rows()].values if is_generation else None
     for sample, start, count, end in zip(samples.ids.tolist(), samples.starts, samples.counts, ends, strict=True):
         own = slice(start, start + count)
         if not (has_ends and np.array_equal(positions[own], np.arange(end))):
@@ -127,7 +130,7 @@ def _find_span(acts: xr.Dataset | xr.DataArray, samples: Samples, positions: np.
                 f"A span is looked up in all of a sample's tokens, and these activations hold only some of sample "
                 f"{sample}'s, or hold them out of order. Select it first, or pass it to capture as tokens=."
             )
-        found.append(start + span.among_labels(labels[own], sample))
+        found.append(start + span.among_labels(labels[own], sample if prompts is None else int(prompts[start])))
     return np.concatenate(found)
 
 

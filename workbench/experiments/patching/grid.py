@@ -72,14 +72,14 @@ class Grid:
         if "layer" in over and not variable.is_in_blocks:
             raise ValueError(f"{variable} is not a variable of each block. Leave 'layer' out: over=['position'].")
         texts = TokenTexts(getattr(model, "tokenizer", None))
-        if clean is corrupt and isinstance(clean, pd.DataFrame):
+        if clean is corrupt and isinstance(clean, pd.DataFrame) and not session.own_hooks:
             raise ValueError("`clean` and `corrupt` are one table. Pass its other prompts as a column: pairs.corrupt.")
         sides = [list(Inputs(model, source)) for source in (clean, corrupt)]
         _require_pairs(sides, texts, align)
-        require_fit(session.outer_hooks, (sample.row for sample in sides[0]))
-        require_fit([*session.outer_hooks, *session.own_hooks], (sample.row for sample in sides[1]))
         scorer = scorer_for(metric, model, len(sides[0]))
         pairs = [Pair(*(scorer.prepared(sample.row) for sample in both)) for both in zip(*sides, strict=True)]
+        require_fit(session.outer_hooks, (pair.clean for pair in pairs))
+        require_fit([*session.outer_hooks, *session.own_hooks], (pair.corrupt for pair in pairs))
         if variable.has_keys and (unequal := next((pair for pair in pairs if pair.shift), None)):
             raise ValueError(
                 f"{variable} has a value for each key, and the prompts of pair {unequal.sample} differ in length, so "

@@ -53,6 +53,8 @@ def position_axis(
     if not is_swept:
         return PositionAxis([], _padded([targets]), {})
     is_chosen = np.stack([np.isin(own, some) for own, some in zip(corrupt.T, targets, strict=True)], 1)
+    if not is_chosen.any():
+        raise ValueError(f"positions={chosen} selects no token of the prompts, so there is nothing to sweep over.")
     coords: dict[str, Any] = {}
     for prefix, side, places in (("", "clean", clean), ("corrupt_", "corrupt", corrupt)):
         ids = np.stack([getattr(pair, side).ids[own] for pair, own in zip(pairs, places.T, strict=True)], 1)
@@ -71,6 +73,7 @@ def _by_name(given: Mapping[str, TokenChoice], pairs: Sequence[Pair], texts: Tok
         targets.append([_targets(chosen, pair, chosen.indices_in(pair.clean), is_named=True) for pair in pairs])
 
     def joined(pair: Pair, places: np.ndarray) -> list[str]:
+        places = places[places < pair.corrupt.prompt_length]
         return ["".join(texts(ids)) for ids in (pair.clean.ids[places + pair.shift], pair.corrupt.ids[places])]
 
     both = np.array([list(map(joined, pairs, cell, strict=True)) for cell in targets], object)
