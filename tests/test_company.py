@@ -60,3 +60,12 @@ def test_a_span_is_found_in_each_text_of_its_prompt(model):
 def test_a_label_may_be_called_edited(model):
     acts = wb.capture(model, TEXTS, "post_mlp", 1, labels={"edited": [True, False, True]})
     assert acts.wb.pool()["edited"].values.tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("make", [wb.steer, wb.project_out, wb.replace])
+def test_the_values_of_one_head_do_not_go_to_the_others(model, make):
+    values = wb.capture(model, TEXTS, "attn_weighted_values", 1)["attn_weighted_values"].isel(token=1)
+    make("attn_weighted_values", values)
+    for heads in (0, [3, 2, 1, 0]):
+        with pytest.raises(ValueError, match="for every head, in order"):
+            make("attn_weighted_values", values.sel(head=heads))

@@ -135,7 +135,9 @@ class Definitions:
         elif kind == "DataArray":
             self._imports.add("import xarray as xr")
             labels = {
-                str(dim): x.values.tolist() for dim, x in value.coords.items() if dim == "layer" or x.dims == (dim,)
+                str(dim): x.values.tolist()
+                for dim, x in value.coords.items()
+                if dim in ("layer", "head", "kv_head") or x.dims == (dim,)
             }
             opening, closing = "xr.DataArray(", f", dims={list(value.dims)}, coords={labels})"
 

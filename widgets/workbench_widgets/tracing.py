@@ -61,6 +61,8 @@ def subjects_of(pairs: pd.DataFrame, path: str, column: str) -> Given:
             f"{path} has no column subject{f' called {column!r}' * (column != 'subject')}, only the prompts and "
             f"{list(pairs.columns[1:])[:30]}. Tracing needs each prompt's subject and its correct answer."
         )
+    if pairs[column].dtype.kind in "iu":  # such as years
+        return Given(wb.span(pairs[column].astype(str)), f"wb.span(pairs[{column!r}].astype(str))")
     return Given(wb.span(pairs[column]), f"wb.span(pairs[{column!r}])")
 
 

@@ -17,7 +17,7 @@ def with_layers(array: xr.DataArray, layers: Indices) -> xr.DataArray:
     if (chosen := integers(layers, "layers")) is None:
         return array
     held = array["layer"].values.tolist() if "layer" in array.dims else []
-    chosen = tuple(held[layer] if -len(held) <= layer < 0 else layer for layer in chosen)
+    chosen = tuple(dict.fromkeys(held[layer] if -len(held) <= layer < 0 else layer for layer in chosen))
     if not set(chosen) <= set(held):
         raise ValueError(f"The capture has layers {held}, not {list(chosen)}.")
     return array.sel(layer=list(chosen))

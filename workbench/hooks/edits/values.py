@@ -65,10 +65,21 @@ def by_layer(values: Any, selection: Selection) -> tuple[ByLayer[Any], Selection
         return {None: values}, selection
     if selection.layers is None and "layer" in values.coords and selection.variable.is_in_blocks:
         selection = replace(selection, layers=integers(values["layer"].values, "layers"))
+    if selection.variable.has_heads and not selection.units:
+        _require_every_head(values, (selection.variable.dims or ("head",))[0])
     values = values.transpose(..., *(selection.variable.dims or ()), missing_dims="ignore")
     if "layer" not in values.dims:
         return {None: values}, selection
     return {int(layer): values.sel(layer=layer) for layer in values["layer"].values}, selection
+
+
+def _require_every_head(values: xr.DataArray, dim: str) -> None:
+    """Values go to the heads by their order, and those of one head would go to all."""
+    if dim in values.coords and (heads := values[dim].values.tolist()) != list(range(values[dim].size)):
+        raise ValueError(
+            f"The values are labelled {dim}={heads}, but the edit is for every head, in order. Name the heads with "
+            f"heads= where the edit takes that, or give values for all heads. To use these as they lie, pass `.values`."
+        )
 
 
 def at_layer[Value](values: ByLayer[Value], ctx: HookContext, what: str) -> Value:
