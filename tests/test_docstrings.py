@@ -61,7 +61,7 @@ def test_parameters_and_result_are_documented(name):
         assert set(parameters) <= set(entries_of(sections.get("Attributes", "")))
     else:
         assert entries_of(sections.get("Parameters", "")) == parameters
-    has_result = not inspect.isclass(value) and signature.return_annotation is not None
+    has_result = not inspect.isclass(value) and signature.return_annotation not in (None, "None")
     assert bool(entries_of(sections.get("Returns", "") + sections.get("Yields", ""))) == has_result
 
 

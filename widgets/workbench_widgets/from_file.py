@@ -1,5 +1,7 @@
 """The tab for a file of prompts: see it with its labels, and generate or capture over it."""
 
+from __future__ import annotations  # evaluating those of a class would import torch
+
 import re
 from collections.abc import Callable
 from functools import partial

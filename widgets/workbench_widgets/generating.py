@@ -1,5 +1,7 @@
 """The tab that generates: streaming text, the unhooked baseline beside it, and the activations."""
 
+from __future__ import annotations  # evaluating those of a class would import torch
+
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial

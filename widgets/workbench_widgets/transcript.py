@@ -3,6 +3,8 @@
 A chat's template and the start of a long text are folded away, so that the new text is in sight.
 """
 
+from __future__ import annotations  # evaluating those of a class would import torch
+
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any

@@ -14,8 +14,8 @@ from tests.devices.accelerator.placements import PLACEMENTS, placed, rules_of
 
 # Streaming weights takes CUDA's own streams, events and pinned memory.
 NEED_CUDA = {"offload", "evaluate_predictor"}
-# The first two check a model on made-up tokens. The last drops padding from statistics, in the steps that it logs.
-WAIT_IN_BLOCKS = ("load", "fit_predictor", "Run.watch")
+# The last drops padding from statistics, in the steps that it logs. The others check a model on made-up tokens.
+WAIT_IN_BLOCKS = ("load", "fit_predictor", "matrices", "composition", "unembed", "Run.watch")
 
 
 @functools.cache
@@ -35,7 +35,7 @@ def test_the_result_is_that_of_the_cpu_and_no_block_waits(name, placement):
     assert not unexpected or name.startswith(WAIT_IN_BLOCKS)
 
 
-@pytest.mark.parametrize("name", ["capture: shared prefixes", "patch: heads", "generate: shared prefixes"])
+@pytest.mark.parametrize("name", ["capture: pooled", "patch: heads", "generate: shared prefixes"])
 @pytest.mark.parametrize(
     ("placement", "kind"),
     [("two devices", "mistral"), ("two devices", "qwen3_moe"), ("one device", "gpt2"), ("half on the cpu", "llama")],
@@ -46,7 +46,7 @@ def test_with_other_models_and_placements(name, placement, kind):
 
 @pytest.mark.parametrize("name", ["score: divergence", "patch: heads", "patch: attribution", "attribute_logits: parts"])
 def test_runs_of_a_16_bit_model_are_compared_in_float32(name):
-    widened = wb.load(copy.deepcopy(placed("cpu", dtype="bfloat16")), dtype="float32")
+    widened = copy.deepcopy(placed("one device", dtype="bfloat16")).cpu().float()
     assert_same(CALLS[name](placed("two devices", dtype="bfloat16")), CALLS[name](widened))
 
 
