@@ -44,10 +44,14 @@ def anatomy_of(model: nn.Module) -> Anatomy:
 def anatomy_with(model: nn.Module, variables: Container[str]) -> Anatomy:
     """The same, for a caller who asks about these variables. Until one asks, `head_output` is not computed at all."""
     anatomy = anatomy_of(model)
+    if V.HEAD_OUTPUT not in variables:
+        return anatomy
+    # Its check measures a scale, which the model may keep in an attribute that the user changes.
+    numbers = [repr(x) for module in model.modules() for x in vars(module).values() if type(x) in (int, float)]
     with _lock:
-        if V.HEAD_OUTPUT in variables and not anatomy.has_checked_head_outputs:
+        if anatomy.head_outputs_checked_with != numbers:
             undisturbed(model, partial(check_head_outputs, model, anatomy))
-            anatomy.has_checked_head_outputs = True
+            anatomy.head_outputs_checked_with = numbers
     return anatomy
 
 

@@ -119,7 +119,7 @@ class Anatomy:
     block_returns: dict[int, int | None] = field(default_factory=dict)  # how many things; None for a lone tensor
     parts: dict[str, str] = field(default_factory=dict)  # the modules that belong to attention, and to MLPs
     projections: dict[Point, Projections] = field(default_factory=dict)
-    has_checked_head_outputs: bool = False  # that waits until they are asked for
+    head_outputs_checked_with: list[str] | None = None  # the numbers in the model's attributes at that time
     # Of a model that is split over ranks: how each module's output is held, or why it cannot be had whole.
     module_slices: dict[str, Slices | str] = field(default_factory=dict)
 
