@@ -153,7 +153,7 @@ def test_a_result_marks_the_tokens_that_were_edited(tmp_path):
         acts = wb.capture(model, prompts, "post_mlp", 0, hooks=edits, to=to)
         assert acts.position[acts.edited].values.tolist() == [1, 5, 1, 6]
     assert wb.capture(model, prompts, "post_mlp", 0, hooks=edits, tokens=[1, 2]).edited.values.tolist() == [1, 0, 1, 0]
-    assert "edited" not in acts.wb.select(position=1).wb.pool().coords
+    assert acts.wb.select(position=1).wb.pool()["edited"].values.tolist() == [True, True]  # like any constant label
     for beams in (1, 2):
         options = {"max_new_tokens": 2, "eos_token_id": None, "num_beams": beams}
         acts = wb.generate(model, prompts, edits, "post_mlp", 0, **options).activations
