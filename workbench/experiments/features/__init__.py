@@ -1,0 +1,1 @@
+"""The public calls that train, evaluate and explain sparse dictionaries."""
