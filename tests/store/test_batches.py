@@ -38,6 +38,16 @@ def test_the_seed_alone_decides_the_order(store, in_memory):
     assert torch.equal(first[:16], rows(store, batch_size=4, drop_last=True))
 
 
+def test_several_variables_come_with_the_same_rows(acts):
+    names = ["post_mlp", "unreduced_loss"]
+    epoch = list(shuffled_batches(acts, names, batch_size=5, layer=5, labels="sample"))
+    for place, (name, layer) in enumerate(zip(names, [5, None], strict=True)):
+        alone = torch.cat(list(shuffled_batches(acts, name, batch_size=17, layer=layer)))
+        np.testing.assert_array_equal(torch.cat([batch[place] for batch in epoch]), alone, strict=True)
+    assert {len(batch) for batch in epoch} == {3}
+    assert isinstance(next(shuffled_batches(acts, ["post_mlp"], batch_size=5)), tuple)
+
+
 def test_a_batch_draws_on_the_whole_store(tmp_path):
     path = write(tmp_path / "acts", [piece[["post_mlp"]] for piece in make_pieces([[100]] * 8)])
     wide = open_store(path).isel(hidden=np.zeros(20_000, int))  # so that only one batch is read at a time
@@ -57,6 +67,8 @@ def test_selections_and_pooled_activations(acts):
     ("options", "message"),
     [
         ({"variable": "post_mpl"}, "Did you mean 'post_mlp'"),
+        ({"variable": ["post_mlp", "post_mpl"]}, "Did you mean 'post_mlp'"),
+        ({"variable": []}, "No variable is named"),
         ({"labels": "topics"}, "Did you mean 'topic'"),
         ({"layer": 3}, "no layer 3.*2, 5"),
         ({"variable": "model.norm", "layer": 2}, "no layer 2"),

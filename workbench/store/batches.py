@@ -4,7 +4,6 @@ An epoch is one permutation of all rows, not a shuffle inside a buffer. Many bat
 the cost of visiting a shard is shared among them.
 """
 
-import math
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,7 +20,7 @@ _FETCH_BYTES = 30 << 20
 
 def shuffled_batches(
     acts: xr.Dataset | str | os.PathLike[str],
-    variable: str,
+    variable: str | Sequence[str],
     *,
     batch_size: int,
     layer: int | Sequence[int] | None = None,
@@ -31,19 +30,19 @@ def shuffled_batches(
     drop_last: bool = False,
     device: Any = None,
 ) -> Iterator[Any]:
-    """Iterate over every row of a variable once an epoch, in random order, as torch tensors.
+    """Iterate over every row of some variables once an epoch, in random order, as torch tensors.
 
     Parameters
     ----------
     acts
         A store's path, an opened store, a capture in memory, or a selection from one.
     variable
-        The name of the variable to read.
+        The name of the variable to read, or a list of names. Their batches hold the same rows in the same order.
     batch_size
         The number of rows in a batch.
     layer
         One layer gives (batch, ...), and a list gives (batch, layer, ...). By default all layers are taken, and the
-        axis is dropped if there is only one.
+        axis is dropped if there is only one. Among several variables, it applies to those that have layers.
     labels
         The names of labels or other coordinates to yield beside the values.
     seed
@@ -58,7 +57,8 @@ def shuffled_batches(
     Returns
     -------
     iterator
-        Of tensors. With `labels`, of tuples of that tensor and each label, as a tensor or a list of texts.
+        Of tensors. With a list of variables or with `labels`, of tuples: a tensor for each variable, and then each
+        label, as a tensor or a list of texts.
 
     Examples
     --------
@@ -73,17 +73,30 @@ def shuffled_batches(
         raise ValueError(f"batch_size must be at least 1 and epochs at least 0, not {batch_size} and {epochs}.")
     if not isinstance(acts, xr.Dataset):
         acts = open_store(acts)
-    if variable not in acts.data_vars:
-        raise unknown_name("variable", variable, acts.data_vars)
-    array = _choose_layers(acts[variable], layer)
-    dim = row_dim(array)
-    known = {name: coord for name, coord in array.coords.variables.items() if coord.dims == (dim,)}
-    names = [labels] if isinstance(labels, str) else labels
-    for name in names:
+    arrays = _chosen_arrays(acts, [variable] if isinstance(variable, str) else variable, layer)
+    dim = row_dim(arrays[0])
+    known = {name: coord for name, coord in arrays[0].coords.variables.items() if coord.dims == (dim,)}
+    columns = [array.variable for array in arrays]
+    for name in [labels] if isinstance(labels, str) else labels:
         if name not in known:
             raise unknown_name("label", name, known)
+        columns.append(known[name])
     # The batches come from a generator of their own, so that a wrong argument fails here and not at the first batch.
-    return _batches(array.variable, dim, [known[name] for name in names], batch_size, seed, epochs, drop_last, device)
+    batches = _batches(columns, dim, batch_size, seed, epochs, drop_last, device)
+    return (batch[0] for batch in batches) if isinstance(variable, str) and len(columns) == 1 else batches
+
+
+def _chosen_arrays(acts: xr.Dataset, names: Sequence[str], layer: int | Sequence[int] | None) -> list[xr.DataArray]:
+    if not names:
+        raise ValueError("No variable is named. Ask for one, such as 'post_mlp'.")
+    for name in names:
+        if name not in acts.data_vars:
+            raise unknown_name("variable", name, acts.data_vars)
+        if row_dim(acts) not in acts[name].dims:
+            raise ValueError(f"{name!r} has no rows to shuffle: its dims are {acts[name].dims}.")
+    arrays = [acts[name] for name in names]
+    any_in_layers = any("layer" in array.coords for array in arrays)
+    return [x if any_in_layers and "layer" not in x.coords else _choose_layers(x, layer) for x in arrays]
 
 
 def _choose_layers(array: xr.DataArray, layer: int | Sequence[int] | None) -> xr.DataArray:
@@ -97,24 +110,17 @@ def _choose_layers(array: xr.DataArray, layer: int | Sequence[int] | None) -> xr
 
 
 def _batches(
-    values: xr.Variable,
-    dim: str,
-    labels: list[xr.Variable],
-    batch_size: int,
-    seed: int,
-    epochs: int,
-    drop_last: bool,
-    device: Any,
-) -> Iterator[Any]:
+    columns: list[xr.Variable], dim: str, batch_size: int, seed: int, epochs: int, drop_last: bool, device: Any
+) -> Iterator[tuple[Any, ...]]:
     import torch  # here, so that browsing a store does not load it
 
     def convert(batch: np.ndarray) -> Any:
         is_text = batch.dtype.kind in "OUT"
         return batch.tolist() if is_text else torch.as_tensor(np.ascontiguousarray(batch), device=device)
 
-    size, axis = values.sizes[dim], values.get_axis_num(dim)
+    size = columns[0].sizes[dim]
     used = size - size % batch_size if drop_last else size
-    row_bytes = math.prod(n for name, n in values.sizes.items() if name != dim) * values.dtype.itemsize
+    row_bytes = sum(column.size * column.dtype.itemsize for column in columns) // max(1, size)
     fetch = batch_size * max(1, _FETCH_BYTES // max(1, batch_size * row_bytes))
     generator = np.random.default_rng(seed)
     for _ in range(epochs):
@@ -124,7 +130,6 @@ def _batches(
             # Rows are read in ascending order, and shuffled by the one copy that gives each batch its own memory.
             rows, places = np.unique(permutation[start : min(start + fetch, used)], return_inverse=True)
             rows = rows.astype(np.int64)
-            columns = [np.moveaxis(values.isel({dim: rows}).values, axis, 0), *(label[rows].values for label in labels)]
+            fetched = [np.moveaxis(each.isel({dim: rows}).values, each.get_axis_num(dim), 0) for each in columns]
             for first in range(0, len(rows), batch_size):
-                batch = tuple(convert(column[places[first : first + batch_size]]) for column in columns)
-                yield batch if labels else batch[0]
+                yield tuple(convert(values[places[first : first + batch_size]]) for values in fetched)
