@@ -256,6 +256,7 @@ def visualizers(x: Inputs) -> Iterator[Case]:
     model, n, quiet = x.model, x.times, {"progress": False}
     streams, patterns, text = x.one_text["post_mlp"], x.one_text["attn_probs"], "50 tokens"
     neurons = {"over": ["layer", "neuron"], "neurons": range(12 * n), "method": "attribution", "metric": x.metric}
+    edges = random_edges(1000 * n)
     arguments: dict[str, tuple[str, Callable[[], Any]]] = {
         "activation_heatmap": (text, lambda: streams[0]),
         "attention_pattern": (text, lambda: patterns[0, :, 0]),
@@ -279,7 +280,16 @@ def visualizers(x: Inputs) -> Iterator[Case]:
     }
     for name, (size, make) in arguments.items():
         yield f"`views.{name}`, {size}", partial(_draw, getattr(wb.views, name), cache(make))
+    yield "`top_edges`, 1,000 edges", partial(wb.top_edges, edges, 100 * n)
     yield f"`views.head_scores`, {text}", lambda: wb.views.head_scores(patterns)
+
+
+def random_edges(count: int) -> xr.DataArray:
+    nodes, random = np.array(["embed", *(f"mlp {layer}" for layer in range(30)), "logits"]), np.random.default_rng(0)
+    senders, receivers = nodes[np.sort(random.random((count, len(nodes))).argsort()[:, :2]).T]
+    return xr.DataArray(
+        random.normal(size=count), {"sender": ("edge", senders), "receiver": ("edge", receivers)}, "edge"
+    )
 
 
 def probe_of_layers(x: Inputs) -> xr.Dataset:

@@ -10,6 +10,7 @@ import pandas as pd
 import workbench as wb
 
 from .calls import Call, Given
+from .pairs import as_answers
 from .parts import ErrorBox, Part, field, row
 from .spans import SpanPicker
 
@@ -61,9 +62,8 @@ def subjects_of(pairs: pd.DataFrame, path: str, column: str) -> Given:
             f"{path} has no column subject{f' called {column!r}' * (column != 'subject')}, only the prompts and "
             f"{list(pairs.columns[1:])[:30]}. Tracing needs each prompt's subject and its correct answer."
         )
-    if pairs[column].dtype.kind in "iu":  # such as years
-        return Given(wb.span(pairs[column].astype(str)), f"wb.span(pairs[{column!r}].astype(str))")
-    return Given(wb.span(pairs[column]), f"wb.span(pairs[{column!r}])")
+    subjects = as_answers(pairs[column], "words")  # a subject may be a number, such as a year
+    return Given(wb.span(subjects.value), f"wb.span({subjects})")
 
 
 def by_meaning(subjects: Given) -> dict[str, Any]:
