@@ -119,3 +119,31 @@ def test_draws_what_patch_and_path_patch_return(llama):
         assert wb.views.visualizers(result) == [wb.views.array_heatmap, wb.views.line_plot, wb.views.patching_effect]
         expected = np.nanmean(result.values - result.corrupt.values, -1)
         np.testing.assert_allclose(drawn(wb.views.patching_effect(result)), expected, atol=1e-7)
+
+
+def of_features(method):
+    values = np.ones((2, 16_384, 2), np.float32)
+    values[0, 9000], values[1, 7], values[0, 12], values[1, 13] = (4, 6), -2, 1.5, 1.25
+    effect = sweep(values, ["position", "feature"], [9, 9], [1, 1]).assign_attrs(method=method)
+    return with_tokens(effect.assign_coords(error=(("position", "sample"), [[1, 3], [0, 0]])), ["ab"] * 2, ["cb"] * 2)
+
+
+def test_of_many_features_the_strongest_are_drawn_with_the_others_and_the_error():
+    figure = wb.views.patching_effect(of_features("attribution"), top=2)
+    np.testing.assert_array_equal(drawn(figure), [[4, 0], [0, -3], [0.5, 0.25], [1, -1]])
+    assert labels(figure.axes[0].yaxis) == ["9000", "7", "all others", "error"]
+    assert labels(figure.axes[0].xaxis) == ["a → c  0", "b  1"]
+    assert figure.axes[0].get_ylabel() == "feature (top 2 of 16,384)"
+    assert wb.views.patching_effect.sketch(of_features("attribution")).array.shape == (6, 2)
+
+
+def test_exact_effects_of_features_are_bars_that_are_not_summed():
+    axes = wb.views.patching_effect(of_features("exact").sel(position=0), fraction=True).axes[0]
+    assert labels(axes.yaxis) == ["9000", "12", "error"]
+    assert [bar.get_width() for bar in axes.patches] == [4 / 8, 0.5 / 8, 1 / 8]
+
+
+@pytest.mark.parametrize(("top", "picked"), [(0, {}), (2.5, {}), (3, {"feature": 7})])
+def test_top_is_a_count_of_features(top, picked):
+    with pytest.raises(ValueError, match="number of features"):
+        wb.views.patching_effect(of_features("exact").sel(picked), top=top)

@@ -31,14 +31,16 @@ CHANGED_COLOUR = "#b35806"
 _POSITIVE, _NEGATIVE = "#c43c3c", "#327cb7"  # from the two arms of the heatmap's scale
 _MOST_BARS = 200  # more bars or cells than this are thinner than a line
 _NAMED_PEAKS = 5
+_TOP_FEATURES = 20
 _MOST_SLANTED = 28  # more labels would overlap
+_OTHERS, _ERROR = "all others", "error"
 _VARIED = "only a number where the pairs' tokens differ"
 
 
 def _change(effect: xr.DataArray) -> Sketch | None:
     if len(_swept(effect)) != 2 or effect.name is None:
         return None
-    change = _mean_change(effect, fraction=False)
+    change = _shown_change(effect, False, _TOP_FEATURES)
     notes = []
     if _has_tokens(effect):
         texts, varies = _shared_tokens(effect, "")
@@ -52,10 +54,13 @@ def _change(effect: xr.DataArray) -> Sketch | None:
 
 
 @result_visualizer("wb.patch or wb.path_patch", xr.DataArray, ["clean", "corrupt", "sample"], _change)
-def patching_effect(effect: xr.DataArray, *, fraction: bool = False, limit: float | None = None) -> Figure:
+def patching_effect(
+    effect: xr.DataArray, *, fraction: bool = False, limit: float | None = None, top: int | None = None
+) -> Figure:
     """Draw the mean over samples of `effect - effect.corrupt`: a heatmap of two patched dims, or bars for one.
 
-    Means are over the pairs that reach a position, and a cell that none reaches is grey.
+    Means are over the pairs that reach a position, and a cell that none reaches is grey. Of a dictionary's features,
+    the strongest are drawn, in order. Below them come the error and, for an attribution, the sum of all others.
 
     Parameters
     ----------
@@ -65,6 +70,8 @@ def patching_effect(effect: xr.DataArray, *, fraction: bool = False, limit: floa
         Whether to divide by the mean of `clean - corrupt`, so that 0 is the corrupt run and 1 the clean one.
     limit
         Where the scale ends, by default at the largest magnitude.
+    top
+        How many features to draw, by default 20.
 
     Returns
     -------
@@ -88,12 +95,18 @@ def patching_effect(effect: xr.DataArray, *, fraction: bool = False, limit: floa
     if len(dims := _swept(effect)) not in (1, 2):
         remedy = f" Pick first, as in effect.sel({dims[0]}={effect[dims[0]].values[0]})." if dims else ""
         raise ValueError(f"patching_effect draws one or two swept dims, but this sweep has {len(dims)}.{remedy}")
+    if top is not None and ("feature" not in dims or not isinstance(top, int | np.integer) or top < 1):
+        raise ValueError(f"top={top!r}: it is a number of features, from 1, for a sweep over 'feature'.")
 
-    change = _mean_change(effect, fraction)
+    change = _shown_change(effect, fraction, top or _TOP_FEATURES)
+    dims = list(map(str, change.dims))
     label = f"fraction of {effect.name} recovered" if fraction else f"change in {effect.name}"
-    figure = heatmap(change, limit=limit, label=label, signed=True) if len(dims) == 2 else _bars(change, limit, label)
+    bars = _ranked_bars if "feature" in dims else _bars
+    figure = heatmap(change, limit=limit, label=label, signed=True) if len(dims) == 2 else bars(change, limit, label)
     axes = figure.axes[0]
-    if max(change.shape) > _MOST_BARS:
+    if "feature" in dims:
+        _label_features(axes, change["feature"].values, effect.sizes["feature"])
+    elif max(change.shape) > _MOST_BARS:
         _name_peaks(axes, change)
     along_positions = axes.xaxis if dims[-1] == "position" else axes.yaxis
     if "position" in dims and effect["position"].dtype.kind not in "iuf":
@@ -111,7 +124,7 @@ def _title(effect: xr.DataArray) -> list[str]:
         effect.attrs.get("variable", ""),
         f"windows of {effect.attrs['window']} layers" if "window" in effect.attrs else "",
         {"exact": "", "attribution": "estimated by attribution"}.get(method, method),
-        *picked(effect, "layer", "position", "head", "neuron"),
+        *picked(effect, "layer", "position", "head", "neuron", "feature"),
         samples_title(effect),
     ]
     return list(filter(None, parts))
@@ -124,6 +137,23 @@ def _swept(effect: xr.DataArray) -> list[str]:
 def _has_tokens(effect: xr.DataArray) -> bool:
     """Whether it is swept over single tokens. Named positions have no ids, and are labelled with their names."""
     return "position" in effect.dims and "token_id" in effect.coords
+
+
+def _shown_change(effect: xr.DataArray, fraction: bool, top: int) -> xr.DataArray:
+    """The mean change. Along `feature`, which then comes first, it has named rows for what a figure can show."""
+    change = _mean_change(effect, fraction)
+    if "feature" not in change.dims:
+        return change
+    change = change.transpose("feature", ...)
+    sizes = np.nan_to_num(np.abs(change.values)).reshape(len(change), -1).max(1)
+    order, count = np.argsort(-sizes, kind="stable"), min(top, max(1, np.count_nonzero(sizes)))
+    rows = {str(change["feature"].values[at]): change.values[at] for at in order[:count]}
+    if effect.attrs.get("method") == "attribution" and count < len(order):  # exact effects do not add up
+        rows[_OTHERS] = change.values[order[count:]].sum(0)
+    if "error" in effect.coords:
+        rows[_ERROR] = _mean_change(effect["error"], fraction).values
+    coords = {dim: change[dim].values for dim in change.dims} | {"feature": list(rows)}
+    return xr.DataArray(np.stack(list(rows.values())), coords, change.dims)
 
 
 def _mean_change(effect: xr.DataArray, fraction: bool) -> xr.DataArray:
@@ -155,6 +185,30 @@ def _bars(change: xr.DataArray, limit: float | None, label: str) -> Figure:
     axes.tick_params(length=2, color="#999999", labelsize=9)
     axes.spines[:].set_visible(False)
     return figure
+
+
+def _ranked_bars(change: xr.DataArray, limit: float | None, label: str) -> Figure:
+    """A bar to the left or right for each row, with its value beside it."""
+    values, figure = read_values(change), new_figure()
+    axes, reach = figure.subplots(), scale_limit(values * 1.2, limit)
+    bars = axes.barh(np.arange(len(values)), values, color=np.where(values < 0, _NEGATIVE, _POSITIVE).tolist())
+    axes.bar_label(bars, fmt="{:.3g}", padding=3, fontsize=8)
+    axes.axvline(0, color="#333333", linewidth=0.7)
+    axes.set(xlim=(-reach, reach), ylim=(len(values) - 0.5, -0.5))
+    axes.set_xlabel(label, **plain_text())
+    axes.tick_params(length=2, color="#999999", labelsize=9)
+    axes.spines[:].set_visible(False)
+    return figure
+
+
+def _label_features(axes: Axes, names: np.ndarray, width: int) -> None:
+    """Name every row, and draw a line below those that are features."""
+    count = np.isin(names, [_OTHERS, _ERROR], invert=True).sum()
+    axes.set_yticks(range(len(names)), names, fontsize=9)
+    axes.set_ylabel("feature" if count == width else f"feature (top {count} of {width:,})")
+    if count < len(names):
+        axes.axhline(count - 0.5, color="#333333", linewidth=0.7)
+    axes.figure.set(figheight=1.3 + 0.19 * max(len(names), 8))
 
 
 def _name_peaks(axes: Axes, change: xr.DataArray) -> None:
