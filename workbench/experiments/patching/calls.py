@@ -23,7 +23,8 @@ from ...variables.names import KEYS_AND_VALUES, V, as_variable
 from ...variables.selection import Indices, Selection, TokenChoice, in_range, integers
 from ...variables.variable import Variable
 from ..metrics import AnyMetric
-from .grid import Align, Grid
+from .grid import Grid
+from .pairing import Align
 from .positions import PositionChoice
 from .running import Method, run
 

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 from torch import nn
 
@@ -16,22 +15,16 @@ from ...anatomy.sites import Sites
 from ...engine.cells import Cells
 from ...engine.pairs import Pair
 from ...engine.scoring import Scorer
-from ...execution.fitting import require_fit
 from ...execution.session import Session
-from ...inputs.samples import Inputs, Sample
-from ...inputs.token_text import TokenTexts
-from ...prompts.table import PAIR_NAMES
-from ...results.labels import label_coords
 from ...variables.names import V
 from ...variables.selection import Selection, require_unit
 from ...variables.variable import Variable
-from ..metrics import AnyMetric, scorer_for
+from ..metrics import AnyMetric
+from .pairing import Align, Pairing
 from .positions import PositionChoice, position_axis
 
-type Align = Literal["end"] | None
-
 _AXES = ("layer", "position", "head", "neuron")
-_TAKEN = (*_AXES, *PAIR_NAMES, "token_id", "token_text", "corrupt_token_id", "corrupt_token_text")
+_TAKEN = (*_AXES, "token_id", "token_text", "corrupt_token_id", "corrupt_token_text")
 
 
 @dataclass(frozen=True)
@@ -71,21 +64,14 @@ class Grid:
             raise ValueError(f"`over` lists some of {', '.join(_AXES)}, each once; got {over}.")
         if "layer" in over and not variable.is_in_blocks:
             raise ValueError(f"{variable} is not a variable of each block. Leave 'layer' out: over=['position'].")
-        texts = TokenTexts(getattr(model, "tokenizer", None))
-        if clean is corrupt and isinstance(clean, pd.DataFrame) and not session.own_hooks:
-            raise ValueError("`clean` and `corrupt` are one table. Pass its other prompts as a column: pairs.corrupt.")
-        sides = [list(Inputs(model, source)) for source in (clean, corrupt)]
-        _require_pairs(sides, texts, align)
-        scorer = scorer_for(metric, model, len(sides[0]))
-        pairs = [Pair(*(scorer.prepared(sample.row) for sample in both)) for both in zip(*sides, strict=True)]
-        require_fit(session.outer_hooks, (pair.clean for pair in pairs))
-        require_fit([*session.outer_hooks, *session.own_hooks], (pair.corrupt for pair in pairs))
+        pairing = Pairing.of(session, clean, corrupt, metric, align, _TAKEN)
+        pairs, scorer = pairing.pairs, pairing.scorer
         if variable.has_keys and (unequal := next((pair for pair in pairs if pair.shift), None)):
             raise ValueError(
                 f"{variable} has a value for each key, and the prompts of pair {unequal.sample} differ in length, so "
                 "their keys do not match. Patch 'query_states', 'key_states' or 'attn_weighted_values' instead."
             )
-        axis = position_axis(positions, pairs, texts, "position" in over, from_end=align is not None)
+        axis = position_axis(positions, pairs, pairing.texts, "position" in over, from_end=align is not None)
         by_unit = not {"head", "neuron"}.isdisjoint(over)
         layer_cells = _layer_cells(model, variable, sites, window, "layer" in over)
         layers = [point.layer for point in sites][: len(layer_cells)]
@@ -94,7 +80,7 @@ class Grid:
         cells = Cells(axis.targets, "position" in over, units, by_unit, variable.unit_axis)
         attrs: dict[str, Any] = {"variable": str(variable)}
         attrs |= ({"window": int(window)} if window > 1 else {}) | ({"align": align} if align else {})
-        labels = label_coords(list(map(_without_prompts, sides[0])), _TAKEN) | axis.coords
+        labels = pairing.labels | axis.coords
         grid = cls(variable, over, pairs, metric, scorer, cells, layer_cells, layers, axis.labels, labels, attrs)
         longest = max((row for pair in pairs for row in (pair.clean, pair.corrupt)), key=lambda row: len(row.ids))
         count = math.prod(grid.shape)
@@ -137,27 +123,6 @@ class Grid:
         array = array.squeeze([dim for dim in coords if dim not in self.over]).transpose(*self.over, "sample")
         labels = {"sample": np.arange(count), "clean": ("sample", unpatched[0]), "corrupt": ("sample", unpatched[1])}
         return array.assign_coords({dim: coords[dim] for dim in self.over} | labels | self.labels)
-
-
-def _without_prompts(sample: Sample) -> Sample:
-    """In a table of pairs, the other side's column is no label."""
-    labels = {name: x for name, x in sample.labels.items() if not (name in PAIR_NAMES and isinstance(x, str))}
-    return replace(sample, labels=labels)
-
-
-def _require_pairs(sides: list[list[Sample]], texts: TokenTexts, align: Align) -> None:
-    if align not in (None, "end"):
-        raise ValueError(f"`align` is None or 'end', not {align!r}.")
-    if len(sides[0]) != len(sides[1]):
-        raise ValueError(f"There are {len(sides[0])} clean prompts and {len(sides[1])} corrupt ones. They go in pairs.")
-    for clean, corrupt in zip(*sides, strict=True):
-        if align is None and len(clean.ids) != len(corrupt.ids):
-            raise ValueError(
-                f"The two prompts of pair {clean.number} must have equally many tokens, so that positions line up. "
-                "Or pass align='end' to match their tokens from the end.\n"
-                f"  clean,   {len(clean.ids)} tokens: {texts(clean.ids).tolist()}\n"
-                f"  corrupt, {len(corrupt.ids)} tokens: {texts(corrupt.ids).tolist()}"
-            )
 
 
 def _layer_cells(model: nn.Module, variable: Variable, sites: Sites, window: int, is_swept: bool) -> list[Sites]:
