@@ -5,14 +5,17 @@ only what they are sure to hold: what passes may still run out, but what is refu
 """
 
 import functools
+import math
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 _OVERRIDE = "WORKBENCH_FREE_MEMORY"
+_UNCHECKED_BYTES = 16 << 20
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # cgroups 2 and 1
 
 
@@ -50,6 +53,12 @@ def require_memory(needed: int, what: str, remedy: str, free: int | None = None)
     free = free_memory() if free is None else free
     if needed > free:
         raise MemoryError(f"{what} needs {_size(needed)} of memory, with {_size(free)} free. {remedy}")
+
+
+def require_array(shape: Sequence[int], itemsize: int, remedy: str, what: str = "") -> None:
+    """The same for one array. A small one is not checked, since asking what is free would slow it down."""
+    if (needed := math.prod(shape) * itemsize) > _UNCHECKED_BYTES:
+        require_memory(needed, what or f"An array of the shape {tuple(shape)}", remedy)
 
 
 def require_disk(needed: int, folder: str | os.PathLike[str], what: str, remedy: str) -> None:

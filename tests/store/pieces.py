@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from hypothesis import settings
+from scipy.sparse import csr_array
 
 from workbench.store import StoreWriter, label_variable
+from workbench.store.sparse import SparseArray
+from workbench.store.sparse.captured import background_of
 
 ORIGIN = {"model": "tiny", "layers": [2, 5], "versions": {"torch": "2.13"}}
 
@@ -75,3 +78,21 @@ def assert_same(actual: xr.Dataset, expected: xr.Dataset) -> None:
 def quick(examples: int) -> settings:
     """Hypothesis settings that give the same examples on every run."""
     return settings(max_examples=examples, derandomize=True, deadline=None, database=None)
+
+
+def sparse_of(dense: np.ndarray, widths: Any = None) -> SparseArray:
+    """A sparse array of these values, which are NaN beyond `widths`."""
+    background = 0 if widths is None else background_of(widths, dense.shape[-1])
+    held = np.where(np.isnan(background), 0, dense)
+    return SparseArray(csr_array(held.reshape(-1, dense.shape[-1])), dense.shape, background)
+
+
+def with_features(piece: xr.Dataset, widths: Sequence[int] = (9, 9)) -> tuple[xr.Dataset, xr.Dataset]:
+    """The piece with a variable `sae`, sparse and dense. It has empty rows, ties, NaN and values of either sign."""
+    rng = np.random.default_rng(piece["sample"].values[0])
+    shape = 2, piece.sizes["token"], 9
+    dense = rng.integers(-3, 6, shape) * (rng.random(shape) < rng.random((*shape[:2], 1)) * 0.7) / np.float32(4)
+    dense = np.where(rng.random(shape) < 0.02, np.nan, dense).astype(np.float32) + background_of(widths, 9)
+    piece, dims = piece[["post_mlp"]].assign_coords(feature=range(9)), ("layer", "token", "feature")
+    sparse, plain = (piece.assign(sae=(dims, x, {"variable": "post_mlp"})) for x in (sparse_of(dense, widths), dense))
+    return sparse, plain

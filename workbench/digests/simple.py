@@ -8,7 +8,8 @@ from typing import Any
 import xarray as xr
 import xxhash
 
-from ..store.lazy import is_in_memory
+from ..store.lazy import is_in_memory, unwrapped
+from ..store.sparse import SparseArray
 
 _ROWS_HASHED = 256  # of a reference on disk
 
@@ -40,9 +41,11 @@ def _comparable(constant: Any) -> Any:
 def digest_of_array(array: xr.DataArray) -> str:
     """Of its values and its coordinates. Of a capture on disk, only some rows are read."""
     rows = next((dim for dim in ("token", "sample") if dim in array.dims), None)
-    if rows is not None and not is_in_memory(array.variable):
+    is_sparse = isinstance(unwrapped(array.variable), SparseArray)
+    if rows is not None and not (is_sparse or is_in_memory(array.variable)):
         array = array.isel({rows: slice(None, None, max(1, array.sizes[rows] // _ROWS_HASHED))})
     found = xxhash.xxh3_64(str(array.shape).encode())
-    for values in (array.values, *(array[name].values for name in sorted(array.coords, key=str))):
+    held = array.data.parts if is_sparse else [array.values]
+    for values in (*held, *(array[name].values for name in sorted(array.coords, key=str))):
         found.update(ascii(values.tolist()).encode() if values.dtype.hasobject else values.tobytes())
     return found.hexdigest()

@@ -1,4 +1,4 @@
-"""`acts.wb`: three methods for ragged samples, on which plain xarray is clumsy."""
+"""`acts.wb`: methods for ragged samples and sparse features, on which plain xarray is clumsy."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,10 +6,14 @@ from typing import Literal
 
 import numpy as np
 import xarray as xr
+from scipy.sparse import csr_array, vstack
 
 from . import regroup
+from .lazy import is_sparse
 from .schema import row_dim
 from .selection import TOKENS_HELD, Span, selected_rows
+from .sparse.array import BLOCK
+from .sparse.captured import as_matrix
 
 Wanted = int | Sequence[int] | np.ndarray | slice | None
 
@@ -119,6 +123,46 @@ class WorkbenchAccessor[Activations: (xr.Dataset, xr.DataArray)]:
                 f"pool takes 'mean', not {method!r}. For each sample's last token, use select(position=-1)."
             )
         return self._apply(regroup.mean)
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether this array, or any variable of this Dataset, holds only its active values. Nothing is read."""
+        acts = self._acts
+        return any(is_sparse(x.variable) for x in (acts.values() if isinstance(acts, xr.Dataset) else [acts]))
+
+    def to_csr(self) -> csr_array:
+        """Give one layer of one variable as a sparse matrix of SciPy's. Features are never made dense on the way.
+
+        Returns
+        -------
+        scipy.sparse.csr_array
+            A new matrix of the values that are not zero, with a row for each token, or for each sample if they are
+            pooled. Its columns are the array's one other dim, in the array's order. Dims of size 1 do not count.
+
+        Examples
+        --------
+        >>> model = wb.load("openai-community/gpt2")
+        >>> acts = wb.capture(model, "The cat sat", "post_act", layers=[0])
+        >>> acts["post_act"].wb.to_csr().shape
+        (3, 3072)
+        """
+        if not isinstance(array := self._acts, xr.DataArray):
+            raise TypeError(f"to_csr takes one variable, as in acts[name].wb.to_csr(). There are {list(array)}.")
+        rows = row_dim(array)
+        others = [dim for dim in array.dims if dim != rows]
+        wide = [dim for dim in others if array.sizes[dim] != 1] or others[-1:]
+        if len(wide) != 1:
+            raise ValueError(
+                f"A matrix has the dim {rows!r} and one other, but this array has {dict(array.sizes)}. "
+                "Select a part first, as with .sel(layer=...)."
+            )
+        variable = array.variable.isel(dict.fromkeys(set(others) - set(wide), 0))
+        count = max(1, array.sizes[rows])
+        step = count if is_sparse(variable) else max(1, BLOCK // max(1, array.sizes[wide[0]]))
+        blocks = (variable.isel({rows: slice(start, start + step)}).compute() for start in range(0, count, step))
+        matrix = vstack([as_matrix(block.transpose(rows, ...).data) for block in blocks], "csr")
+        matrix.eliminate_zeros()
+        return matrix
 
     def _apply(self, function: Callable[[xr.Dataset], xr.Dataset]) -> Activations:
         acts = self._acts

@@ -6,6 +6,7 @@ A piece is a Dataset of consecutive whole samples, in the layout of docs/data-la
 import math
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -13,6 +14,7 @@ import xarray as xr
 from ..room import require_memory
 from .precision import check_dtype, round_to, widen
 from .schema import RAGGED_DIM, Schema
+from .sparse import SparseArray
 
 
 def concat(pieces: Sequence[xr.Dataset]) -> xr.Dataset:
@@ -41,9 +43,7 @@ def concat(pieces: Sequence[xr.Dataset]) -> xr.Dataset:
     schema = reduce(Schema.merged, map(Schema.of, pieces))
     if len(pieces) > 1:
         rows = sum(piece.sizes[schema.row_dim] for piece in pieces)
-        sizes = (
-            math.prod(schema.shape(n, rows)) * np.dtype(schema.fields[n].dtype).itemsize for n in schema.row_fields
-        )
+        sizes = (_joined_bytes(schema, name, pieces, rows) for name in schema.row_fields)
         require_memory(sum(sizes), f"Joining {rows:,} rows", "Capture fewer, or into a store with to=.")
     return schema.dataset({name: _join(schema, name, pieces) for name in schema.row_fields})
 
@@ -71,17 +71,31 @@ def narrow(piece: xr.Dataset, dtype: str) -> xr.Dataset:
     1.0
     """
     check_dtype(dtype)
-    return piece.copy(
-        deep=False,
-        data={
-            name: widen(round_to(array.values, dtype, str(name)), dtype) if array.dtype.kind == "f" else array.data
-            for name, array in piece.data_vars.items()
-        },
-    )
+    return piece.copy(deep=False, data={name: _rounded(x, dtype) for name, x in piece.data_vars.items()})
 
 
-def _join(schema: Schema, name: str, pieces: Sequence[xr.Dataset]) -> np.ndarray:
+def _rounded(array: xr.DataArray, dtype: str) -> Any:
+    def rounded(values: np.ndarray) -> np.ndarray:
+        return widen(round_to(values, dtype, str(array.name)), dtype)
+
+    if array.dtype.kind != "f":
+        return array.data
+    if isinstance(held := array.data, SparseArray):
+        return held.with_values(rounded(held.matrix.data), rounded(held.background))
+    return rounded(np.asarray(held))
+
+
+def _joined_bytes(schema: Schema, name: str, pieces: Sequence[xr.Dataset], rows: int) -> int:
+    if (field := schema.fields[name]).widths is not None:
+        return sum(piece.variables[name].data.nbytes for piece in pieces)
+    return math.prod(schema.shape(name, rows)) * np.dtype(field.dtype).itemsize
+
+
+def _join(schema: Schema, name: str, pieces: Sequence[xr.Dataset]) -> Any:
     field = schema.fields[name]
+    if field.widths is not None:
+        held = [piece.variables[name].data.astype(field.dtype) for piece in pieces]
+        return held[0] if len(held) == 1 else np.concatenate(held, -2)
     parts = [piece.variables[name].values for piece in pieces]
     if len(parts) == 1:
         return parts[0].astype(field.dtype, copy=False)

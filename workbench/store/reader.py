@@ -6,7 +6,8 @@ Opening reads the manifest and the index, and asks for each shard's size. Coordi
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,14 @@ from xarray.backends import BackendEntrypoint
 
 from .errors import StoreError, damaged_shard
 from .lazy import OuterArray, picks_all
+from .lazy_sparse import LazySparseArray
 from .manifest import Entry, Index, Manifest
 from .schema import RAGGED_DIM, Schema
 from .selection import LENGTH, TOKENS_HELD
 from .shard_reader import ShardReader, size_fault
+from .sparse.captured import ReadPart, part_name
 
+_CHUNK_VALUES = 1 << 23
 _STEP_BYTES = 8 << 20  # the most that is read at a time where only a part of each row is kept
 
 
@@ -34,7 +38,8 @@ def open_store(path: str | os.PathLike[str], *, chunks: Any = None, skip_damaged
     path
         The store's folder, as given to `capture(to=...)`.
     chunks
-        As in `xarray.open_dataset`. `{}` gives Dask arrays with one chunk for each shard.
+        As in `xarray.open_dataset`. `{}` gives Dask arrays with one chunk for each shard, or with
+        smaller ones if the store has a sparse variable.
     skip_damaged
         Read the whole store once, and leave out the samples of missing or damaged shards, with a warning.
 
@@ -94,14 +99,24 @@ def _open_generation(folder: Path, manifest: Manifest, skip_damaged: bool) -> xr
     acts = xr.Dataset()
     if (schema := index.schema) is not None:
         shards = _Shards(folder, manifest.generation, entries)
-        acts = schema.dataset({name: _StoredArray(shards, schema, name).lazily() for name in schema.row_fields})
-        preferred = {schema.row_dim: tuple(entry.rows for entry in entries) or 1}
+        kinds = {name: _StoredArray if schema.fields[name].widths is None else _Sparse for name in schema.row_fields}
+        acts = schema.dataset({name: kind(shards, schema, name).lazily() for name, kind in kinds.items()})
+        preferred = {schema.row_dim: _chunks(schema, entries) or 1}
         for name in schema.row_fields:
             acts.variables[name].encoding["preferred_chunks"] = preferred
         if "position" in acts.coords and LENGTH not in acts.coords:
             acts.variables["position"].encoding[TOKENS_HELD] = manifest.origin.get("tokens", "all")
     acts.attrs = {**manifest.attrs, **acts.attrs, "complete": int(manifest.shards == len(entries))}
     return acts
+
+
+def _chunks(schema: Schema, entries: list[Entry]) -> tuple[int, ...]:
+    """One for each shard. Dask's chunks are dense, so where a variable is sparse they are cut smaller."""
+    sparse = [math.prod(schema.shape(name, 1)) for name, field in schema.fields.items() if field.widths is not None]
+    if not sparse:
+        return tuple(entry.rows for entry in entries)
+    most = max(1, _CHUNK_VALUES // max(sparse))
+    return tuple(min(most, entry.rows - start) for entry in entries for start in range(0, entry.rows, most))
 
 
 def check_shards(folder: Path, entries: Iterable[Entry]) -> None:
@@ -134,6 +149,27 @@ class _Shards:
     def __init__(self, folder: Path, generation: str, entries: list[Entry]) -> None:
         self.folder, self.generation, self.entries = folder, generation, entries
         self.starts = np.cumsum([0, *(entry.rows for entry in entries)])
+
+
+class _Sparse(LazySparseArray):
+    """One sparse variable, across all shards."""
+
+    def __init__(self, shards: _Shards, schema: Schema, name: str) -> None:
+        field = schema.fields[name]
+        super().__init__(schema.shape(name, int(shards.starts[-1])), field.dtype, field.widths)
+        self._shards, self._name = shards, name
+
+    def files(self, slab: int, rows: np.ndarray) -> Iterator[tuple[ReadPart, np.ndarray]]:
+        shards = self._shards
+        cuts = np.searchsorted(rows, shards.starts)
+        for number in np.flatnonzero(np.diff(cuts)).tolist():
+            entry = shards.entries[number]
+            own = rows[cuts[number] : cuts[number + 1]] - shards.starts[number] + slab * entry.rows
+            with ShardReader(shards.folder, shards.generation, entry) as shard:
+                yield partial(self._read_part, shard), own
+
+    def _read_part(self, shard: ShardReader, part: str, index: slice | np.ndarray) -> np.ndarray:
+        return shard.elements(part_name(self._name, part), index)
 
 
 class _StoredArray(OuterArray):

@@ -8,12 +8,16 @@ import numpy as np
 import xarray as xr
 
 from ..room import require_memory
-from .lazy import OuterArray, is_in_memory, picks_all
+from .lazy import OuterArray, is_in_memory, is_sparse, picks_all, unwrapped
 from .samples import Samples, coordinate
 from .selection import sample_lengths
+from .sparse import SparseArray
+from .sparse.captured import means as sparse_means
+from .sparse.captured import widths_of
 
 # These describe a token even where they happen not to change inside a sample, as in samples of one token.
 _OF_A_TOKEN = ("position", "token_id", "token_text", "generated")
+_SPARSE_ROWS = 1 << 15  # about so many are pooled at a time
 _PADDING = {"f": np.nan, "c": np.nan, "i": -1, "u": 0, "b": False, "m": "NaT", "M": "NaT"}
 
 
@@ -42,9 +46,11 @@ def pad(acts: xr.Dataset, align: str = "start") -> xr.Dataset:
 def mean(acts: xr.Dataset, step_bytes: int = 16 << 20) -> xr.Dataset:
     """Each variable is read about `step_bytes` at a time."""
     samples = Samples.of(coordinate(acts, "sample").values)
-    values = sum(x.size // max(1, x.sizes["token"]) for x in acts.data_vars.values() if "token" in x.dims)
+    sparse = {name: _sparse_mean(x, samples) for name, x in acts.data_vars.variables.items() if is_sparse(x)}
+    dense = {name: x for name, x in acts.data_vars.variables.items() if sparse.get(name) is None}
+    values = sum(x.size // max(1, x.sizes["token"]) for x in dense.values() if "token" in x.dims)
     require_memory(4 * values * len(samples.ids), f"Pooling {len(samples.ids):,} samples", "Select fewer layers first.")
-    variables = {name: _mean(acts.variables[name], samples, step_bytes) for name in acts.data_vars}
+    variables = {x: _mean(dense[x], samples, step_bytes) if x in dense else sparse[x] for x in acts.data_vars}
     return xr.Dataset(variables, _sample_coords(acts, samples), acts.attrs)
 
 
@@ -79,7 +85,7 @@ def _pad(variable: xr.Variable, grid: np.ndarray) -> xr.Variable:
         shape = variable.shape[:axis] + grid.shape + variable.shape[axis + 1 :]
         return _like(variable, dims, flat.data.astype(variable.dtype).reshape(shape))
     padded = _like(variable, dims, _PaddedArray(variable, grid).lazily())
-    return padded.load() if is_in_memory(variable) else padded
+    return padded.load() if is_in_memory(variable) or isinstance(unwrapped(variable), SparseArray) else padded
 
 
 def _padding(dtype: np.dtype) -> np.ndarray:
@@ -93,9 +99,9 @@ class _PaddedArray(OuterArray):
         self._variable, self._grid = variable, grid
         self._axis = axis = variable.get_axis_num("token")
         self.shape = variable.shape[:axis] + grid.shape + variable.shape[axis + 1 :]
-        self.dtype = variable.dtype
+        self.dtype, self.is_sparse = variable.dtype, is_sparse(variable)
 
-    def read(self, picks: list[np.ndarray]) -> np.ndarray:
+    def read(self, picks: list[np.ndarray]) -> Any:
         axis = self._axis
         rows = self._grid[np.ix_(*picks[axis : axis + 2])]
         real = rows >= 0
@@ -104,11 +110,28 @@ class _PaddedArray(OuterArray):
             slice(None) if picks_all(pick, size) else pick  # a slice spares a copy
             for pick, size in zip(source_picks, self._variable.shape, strict=True)
         )
-        out = np.empty([len(pick) for pick in picks], self.dtype)
         lead = (slice(None),) * axis
+        if self.is_sparse and real.any():
+            spread = self._variable[key].data[(*lead, np.maximum(np.cumsum(real) - 1, 0).reshape(real.shape))]
+            return np.where(real.reshape(*real.shape, *[1] * len(picks[axis + 2 :])), spread, _padding(self.dtype))
+        out = np.empty([len(pick) for pick in picks], self.dtype)
         out[(*lead, ~real)] = _padding(self.dtype)
         out[(*lead, real)] = self._variable[key].values
         return out
+
+
+def _sparse_mean(variable: xr.Variable, samples: Samples) -> xr.Variable | None:
+    """The same as `_mean`, but held sparse. It is None unless the variable is laid out like a capture."""
+    if variable.dims[-2:-1] != ("token",) or not variable.size:
+        return None
+    parts, dtype = [], np.promote_types(variable.dtype, np.float32)
+    cuts = np.flatnonzero(np.diff(samples.starts // _SPARSE_ROWS)) + 1
+    for groups in np.split(np.arange(len(samples.ids)), cuts):
+        some = samples.take(groups)
+        if widths_of(block := variable.isel(token=some.rows()).data) is None:
+            return None
+        parts.append(sparse_means(block, some.counts, dtype))
+    return _like(variable, ["sample"], np.concatenate(parts, -2))
 
 
 def _mean(variable: xr.Variable, samples: Samples, step_bytes: int) -> xr.Variable:

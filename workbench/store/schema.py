@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from .lazy import is_sparse
+from .sparse.captured import widths_of
 from .text import ESCAPED, needs_escapes
 
 TEXT = "object"
@@ -32,6 +34,7 @@ class Field:
     # Format 1 did not record these two, so their defaults assume the worst.
     beyond_int64: bool = True  # integers that only a uint64 holds
     negative: bool = True  # integers that a uint64 cannot hold
+    widths: Any = None  # given for a sparse variable: how many features each layer has
 
     @property
     def encoding(self) -> dict[str, Any]:
@@ -112,6 +115,8 @@ def _describe(name: Hashable, variable: xr.Variable, rows: str, is_coord: bool) 
     field = Field(dims, dtype, is_coord, plain_attrs(variable.attrs), beyond_int64=False, negative=False)
     if rows not in dims:
         field = replace(field, values=variable.values.tolist())
+    elif is_sparse(variable) and dims[-2:-1] == [rows] and kind == "f" and dims[-1] != RAGGED_DIM:
+        return replace(field, widths=widths_of(variable.data))
     if is_text:
         if len(dims) != 1:
             raise TypeError(f"The text {name!r} must lie along one dim, not {tuple(dims)}.")
@@ -129,6 +134,11 @@ def _describe(name: Hashable, variable: xr.Variable, rows: str, is_coord: bool) 
 def _merge(name: str, earlier: Field, later: Field) -> Field:
     if earlier.dims != later.dims:
         raise ValueError(f"{name!r} has dims {earlier.dims} in earlier samples and {later.dims} in later ones.")
+    if earlier.widths != later.widths:
+        first, second = (
+            "dense" if x.widths is None else f"sparse, of the widths {x.widths}," for x in (earlier, later)
+        )
+        raise ValueError(f"{name!r} is {first} in earlier samples and {second} in later ones.")
     values = earlier.values
     if earlier.dims == [RAGGED_DIM]:
         values = max(earlier.values, later.values, key=len)

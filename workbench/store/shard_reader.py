@@ -70,6 +70,21 @@ class ShardReader:
             else:
                 target[...] = decode(place[0], self._gather(name, slab, rows, np.empty(target.shape, raw)), table)
 
+    def elements(self, name: str, index: slice | np.ndarray) -> np.ndarray:
+        """Of an array with one axis, which need not be that of the rows. An array of indices is sorted."""
+        place, blocks = self._entry.arrays[name], self._blocks(name)
+        assert blocks is not None  # format 1 has no such arrays
+        raw = stored_dtype(place)
+        out = np.empty(index.stop - index.start if isinstance(index, slice) else len(index), raw)
+        if out.size:
+            if isinstance(index, slice):
+                self._read_run(place[1] + index.start * raw.itemsize, out.view(np.uint8))
+            else:
+                self._read_scattered(place[1], index, out.view(np.uint8).reshape(len(out), -1))
+            if not blocks.are_intact(self._descriptor, blocks.touched([blocks.size // raw.itemsize], index)):
+                raise self._wrong_values(name)
+        return decode(place[0], out, None)
+
     def verify(self) -> None:
         """Read every value, and raise if one is damaged."""
         for name in self._entry.arrays:
@@ -121,7 +136,7 @@ class ShardReader:
                 if len(rows) * _SPARSE < rows[-1] - rows[0]:
                     mapped.madvise(mmap.MADV_RANDOM)
                 # "clip" spares `take` a buffered copy; the rows are in range.
-                np.ndarray((self._entry.rows, row_bytes), np.uint8, mapped, offset).take(rows, 0, flat, "clip")
+                np.ndarray((rows[-1] + 1, row_bytes), np.uint8, mapped, offset).take(rows, 0, flat, "clip")
 
     def _read_run(self, offset: int, out: np.ndarray) -> None:
         done = 0

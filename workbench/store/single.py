@@ -24,10 +24,12 @@ from .blocks import Blocks
 from .columns import Column, decode, read_table, stored_dtype, text_column
 from .errors import StoreError
 from .hdf5 import Layout, Places, write_columns
-from .lazy import OuterArray, is_in_memory, outer_index
+from .lazy import OuterArray, is_in_memory, is_sparse, outer_index
+from .lazy_sparse import LazySparseArray
 from .manifest import FORMAT_VERSION, check_version
 from .precision import presented_dtype
 from .schema import Field, plain_attrs
+from .sparse.captured import PARTS, ReadPart, part_name, parts_of, widths_of
 from .text import ESCAPED, needs_escapes
 
 _CONTENTS = "workbench_contents"
@@ -37,6 +39,7 @@ _TIME_UNITS = {"D": "days", "s": "seconds", "ms": "milliseconds", "us": "microse
 def write_single(file: Path, dataset: xr.Dataset, columns: Mapping[str, Column] | None = None) -> None:
     """`columns` holds the stored form of variables that will be filled through `Placed.mapped`, and then sealed."""
     stored, fields, described = dict(columns or {}), {}, {}
+    dataset, sparse = _taken_apart(dataset)
     _require_room(file, dataset, stored)
     for name, variable in dataset.variables.items():
         if not all(isinstance(each, str) for each in (name, *variable.dims)):
@@ -56,7 +59,8 @@ def write_single(file: Path, dataset: xr.Dataset, columns: Mapping[str, Column] 
 
     def contents(places: Places) -> dict[str, Any]:
         variables = {name: described[name] | {"place": places[name]} for name in described}
-        return {"variables": variables, "coords": list(dataset.coords), "attrs": attrs}
+        found = {"variables": variables, "coords": list(dataset.coords), "attrs": attrs}
+        return found | ({"sparse": sparse} if sparse else {})
 
     def with_contents(places: Places) -> dict[str, Any]:
         return attrs | {"format_version": FORMAT_VERSION, _CONTENTS: json.dumps(contents(places))}
@@ -66,6 +70,17 @@ def write_single(file: Path, dataset: xr.Dataset, columns: Mapping[str, Column] 
         return trailer.encode({"format_version": FORMAT_VERSION} | contents(layout.places) | checks, bool(columns))
 
     write_columns(file, stored, fields, with_contents, ending)
+
+
+def _taken_apart(dataset: xr.Dataset) -> tuple[xr.Dataset, dict[str, Any]]:
+    """With three arrays in the place of each sparse variable, and for each of those what puts it together again."""
+    sparse = {}
+    for name, variable in dataset.data_vars.variables.items():
+        if isinstance(name, str) and is_sparse(variable) and (widths := widths_of(array := variable.data)) is not None:
+            attrs = _checked(variable.attrs, name)
+            sparse[name] = {"dims": variable.dims, "shape": variable.shape, "attrs": attrs, "widths": widths}
+            dataset = dataset.assign(parts_of(name, array, {*dataset.variables, *dataset.dims}))
+    return dataset.drop_vars(sparse), sparse
 
 
 def seal_single(file: Path) -> None:
@@ -95,9 +110,10 @@ def _fillable(file: Path) -> list[Blocks]:
 def _require_room(file: Path, dataset: xr.Dataset, columns: Mapping[str, Column]) -> None:
     """Text is left out: its size is not known until it is encoded."""
     numbers = [x for name, x in dataset.variables.items() if name not in columns and x.dtype.kind in "biufcmM"]
-    size = sum(x.nbytes for x in numbers) + sum(column.stored.nbytes for column in columns.values())
+    sizes = [x.size * x.dtype.itemsize for x in numbers]
+    size = sum(sizes) + sum(column.stored.nbytes for column in columns.values())
     require_disk(size, file.parent, "This array", "Free some, or keep a part of it.")
-    unread = sum(x.nbytes for x in numbers if not is_in_memory(x))
+    unread = sum(size for size, x in zip(sizes, numbers, strict=True) if not is_in_memory(x))
     require_memory(unread, "Reading this array, to save it,", "Use run.store or run.memmap for it.")
 
 
@@ -203,6 +219,7 @@ class Contents:
     arrays: dict[str, Placed]
     coords: list[str]
     attrs: dict[str, Any]
+    sparse: dict[str, Any]
 
     @classmethod
     def read(cls, file: Path) -> Contents:
@@ -219,7 +236,7 @@ class Contents:
                     table_checksum=listed[-1] if kind == "table" else None,
                     is_fillable=name in contents["fillable"],
                 )
-        return cls(arrays, contents["coords"], contents["attrs"])
+        return cls(arrays, contents["coords"], contents["attrs"], contents.get("sparse", {}))
 
     def dataset(self) -> xr.Dataset:
         variables = {}
@@ -228,6 +245,12 @@ class Contents:
             data = placed[...] if is_index else _Lazy(placed).lazily()
             encoding = dict(ESCAPED) if placed.place[0] == "table" else None
             variables[name] = xr.Variable(placed.dims, data, placed.attrs, encoding, fastpath=True)
+        for name, described in self.sparse.items():
+            parts = {part: self.arrays[part_name(name, part)] for part in PARTS}
+            for part in PARTS:
+                del variables[part_name(name, part)]
+            data = _LazySparse(parts, described["shape"], described["widths"]).lazily()
+            variables[name] = xr.Variable(described["dims"], data, described["attrs"], fastpath=True)
         coords = {name: variables.pop(name) for name in self.coords}
         return xr.Dataset(variables, coords, self.attrs)
 
@@ -238,6 +261,15 @@ class _Lazy(OuterArray):
 
     def read(self, picks: list[np.ndarray]) -> np.ndarray:
         return self._placed[outer_index(picks)]
+
+
+class _LazySparse(LazySparseArray):
+    def __init__(self, parts: dict[str, Placed], shape: list[int], widths: Any) -> None:
+        super().__init__(shape, parts["data"].dtype, widths)
+        self._parts = parts
+
+    def files(self, slab: int, rows: np.ndarray) -> Iterator[tuple[ReadPart, np.ndarray]]:
+        yield (lambda part, index: self._parts[part][index]), slab * self.shape[-2] + rows
 
 
 def _description(file: Path) -> dict[str, Any]:
