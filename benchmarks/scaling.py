@@ -222,6 +222,13 @@ def stores(x: Inputs) -> Iterator[Case]:
     yield "`wb.select`, 100 texts", lambda: x.acts.wb.select(position=-1)
     yield "`wb.by_sample`, 100 texts", lambda: x.acts.wb.by_sample()
     yield "`wb.pool`, 100 texts", lambda: x.acts.wb.pool()
+    yield "`top_examples`, 100 texts", lambda: wb.top_examples(x.stored, "post_mlp", progress=False)
+    yield "`feature_labels`, 20 labels", lambda: label(x)
+
+
+def label(x: Inputs) -> None:
+    labels = wb.feature_labels(wb.open_store(x.stored)[["post_mlp"]].isel(layer=0), x.path())
+    labels.update(dict.fromkeys(range(20 * x.times), "a label"))
 
 
 def runs(x: Inputs) -> Iterator[Case]:

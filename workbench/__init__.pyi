@@ -2,6 +2,8 @@ from . import views as views
 from .describing import describe as describe
 from .experiments.capture.call import capture as capture
 from .experiments.composition import composition as composition
+from .experiments.features.examples import top_examples as top_examples
+from .experiments.features.labels import feature_labels as feature_labels
 from .experiments.generate import generate as generate
 from .experiments.generation import Generation as Generation
 from .experiments.geometry import pca as pca

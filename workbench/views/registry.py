@@ -126,13 +126,16 @@ class Visualizer:
             remedy = f" Pick one variable, as in acts[{names[0]!r}]." if names else ""
             raise TypeError(f"{self.name} draws an xarray DataArray, not a {type(array).__name__}.{remedy}")
         self._refuse_empty(array)
+        return self._picked(array).transpose(*self._drawn_dims(array) or ())
+
+    def _picked(self, array: Any) -> Any:
         extra = self.dims_to_pick(array)
         if unpicked := [dim for dim in extra if array.sizes[dim] > 1]:
             example = ", ".join(f"{dim}={array[dim].values[:1].tolist()[0]!r}" for dim in unpicked)
             raise ValueError(
                 f"{self.name} draws one {' and one '.join(unpicked)} at a time. Pick first, as in array.sel({example})."
             )
-        return array.squeeze(extra).transpose(*self._drawn_dims(array) or ())
+        return array.squeeze(extra)
 
     def _refuse_empty(self, array: xr.DataArray | xr.Dataset) -> None:
         if empty := [str(dim) for dim, size in array.sizes.items() if size == 0]:
@@ -150,13 +153,22 @@ class Visualizer:
 
 
 class ResultVisualizer(Visualizer):
-    """Draws what `source` returns: a `kind` that `holds` these variables and coordinates. It picks no dims."""
+    """Draws what `source` returns: a `kind` that `holds` these variables and coordinates.
+
+    It picks no dims, unless it draws what belongs to one value of the variable `one_of`.
+    """
 
     def __init__(
-        self, draw: Callable[..., Figure], source: str, kind: type, holds: Sequence[str], sketch: Sketcher | None
+        self,
+        draw: Callable[..., Figure],
+        source: str,
+        kind: type,
+        holds: Sequence[str],
+        sketch: Sketcher | None,
+        one_of: str | None,
     ) -> None:
         super().__init__(draw, (), (), draw.__name__, sketch)
-        self._source, self._kind, self._holds = source, kind, tuple(holds)
+        self._source, self._kind, self._holds, self._one_of = source, kind, tuple(holds), one_of
 
     def __repr__(self) -> str:
         return f"<visualizer {self.name}(result of {self._source})>"
@@ -165,7 +177,7 @@ class ResultVisualizer(Visualizer):
         return isinstance(array, self._kind) and not self._lacking(array)
 
     def dims_to_pick(self, array: xr.DataArray | xr.Dataset) -> list[str]:
-        return []
+        return [] if self._one_of is None else list(map(str, array[self._one_of].dims))
 
     def _arranged(self, array: Any) -> Any:
         rule = f"{self.name} draws the {self._kind.__name__} that {self._source} returns"
@@ -175,7 +187,7 @@ class ResultVisualizer(Visualizer):
             raise ValueError(f"{rule}, or a selection from it, but this one lacks {', '.join(lacking)}.")
         # A model without attention has no heads, yet its other parts are there to draw.
         self._refuse_empty(array.drop_dims("head", errors="ignore") if isinstance(array, xr.Dataset) else array)
-        return array
+        return self._picked(array)
 
     def _lacking(self, array: xr.DataArray | xr.Dataset) -> list[str]:
         held = array.variables if isinstance(array, xr.Dataset) else array.coords
@@ -183,12 +195,12 @@ class ResultVisualizer(Visualizer):
 
 
 def result_visualizer(
-    source: str, kind: type, holds: Sequence[str], sketch: Sketcher | None = None
+    source: str, kind: type, holds: Sequence[str], sketch: Sketcher | None = None, one_of: str | None = None
 ) -> Callable[[Callable[..., Figure]], ResultVisualizer]:
     """Register a function that draws an experiment's result. No activation fits it, whatever its dims."""
 
     def register(draw: Callable[..., Figure]) -> ResultVisualizer:
-        made = _registered[draw.__name__] = ResultVisualizer(draw, source, kind, holds, sketch)
+        made = _registered[draw.__name__] = ResultVisualizer(draw, source, kind, holds, sketch, one_of)
         return made
 
     return register
