@@ -87,7 +87,7 @@ class Matrices:
             )
         variable, at_stream = _PLACES[name]
         self._require(WRITTEN.get(variable, variable), layer)
-        hidden, found = self._require(at_stream, layer)[0], self._columns()
+        hidden, found = self._require(at_stream, layer)[0], self.columns()
         projections, columns = self.anatomy.projections[Point(at_stream, layer)], found.get(Point(variable, layer))
         if columns is None and variable in WRITTEN:
             raise NotFoundError(projections.fault or f"no one linear layer takes {WRITTEN[variable]} to the stream")
@@ -112,7 +112,7 @@ class Matrices:
             raise NotFoundError(self.anatomy.reasons.get(point) or self.anatomy.why_missing(variable))
         return self.anatomy.widths[point]
 
-    def _columns(self) -> dict[Point, Columns]:
+    def columns(self) -> dict[Point, Columns]:
         if self.anatomy not in _columns:
             try:
                 _columns[self.anatomy] = undisturbed(self.model, partial(find_columns, self.model, self.anatomy))
@@ -163,10 +163,14 @@ class Matrices:
         return self._read(read_norm, projections.norm, hidden) if self.fold_norm and projections.norm else None
 
     def _read[Given, Result](self, read: Callable[[nn.Module, Given], Result], path: str, given: Given) -> Result:
-        module = self.model.get_submodule(path)
+        return read_from(self.model.get_submodule(path), read, given)
 
-        def with_true_weights() -> Result:
-            is_trial.set(False)
-            return read(module, given)
 
-        return undisturbed(module, with_true_weights)
+def read_from[Given, Result](module: nn.Module, read: Callable[[nn.Module, Given], Result], given: Given) -> Result:
+    """Call a function of `readout` where no hook sees it. Unlike a trial, it gets an offloaded module's weights."""
+
+    def with_true_weights() -> Result:
+        is_trial.set(False)
+        return read(module, given)
+
+    return undisturbed(module, with_true_weights)

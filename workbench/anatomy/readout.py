@@ -21,6 +21,7 @@ from .sites import NotFoundError
 from .widening import placed_as_stored, widening
 
 _LARGE = 1024.0  # inputs are this large, so that a bias or a norm's epsilon leaves no mark
+_SMALL = 1e-3
 _VALUES_AT_ONCE = 1 << 24
 
 
@@ -79,6 +80,19 @@ def read_norm(module: nn.Module, width: int) -> Norm:
         if agree(_of_unit_size(x - centres * x.mean(-1, keepdim=True)) * gain, without_bias[1:], tolerance(module)):
             return Norm(gain, centres)
     raise NotFoundError(f"its {type(module).__name__} is neither a layer norm nor an RMS norm")
+
+
+def read_epsilon(module: nn.Module, norm: Norm) -> float:
+    """What a norm adds to the mean square before it takes the root. Only small inputs show it."""
+    x = _made_up(len(norm.gain))
+    x = _of_unit_size(x - x.mean(-1, keepdim=True)) * torch.tensor([_SMALL, 0.01, 0.1, 1], device="cpu")[:, None]
+    with _running(module) as run:
+        given = ((run(x) - run(-x)) / 2).cpu().double()
+    gained, squares = x.double() * norm.gain, x.double().square().mean(-1, keepdim=True)
+    epsilon = max(0.0, float((gained[0].norm() / given[0].norm()) ** 2 - squares[0]))
+    if not agree(gained * (squares + epsilon).rsqrt(), given, tolerance(module)):
+        raise NotFoundError(f"its {type(module).__name__} does not divide by the root of a mean square")
+    return epsilon
 
 
 def read_rows(embedding: nn.Module, ids: Tensor) -> Tensor:

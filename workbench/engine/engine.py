@@ -30,6 +30,7 @@ from .shortcuts import Shortcuts
 from .sizes import fitting_tokens, free_for_batches, saved_for_backward, usually_kept, width
 
 _BATCH_TOKENS_ON_A_CPU = 1024  # larger batches only push the activations out of the processor's cache
+_KEPT_ON_A_CPU = 512 << 20  # bytes
 _SAVED_OVER_LEAST = 3  # a gated MLP saves three tensors of neurons for the backward pass, and each norm two streams
 # Under way together on an offloaded model. With so many tokens, computing takes longer than bringing a weight.
 _PASSES_AT_ONCE, _TOKENS_AT_ONCE = 48, 16_384
@@ -57,7 +58,7 @@ class Engine:
         takes_turns = self.streamer is not None and self.demands.sees_every_pass
         self.passes_at_once = 1 if self.streamer is None or takes_turns else _PASSES_AT_ONCE
         self.free = free_for_batches(model)  # bytes on the GPU, or None on a CPU
-        self._is_size_settled = bool(batch_tokens) or takes_turns
+        self._is_size_chosen, self._is_size_settled = bool(batch_tokens), bool(batch_tokens) or takes_turns
         self.batch_tokens = batch_tokens or (_TOKENS_AT_ONCE if takes_turns else _BATCH_TOKENS_ON_A_CPU)
         self.size_batches()
 
@@ -75,6 +76,12 @@ class Engine:
         kept += _SAVED_OVER_LEAST * saved_for_backward(self.anatomy, points) if backward else 0
         kept += 0 if stops_early else usually_kept(self.anatomy)
         self.batch_tokens = fitting_tokens(self.anatomy, self.free, kept)
+
+    def limit_batches(self, kept: int) -> None:
+        """On any device, make the batches smaller for a job that keeps so many further values for each token."""
+        if not self._is_size_chosen:
+            room = _KEPT_ON_A_CPU if self.free is None else self.free // 4
+            self.batch_tokens = max(1, min(self.batch_tokens, room // (4 * max(1, kept))))
 
     def takes(self, shortcut: str) -> bool:
         is_ruled_out = self.demands.has_code_inside or (self.is_plain and shortcut in NEED_CONFIRMING)
@@ -182,13 +189,19 @@ class Engine:
 
         return self.in_batches(rows, step)
 
-    def in_batches[T](self, rows: Sequence[Row], step: Callable[[int], tuple[int, Callable[[], T]]]) -> Iterator[T]:
-        """`step(start)` says where a batch ends and how to run it. A batch that runs out of memory is cut smaller."""
+    def in_batches[T](
+        self, rows: Sequence[Row], step: Callable[[int], tuple[int, Callable[[], T]]], alone: bool = False
+    ) -> Iterator[T]:
+        """`step(start)` says where a batch ends and how to run it. A batch that runs out of memory is cut smaller.
+
+        Batches that hold too much to be under way together, even on an offloaded model, are run `alone`.
+        """
         start = 0
         while start < len(rows):
             runs: list[Callable[[], T]] = []
             stop, tokens = start, 0
-            while stop < len(rows) and (not runs or (len(runs) < self.passes_at_once and tokens < _TOKENS_AT_ONCE)):
+            most = 1 if alone else self.passes_at_once
+            while stop < len(rows) and (not runs or (len(runs) < most and tokens < _TOKENS_AT_ONCE)):
                 begin, (stop, run) = stop, step(stop)
                 runs.append(run)
                 tokens += min(self.batch_tokens, sum(len(row.ids) for row in rows[begin:stop]))

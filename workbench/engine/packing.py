@@ -98,11 +98,11 @@ class _Plan:
             queries = np.concatenate([group.top + np.arange(height) % group.queries for group in stack])
             keys = np.concatenate([np.resize(group.keys, width) for group in stack])
             mask = None if stack[0].is_causal(earliest) else to_device(_masks(stack, earliest, height, width), device)
-            self._calls.append((len(stack), _index(queries, device), _index(keys, device), mask))
+            self._calls.append((len(stack), as_index(queries, device), as_index(keys, device), mask))
             for group in stack:
                 places[group.top : group.top + group.queries] = done + np.arange(group.queries)
                 done += height
-        self._places = _index(places, device)  # of each query's result, among those of all calls
+        self._places = as_index(places, device)  # of each query's result, among those of all calls
 
     def run(self, packed: Attention) -> Tensor:
         results = []
@@ -245,7 +245,8 @@ def told_window(call: InterfaceCall) -> int | None:
     return None if call.implementation in ("eager", "sdpa") else call.options.get("sliding_window")
 
 
-def _index(slots: np.ndarray, device: torch.device) -> slice | Tensor:
+def as_index(slots: np.ndarray, device: torch.device) -> slice | Tensor:
+    """A slice where they are consecutive, so that nothing is copied."""
     return slice(slots[0], slots[-1] + 1) if (np.diff(slots) == 1).all() else to_device(slots, device)
 
 

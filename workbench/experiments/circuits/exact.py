@@ -1,0 +1,106 @@
+"""Run a model with some edges patched: each one alone, or all those of a circuit together."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...progress import Advance
+from ...transfers import to_device
+from .graph import Edges, Graph
+from .means import Means
+from .runs import Runs, Values
+
+
+@dataclass(frozen=True)
+class OneByOne:
+    """In the corrupt run, one receiver gets one sender's clean output. All that follows responds."""
+
+    edges: Edges
+
+    def __call__(self, runs: Runs, advance: Advance) -> dict[Hashable, Tensor]:
+        graph, (corrupt, before) = runs.graph, runs.corrupt(runs.keeping_entries(), streams=True)
+
+        def effect(stage: int, receiver: int, sender: int) -> Tensor:
+            source, receivers, tapping = int(graph.stage_of[sender]), graph.receivers[stage], runs.tapping()
+            change, base, unit = _table(corrupt, 1), corrupt.read[stage], sender - graph.sent_by(source).start
+            value = runs.clean(source, corrupt.sent[source]) - corrupt.sent[source]
+            graph.senders[source].write_outputs(tapping.model, value, slice(unit, unit + 1), change)
+            receivers.feed(tapping, base, np.array([receiver]), lambda: to_device(change, base.device))
+            scores = runs.scores(tapping, start=receivers.stream.layer or 0)
+            advance(1 / len(self.edges))
+            return (scores - before).sum()
+
+        ends = (x.tolist() for x in (self.edges.stages, self.edges.receivers, self.edges.senders))
+        effects = runs.engine.together([partial(effect, *edge) for edge in zip(*ends, strict=True)])
+        return {"effects": torch.stack(effects) if effects else before[:0]}
+
+
+@dataclass(frozen=True)
+class Circuits:
+    """A receiver reads the corrupt run's stream, or the mean one. Each of its edges in the circuit then swaps a
+    sender's share of that for what the sender gives in this very run, where the embedding is the clean one.
+    """
+
+    circuits: Sequence[Edges]
+    means: Means | None
+
+    def __call__(self, runs: Runs, advance: Advance) -> dict[Hashable, Tensor]:
+        rest, _ = runs.corrupt(streams=self.means is None)
+        rest = rest if self.means is None else self.means.at(runs, rest.sent[0])
+        scores = []
+        for circuit in self.circuits:
+            scores.append(_scores(runs, _with_effect(runs.graph, circuit, self.means is None), rest))
+            advance(1 / len(self.circuits))
+        return {"scores": torch.stack(scores)}
+
+
+def _scores(runs: Runs, circuit: Edges, rest: Values) -> Tensor:
+    graph, tapping = runs.graph, runs.from_embedding(1)
+    senders, rows = np.unique(circuit.senders, return_inverse=True)
+    changes = _table(rest, len(senders))  # of these senders' outputs, filled in as the pass reaches them
+
+    def note(stage: int, own: slice, value: Tensor) -> None:
+        units = torch.from_numpy(senders[own] - graph.sent_by(stage).start)
+        change = value - to_device(rest.sent[stage], value.device)
+        graph.senders[stage].write_outputs(tapping.model, change, units, changes[own])
+
+    def arriving(is_edge: np.ndarray, device: torch.device) -> Tensor:
+        sums = to_device(is_edge, changes.device, changes.dtype) @ changes[: is_edge.shape[1]].flatten(1)
+        return to_device(sums.view(-1, *changes.shape[1:]), device)
+
+    for at, stage in enumerate(graph.stages):
+        own = slice(*graph.stage_of[senders].searchsorted([at, at + 1]).tolist())
+        is_heard = stage.senders is None or own.start < own.stop
+        if stage.receivers is not None and is_heard:
+            units, targets = np.unique(circuit.receivers[is_here := circuit.stages == at], return_inverse=True)
+            is_edge = np.zeros((len(units), rows[is_here].max(initial=-1) + 1), bool)
+            is_edge[targets, rows[is_here]] = True
+            stage.receivers.feed(tapping, rest.read[at], units, partial(arriving, is_edge, rest.read[at].device))
+        if stage.senders is not None and is_heard:
+            stage.senders.watch(tapping, partial(note, at, own))
+    return runs.scores(tapping)
+
+
+def _with_effect(graph: Graph, circuit: Edges, needs_input: bool) -> Edges:
+    """Less the edges into a stage that the logits never hear from and, on request, those out of one that cannot change.
+
+    It goes by stages and not by heads, since a norm around attention lets each head's input reach the others' outputs.
+    """
+    links = np.zeros((len(graph.stages),) * 2, bool)
+    links[circuit.stages, sources := graph.stage_of[circuit.senders]] = True
+    changes, is_heard = np.full(len(links), not needs_input), np.zeros(len(links), bool)
+    changes[0] = is_heard[-1] = True
+    for stage in range(len(links)):
+        changes[stage] |= (links[stage] & changes).any()
+        is_heard[-1 - stage] |= (links[:, -1 - stage] & is_heard).any()
+    return circuit[changes[sources] & is_heard[circuit.stages]]
+
+
+def _table(values: Values, senders: int) -> Tensor:
+    """Room for so many senders' outputs."""
+    embedding = values.sent[0]
+    return embedding.new_empty(senders, *embedding.shape, dtype=torch.promote_types(embedding.dtype, torch.float32))
