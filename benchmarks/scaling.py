@@ -187,6 +187,11 @@ def experiments(x: Inputs) -> Iterator[Case]:
     yield "`patch` by `kl_divergence`, 2 pairs", lambda: patch("pre_block", metric=wb.kl_divergence())
     yield "`patch` by attribution, 2 pairs", lambda: patch("post_act", ["layer", "neuron"], method="attribution")
     yield "`path_patch`, 2 pairs", lambda: wb.path_patch(model, x.clean, x.corrupt, metric=x.metric, **quiet)
+    pairs, options = (model, x.clean, x.corrupt), {"metric": x.metric, **quiet}
+    edges = cache(attribution := partial(wb.edge_attribution, *pairs, **options))
+    yield "`edge_attribution`, 2 pairs", attribution
+    yield "`circuit_score`, 2 pairs", lambda: wb.circuit_score(*pairs, edges()[::2], rest="mean", **options)
+    yield "`faithfulness`, 2 pairs", lambda: wb.faithfulness(*pairs, edges(), **options)
     yield "`logit_lens`, 50 tokens", lambda: wb.logit_lens(model, x.long, " the", **quiet)
     yield "`attribute_logits` of a `logit`, 100 texts", lambda: wb.attribute_logits(model, x.texts, wb.logit(" a"))
     yield "`difference_of_means`, 100 texts", lambda: wb.difference_of_means(x.acts["post_mlp"], "odd")

@@ -1,6 +1,9 @@
 from . import views as views
 from .describing import describe as describe
 from .experiments.capture.call import capture as capture
+from .experiments.circuits.calls import circuit_score as circuit_score
+from .experiments.circuits.calls import edge_attribution as edge_attribution
+from .experiments.circuits.calls import faithfulness as faithfulness
 from .experiments.composition import composition as composition
 from .experiments.features.examples import top_examples as top_examples
 from .experiments.features.labels import feature_labels as feature_labels

@@ -49,6 +49,9 @@ def top_edges(edges: xr.DataArray, size: int) -> xr.DataArray:
 
 def nodes_fed(receiver: str, attrs: Mapping[Any, Any]) -> list[str]:
     """The nodes that read a receiver. The keys and values of one KV head serve a whole group of heads."""
+    if receiver.startswith("mixer ") and "heads" in attrs:  # attention may read as one, and still write head by head
+        layer = int(receiver.removeprefix("mixer "))
+        return [f"head {layer}.{each}" for each in range(int(np.atleast_1d(attrs["heads"])[layer]))] or [receiver]
     if (head := _HEAD_INPUT.fullmatch(receiver)) is None:
         return [receiver]
     layer, index, sizes = int(head[1]), int(head[2]), attrs.get("group_size", 1)

@@ -120,6 +120,23 @@ use(
     to_logits=lambda model: wb.path_patch(model, RAGGED, CORRUPT, layers=[1, 2], metric=METRIC),
     to_heads=lambda model: wb.path_patch(model, RAGGED, CORRUPT, "query_states", [(3, 1)], metric=METRIC),
 )
+EDGES = [("embed", "head 0.1 v"), ("head 0.1", "head 2.0 k"), ("head 2.0", "mlp 2"), ("mlp 2", "logits")]
+
+
+def edges_of(model, **options):
+    return wb.edge_attribution(model, RAGGED, CORRUPT, metric=METRIC, **options)
+
+
+use(
+    "edge_attribution",
+    by_position=lambda model: edges_of(model, steps=1, by_position=True, hooks=STEER),
+    one_by_one=lambda model: edges_of(model, method="exact", edges=EDGES[1:3]),
+)
+use("circuit_score", means=lambda model: wb.circuit_score(model, RAGGED, CORRUPT, EDGES, metric=METRIC, rest="mean"))
+use(
+    "faithfulness",
+    all_edges=lambda model: wb.faithfulness(model, RAGGED, CORRUPT, edges_of(model), metric=METRIC, sizes=10**4),
+)
 use("attribute_logits", parts=lambda model: wb.attribute_logits(model, RAGGED, METRIC, hooks=STEER))
 use("matrices", folded=lambda model: wb.matrices(model, fold_norm=True).compute())
 use("composition", keys=lambda model: wb.composition(model, "key", fold_norm=True))

@@ -49,7 +49,9 @@ class Attribution:
             advance(1 / (self.steps or 1))
         return {stage: total / (self.steps or 1) for stage, total in sums.items()}
 
-    def _add_scores(self, runs: Runs, corrupt: dict[int, Tensor], slopes: _Slopes, sums: dict[Hashable, Tensor]) -> None:
+    def _add_scores(
+        self, runs: Runs, corrupt: dict[int, Tensor], slopes: _Slopes, sums: dict[Hashable, Tensor]
+    ) -> None:
         graph, model = runs.graph, runs.engine.model
         dtype, width = torch.promote_types(corrupt[0].dtype, torch.float32), len(graph.stage_of) * graph.hidden
         for stage, receivers in graph.receivers.items():

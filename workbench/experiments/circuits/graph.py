@@ -132,10 +132,13 @@ def _ends_of(given: Any) -> list[np.ndarray]:
     elif isinstance(given, pd.DataFrame):
         if set(_ENDS) <= set(given.columns):
             return [given[end].to_numpy(object) for end in _ENDS]
-    elif isinstance(given, list | tuple | set | frozenset):
-        if all(isinstance(edge, list | tuple) and [isinstance(x, str) for x in edge] == [True] * 2 for edge in given):
-            return list(np.array(list(given), object).reshape(-1, 2).T)
+    elif isinstance(given, list | tuple | set | frozenset) and all(map(_is_two_names, given)):
+        return list(np.array(list(given), object).reshape(-1, 2).T)
     raise TypeError(
         "`edges` is a selection from the result of wb.edge_attribution, a table with the columns sender and receiver, "
         f"or a list such as [('embed', 'mlp 0'), ('mlp 0', 'logits')]. This {type(given).__name__} is none of them."
     )
+
+
+def _is_two_names(edge: Any) -> bool:
+    return isinstance(edge, list | tuple) and len(edge) == 2 and all(isinstance(name, str) for name in edge)

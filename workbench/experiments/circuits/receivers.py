@@ -173,7 +173,7 @@ def _changed(base: Tensor, units: np.ndarray, changes: Changes) -> Tensor:
 
 
 def _by_head(x: Tensor, index: Tensor) -> Tensor:
-    """Of (row, output), the columns (head, head_dim), as (head, row, head_dim). It is a view where they lie in order."""
+    """Of (row, output), the columns (head, head_dim), as (head, row, head_dim). It is a view if they lie in order."""
     first, count = int(index[0, 0]), index.numel()
     is_in_order = torch.equal(index.flatten(), torch.arange(first, first + count, device="cpu"))
     taken = x[:, first : first + count] if is_in_order else x[:, to_device(index.flatten(), x.device)]

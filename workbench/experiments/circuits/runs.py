@@ -77,8 +77,9 @@ class Runs:
         return self.engine.device
 
     def _shared(self, pair: Pair, clean_engine: Engine) -> int:
-        last = min(self.scorer.reads(pair.corrupt)[-1], pair.corrupt.prompt_length - 1)  # it is always computed
-        return min(first_difference(pair, clean_engine.wiring, self.engine.wiring), last)
+        """A token that the metric reads is never left out, since it may be asked for another answer in each run."""
+        first_read = self.scorer.reads(pair.corrupt)[0]
+        return min(first_difference(pair, clean_engine.wiring, self.engine.wiring), first_read)
 
     def tapping(self) -> Tapping:
         return Tapping(self.engine.model, self.engine.anatomy)
@@ -124,8 +125,8 @@ class Runs:
         return self._outcome(tapping, start).scores
 
     def _outcome(self, tapping: Tapping, start: int = 0) -> Outcome:
-        logits, clean = self._logits(tapping, start), self._clean_outcome
-        return self.scorer.outcome(logits, self.batch, clean if self.scorer.needs_clean else None, clean)
+        clean = self._clean_outcome if self.scorer.needs_clean else None
+        return self.scorer.outcome(self._logits(tapping, start), self.batch, clean)
 
     def _logits(self, tapping: Tapping, start: int) -> Tensor:
         if start := start * (start in self._entering):
@@ -144,8 +145,8 @@ class Runs:
         assert outcome is not None
         results = []
         if self.batch.packing is not None:
-            found = outcome.logits_of(row.sample)
-            results.append((found, self.scorer.logits(engine.plain(), plain_batch([row], self.device))[-len(found) :]))
+            plainly = self.scorer.logits(engine.plain(), plain_batch([row], self.device))
+            results.append((outcome.logits_of(row.sample), plainly))
         if self._entering:
             results.append((self._logits(self.tapping(), max(self._entering)), self._logits(self.tapping(), 0)))
         return not results or engine.confirm(results)

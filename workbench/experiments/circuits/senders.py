@@ -32,7 +32,7 @@ class Senders:
         raise NotImplementedError
 
     def write_outputs(self, model: nn.Module, value: Tensor, units: Units, out: Tensor) -> None:
-        """Fill (unit, token, hidden) with what these nodes add to the stream for a value, or for a difference of two."""
+        """Fill (unit, token, hidden) with what these nodes add to the stream for a value, or a difference of two."""
         out.copy_(value.view(len(value), len(self.names), -1)[:, on(value, units)].transpose(0, 1))
 
 
