@@ -33,12 +33,14 @@ from .experiments.steering import difference_of_means as difference_of_means
 from .experiments.steering import steering_sweep as steering_sweep
 from .experiments.unembedding import unembed as unembed
 from .graphs import top_edges as top_edges
+from .features.variable import Features as Features
 from .hooks.edits import Edit as Edit
 from .hooks.edits import ablate as ablate
 from .hooks.edits import clamp as clamp
 from .hooks.edits import noise as noise
 from .hooks.edits import project_out as project_out
 from .hooks.edits import replace as replace
+from .hooks.edits import splice as splice
 from .hooks.edits import steer as steer
 from .hooks.hook import Hook as Hook
 from .hooks.scope import PrecomputeContext as PrecomputeContext

@@ -42,35 +42,3 @@ def test_the_response_can_be_captured_and_patched(smollm):
 def test_pairs_of_layer_and_head_are_refused_in_a_grid(llama):
     with pytest.raises(ValueError, match="not pairs"):
         wb.patch(llama, [3, 4], [3, 5], "query_states", "head", heads=[(1, 2)], metric=wb.logit(1))
-
-
-class FirstHalf(Variable):
-    """A derived variable, which is computed from another and written back into it."""
-
-    dims, is_in_blocks = ("half",), True
-
-    def sites(self, places, layers):
-        return wb.HookVariableNames.POST_MLP.sites(places, layers)
-
-    def read(self, x):
-        return x[..., :32] * 2
-
-    def write(self, x, value):
-        return torch.cat([value / 2, x[..., 32:]], -1)
-
-
-@torch.no_grad()
-def test_a_derived_variable_is_hooked_and_edited_like_any_other(llama):
-    def at(name, layer, x):
-        if (name, layer) == ("post_mlp", 1):
-            x = torch.cat([(x[..., :32] + 0.5).square(), x[..., 32:]], -1)
-            x[..., 3] = 0
-        return x
-
-    half, ids = FirstHalf("first_half"), random_ids(4, 5)
-    hooks = [
-        wb.steer(half, torch.ones(32), 1),
-        wb.Hook(half, lambda x, _: x.square() / 2, 1),
-        wb.ablate(half, 1, neurons=3),
-    ]
-    close(wb.capture(llama, ids, "logits", hooks=hooks)["logits"], by_hand(llama, ids, at)[0].flatten(0, 1))

@@ -1,5 +1,6 @@
 """From a variable and its layers to the sites of one model, or to the reason why it has none."""
 
+import math
 from dataclasses import dataclass
 
 from torch import nn
@@ -9,7 +10,7 @@ from ..variables.selection import in_range
 from ..variables.variable import Layers, Point, Variable
 from . import anatomy_of, anatomy_with
 from .parallel import is_split
-from .sites import ModuleOutput, Sites
+from .sites import DerivedSite, ModuleOutput, Sites
 from .slices import Slices
 
 
@@ -46,6 +47,24 @@ class _PlacesOf:
         if type(modules[path]).forward is nn.Module.forward:
             raise ValueError(f"{path!r} only holds other modules, and never runs. Hook one of them, by its path.")
         return {Point(path): ModuleOutput(str(path), slices=self._slices_of(modules[path], path))}
+
+    def of_derived(self, variable: Variable, layer: int | None) -> Sites:
+        layers, anatomy = None if layer is None else (layer,), anatomy_of(self.model)
+        parts = sites_of(self.model, variable.source, layers) | sites_of(self.model, variable.written, layers)
+        paths = [str(point.variable) for point in parts if point.variable.dims is None]
+        for path in paths if anatomy.blocks else ():  # without blocks, the model was not seen to run
+            if anatomy.token_axes.get(path) != 1 or len(anatomy.token_shapes[path]) != 1:
+                raise ValueError(f"{variable} needs one vector for each token, which {path} was not seen to give.")
+        blocks = {next((b for b in anatomy.blocks if f"{path}.".startswith(f"{b}.")), None) for path in paths}
+        if len(blocks) > 1 or (len(paths) == 1 < len(parts) and blocks != {None}):
+            raise ValueError(f"{variable} must read and write in one block, and {' and '.join(map(str, parts))} do not.")
+        source, site = next(iter(parts.items()))
+        return {Point(variable, source.layer): DerivedSite(site.path, tuple(parts.items()), slices=site.slices)}
+
+    def width_of(self, point: Point) -> int | None:
+        anatomy = anatomy_of(self.model)
+        shape = anatomy.widths.get(point) or anatomy.token_shapes.get(point.variable)
+        return None if shape is None else math.prod(shape)
 
     def _slices_of(self, module: nn.Module, path: str) -> Slices | None:
         if not is_split(self.model):

@@ -83,7 +83,15 @@ class HeadOutputs(_Site):
     scale: float = 1.0
 
 
-Site = ModuleInput | ModuleOutput | Operation | AttentionFunction | CacheEntry | Loss | HeadOutputs
+@dataclass(frozen=True)
+class DerivedSite(_Site):
+    """A derived variable is met at the `parts` that it reads and writes. `path` is that of the first."""
+
+    path: str
+    parts: tuple[tuple[Point, Site], ...]
+
+
+Site = ModuleInput | ModuleOutput | Operation | AttentionFunction | CacheEntry | Loss | HeadOutputs | DerivedSite
 Sites = dict[Point, Site]
 
 
@@ -112,6 +120,7 @@ class Anatomy:
     reasons: dict[Point, str] = field(default_factory=dict)  # why a point has no site
     plain_layers: set[int] = field(default_factory=set)  # whose output is their input plus the two residuals
     token_axes: dict[str, int] = field(default_factory=dict)  # of the outputs of modules that run once a pass
+    token_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the other axes of those, but the batch
     causal: bool = False
     has_unnamed_branches: bool = False  # blocks add to the stream more than one mixer and one MLP
     has_scans: bool = False  # blocks mix tokens by other means than attention
@@ -125,6 +134,10 @@ class Anatomy:
 
     def layers(self, variable: str) -> tuple[int, ...]:
         return tuple(sorted(p.layer for p in self.sites if p.variable == variable and p.layer is not None))
+
+    def widths_of(self, point: Point) -> tuple[int, ...] | None:
+        """The sizes of its dims, also for a derived variable."""
+        return point.variable.shape or self.widths.get(point)
 
     def sites_of(self, *variables: str) -> Sites:
         return {point: site for point, site in self.sites.items() if point.variable in variables}

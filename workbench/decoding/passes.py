@@ -104,7 +104,11 @@ class SharedPasses:
         engine, (own, recorded) = self._engine, self._sites
         if self._pass is None or self._tapped != (own.keys(), recorded.keys()):
             self.close()
-            wiring = engine.wiring + internal_wiring(own, self._run_own_hooks) + Wiring(recorded)
+            # Only a hook gets a derived variable. Any other is kept at less cost, after the hooks.
+            derived = {point: site for point, site in recorded.items() if point.variable.is_derived}
+            wiring = engine.wiring + internal_wiring(own, self._run_own_hooks)
+            wiring += internal_wiring(derived, lambda x, ctx: self._keep(Point(ctx.variable, ctx.layer), x))
+            wiring += Wiring({point: site for point, site in recorded.items() if point not in derived})
             self._pass, self._tapped = Pass(engine.model, wiring, self._pieces.tokens), (own.keys(), recorded.keys())
             self._pass.after_visit = self._keep
             taps, queries = self._pass.taps, engine.anatomy.sites_of(V.QUERY_STATES).items()

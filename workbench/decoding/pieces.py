@@ -11,6 +11,7 @@ from torch import Tensor
 from ..anatomy.running import is_out_of_memory
 from ..hooks.calling import call_hook
 from ..hooks.context import HookContext
+from ..hooks.derived import Part
 from ..hooks.tokens import HostTokens, Tokens, Wordings
 from ..transfers import to_device
 from ..variables.variable import Point
@@ -74,37 +75,38 @@ class Pieces:
     def run_own_hooks(self, x: Tensor, ctx: HookContext) -> Tensor:
         """A hook that calls each text's own hooks on its part of `x`. If they fail, that text alone does."""
         point, result = Point(ctx.variable, ctx.layer), x
-        axis = ctx.variable.token_axis if self.is_packed else 0
-        for group, index in self._groups:
+        for group, part in self._groups:
             if not (chain := group.pieces[0].text.wiring.chains.get(point)):
                 continue
-            part = x if index is None else x.index_select(axis, index.to(x.device))
+            own = x if part is None else part.of(x, ctx.variable)
+            derivations = ctx.derivations if part is None else ctx.derivations.of_part(x, part)
             try:
                 for hook, pctx in chain:
-                    told = HookContext(pctx, pctx.context, point.variable, point.layer, group.tokens, part)
-                    part, _ = call_hook(hook, part, told)
+                    told = HookContext(pctx, pctx.context, *point, group.tokens, own, derivations=derivations)
+                    own, _ = call_hook(hook, own, told)
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
                 for piece in group.pieces:
                     piece.text.error = error
                 continue
-            if index is None:
-                return part
-            result = (x.clone() if result is x else result).index_copy_(axis, index.to(x.device), part)
+            if part is None:
+                return own
+            result = part.put(x.clone() if result is x else result, ctx.variable, own)
+            ctx.derivations.merge(derivations, part)
         return result
 
     @cached_property
-    def _groups(self) -> list[tuple[Pieces, Tensor | None]]:
+    def _groups(self) -> list[tuple[Pieces, Part | None]]:
         """The pieces of each set of own hooks, and their rows, or their tokens if packed. None stands for all."""
         members: dict[int, list[int]] = defaultdict(list)
         for index, piece in enumerate(self.pieces):
             if piece.text.wiring.sites:
                 members[id(piece.text.wiring)].append(index)
-        groups: list[tuple[Pieces, Tensor | None]] = []
+        groups: list[tuple[Pieces, Part | None]] = []
         for indices in members.values():
             places = np.concatenate([np.arange(*self.starts[i : i + 2]) if self.is_packed else [i] for i in indices])
             group = Pieces([self.pieces[i] for i in indices], self.is_packed, self._device)
             is_all = len(indices) == len(self.pieces)
-            groups.append((group, None if is_all else to_device(places, self._device)))
+            groups.append((group, None if is_all else Part(to_device(places, self._device), self.is_packed)))
         return groups

@@ -21,6 +21,7 @@ import xxhash
 from torch import Tensor, nn
 
 from ..anatomy.internals import own_attributes
+from ..variables.variable import Variable
 from ..weights.hashing import hash_of, is_plain
 from .simple import digest_of_array
 from .users_code import is_users
@@ -49,6 +50,8 @@ class ValueDigests:
         return {key: digest for each in named for key, digest in each.items()}
 
     def of(self, value: Any) -> str:
+        if isinstance(value, Variable) and value.is_derived:
+            return _digest(value.fingerprint())
         if isinstance(value, CONSTANTS):
             return _digest(ascii(value))
         if id(value) not in self._done:

@@ -56,7 +56,7 @@ def usually_kept(anatomy: Anatomy) -> int:
 
 def width(anatomy: Anatomy, point: Point, keys: int = 0) -> int:
     """The point's values for one token. Of a module's output, nothing is known."""
-    shape = anatomy.widths.get(point, (0,))
+    shape = point.variable.shape or anatomy.widths.get(point, (0,))
     return shape[0] * keys if point.variable.has_keys else math.prod(shape)
 
 

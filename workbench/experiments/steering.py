@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ..execution.fitting import require_fit
 from ..hooks.context import HookContext
+from ..hooks.derived import DerivedValue
 from ..hooks.edits import Edit, steer
 from ..hooks.hook import Hook, HookFunction, InternalHook
 from ..hooks.scope import Hooks, active_scopes, as_context, wiring_of
@@ -76,15 +78,16 @@ def steering_sweep(
     model: Any,
     prompts: Any,
     variable: str,
-    vector: Any,
-    strengths: Sequence[float],
+    vector: Any = None,
+    strengths: Sequence[float] = (),
     layers: Indices = None,
     *,
     positions: TokenChoice = None,
+    features: Indices = None,
     hooks: Hooks = None,
     **options: Any,
 ) -> xr.Dataset:
-    """Generate from each prompt at each strength of a steering vector, side by side.
+    """Generate from each prompt at each strength of a steering vector or of some features, side by side.
 
     A prompt is sampled with the same random numbers at every strength, so its texts differ only through the vector.
 
@@ -96,7 +99,7 @@ def steering_sweep(
         As in `steer`.
     strengths : list of float
         The strengths to try.
-    layers, positions : optional
+    layers, positions, features : optional
         As in `steer`.
     hooks : Hook, list of Hook or PrecomputeContext, optional
         Others, which hold at every strength.
@@ -126,9 +129,10 @@ def steering_sweep(
     samples = list(Prompts(model, prompts, column=options.pop("column", "text")))
     labels = label_coords(samples, ("strength", "step", "text", "token_id", "token_text"), "prompt")
     pctx = copy.copy(as_context(hooks, model))  # with the user's own `context` and `logs`
-    require_fit([*pctx.hooks, steer(variable, vector, layers, positions=positions)], (sample.row for sample in samples))
+    steering = partial(steer, variable, vector, layers, features=features)
+    require_fit([*pctx.hooks, steering(positions=positions)], (sample.row for sample in samples))
     positions = positions.repeated(len(strengths)) if isinstance(positions, Span) else positions
-    hook = steer(variable, vector, layers, strengths * len(samples), positions)
+    hook = steering(strengths * len(samples), positions)
     pctx.hooks = [*(_told_of_prompts(other, len(strengths)) for other in pctx.hooks), hook]
     if (allowed := options.get("prefix_allowed_tokens_fn")) is not None:
         options["prefix_allowed_tokens_fn"] = lambda row, ids: allowed(row // len(strengths), ids)
@@ -166,12 +170,7 @@ def _told_of_prompts(hook: Hook, repeats: int) -> Hook:
     """To the user's hooks, all rows of one prompt are the same sample."""
 
     def call(x: Tensor, ctx: HookContext) -> Tensor | None:
-        rows = ctx.tokens
-        known = rows.made_from and replace(rows.made_from, samples=rows.made_from.samples // repeats)
-        prompts = replace(
-            rows, samples=rows.samples // repeats, prompt_of=lambda n: _any_prompt(rows, n, repeats), made_from=known
-        )
-        return hook(x, replace(ctx, tokens=prompts))
+        return hook(x, _of_prompts(ctx, repeats))
 
     if hook.is_users:
         return Hook(hook.variable, call, hook.layers, hook.backward, tokenwise=hook.tokenwise)
@@ -185,6 +184,9 @@ class _OfPrompts(InternalHook):
         super().__init__(edit.variable, call, edit.layers, repr(edit))
         self._edit, self._repeats = edit, repeats
 
+    def acts_on(self, value: DerivedValue, ctx: HookContext) -> bool:
+        return self._edit.acts_on(value, _of_prompts(ctx, self._repeats))
+
     def effects(self, rows: Sequence[Any]) -> list[tuple[np.ndarray, Hashable]]:
         return self._edit.effects([replace(row, sample=row.sample // self._repeats) for row in rows])
 
@@ -193,6 +195,15 @@ class _OfPrompts(InternalHook):
 
     def may_lift_the_mask(self) -> bool:
         return self._edit.may_lift_the_mask()
+
+
+def _of_prompts(ctx: HookContext, repeats: int) -> HookContext:
+    rows = ctx.tokens
+    known = rows.made_from and replace(rows.made_from, samples=rows.made_from.samples // repeats)
+    prompts = replace(
+        rows, samples=rows.samples // repeats, prompt_of=lambda n: _any_prompt(rows, n, repeats), made_from=known
+    )
+    return replace(ctx, tokens=prompts)
 
 
 def _any_prompt(rows: Tokens, prompt: int, repeats: int) -> np.ndarray | None:

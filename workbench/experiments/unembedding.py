@@ -9,32 +9,39 @@ import xarray as xr
 from torch import Tensor, nn
 
 from ..anatomy.matrices import Matrices, Unembedding
+from ..anatomy.places import sites_of
 from ..anatomy.sites import NotFoundError
 from ..engine.kernels import linear
+from ..features.variable import Features
 from ..inputs.token_text import TokenTexts
 from ..room import require_memory
 from ..transfers import to_device
+from ..variables.selection import Indices, Selection
 from .matrices import weights_origin
 
 _ROWS_AT_ONCE, _TOKENS_AT_ONCE = 1024, 8192
 _BYTES_A_RANK = 2 * (8 + 4 + 8)  # an id, a logit and a text, at either end
 
 
-def unembed(model: nn.Module, directions: Any, top_k: int = 10, *, fold_norm: bool = False) -> xr.Dataset:
+def unembed(
+    model: nn.Module, directions: Any, top_k: int = 10, *, fold_norm: bool = False, features: Indices = None
+) -> xr.Dataset:
     """Find the tokens whose logits a direction raises most, and those that it lowers most.
 
     Parameters
     ----------
     model : torch.nn.Module
         A model from `load`, or any other.
-    directions : DataArray, tensor, array or list
+    directions : DataArray, tensor, array, list or Features
         One vector or many, with the stream's width along the dim `hidden`, or else along the last axis. They may be
-        rows of `matrices`, steering vectors or rows of a capture.
+        rows of `matrices`, steering vectors or rows of a capture. A dictionary gives its features' directions.
     top_k : int
         How many tokens are kept at each end.
     fold_norm : bool
         Whether the directions first get the final norm's gain and any centring, as they would on their way from the
         stream to the logits. Otherwise the logits are `directions @ unembed`.
+    features : int or list of int, optional
+        Those of a dictionary. By default, all.
 
     Returns
     -------
@@ -50,6 +57,10 @@ def unembed(model: nn.Module, directions: Any, top_k: int = 10, *, fold_norm: bo
     >>> wb.unembed(model, paris, top_k=2).top_text.values.tolist()
     [' Paris', 'Paris']
     """
+    if isinstance(directions, Features):
+        directions = _of_features(model, directions, features)
+    elif features is not None:
+        raise ValueError("`features` picks from a dictionary, and `directions` is not one.")
     source, directions = Matrices(model, fold_norm), _labelled(directions)
     try:
         head = source.unembedding()
@@ -75,6 +86,15 @@ def unembed(model: nn.Module, directions: Any, top_k: int = 10, *, fold_norm: bo
     }
     coords = {name: coord.variable for name, coord in directions.coords.items() if "hidden" not in coord.dims}
     return xr.Dataset(data, coords | {"rank": np.arange(top_k)}, weights_origin(source))
+
+
+def _of_features(model: nn.Module, dictionary: Features, features: Indices) -> xr.DataArray:
+    sites_of(model, dictionary)  # it refuses one for another model
+    if dictionary.written.dims not in (None, ("hidden",)):
+        raise ValueError(f"The directions of {dictionary} lie in {dictionary.written}, and not in the stream.")
+    numbers = Selection.of(dictionary, features=features).units_at(None, dictionary.width)
+    rows = dictionary.directions if features is None else dictionary.directions_of(numbers)
+    return xr.DataArray(_as_array(rows), {"feature": numbers}, ("feature", "hidden"))
 
 
 def _labelled(directions: Any) -> xr.DataArray:

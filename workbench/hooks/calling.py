@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..anatomy.internals import write_count
+from ..variables.derived import Derived
 from ..variables.variable import Point
 from .context import HookContext, with_layer_entry
 from .hook import Hook
@@ -14,16 +15,25 @@ from .state import isolated
 
 def call_hook(hook: Hook, x: Tensor, ctx: HookContext, compare: bool = False) -> tuple[Tensor, bool]:
     """What goes on in place of `x` and, if `compare`, whether the hook changed anything."""
-    value = hook.variable.read(x)
-    ctx = ctx if value is x else replace(ctx, variable=hook.variable, like=value)
+    if not isinstance(hook.variable, Derived):
+        return call_on_values(hook, x, ctx, compare)
+    value = ctx.derivations.value_of(hook.variable, x)
+    is_edit, told = True, replace(ctx, variable=hook.variable, like=value.like)
+    if not hook.acts_on(value, told):
+        edited, is_edit = call_on_values(hook, value.get(), told, compare)
+        if edited is not value.get():
+            value.set(edited)
+    return ctx.derivations.keep(value, ctx.layer), is_edit
+
+
+def call_on_values(hook: Hook, x: Tensor, ctx: HookContext, compare: bool = False) -> tuple[Tensor, bool]:
+    """The same, where `x` has the axes of the hook's own variable."""
     if not hook.is_users:
-        edited = hook(value, ctx)
-        return (x, False) if edited is None else (hook.variable.write(x, edited), True)
+        edited = hook(x, ctx)
+        return (x, False) if edited is None else (edited, True)
     if ctx.tokens.packed_rows is None:
-        edited, is_edit = _call_users(hook, value, ctx, compare)
-    else:
-        edited, is_edit = (_token_by_token if hook.tokenwise else _row_by_row)(hook, value, ctx), True
-    return hook.variable.write(x, edited), is_edit
+        return _call_users(hook, x, ctx, compare)
+    return (_token_by_token if hook.tokenwise else _row_by_row)(hook, x, ctx), True
 
 
 def _token_by_token(hook: Hook, x: Tensor, ctx: HookContext) -> Tensor:

@@ -4,7 +4,7 @@ import copy
 from collections import UserDict
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from torch import Tensor
 from ..transfers import to_device
 from ..variables.selection import Positions, TokenChoice
 from ..variables.variable import Variable
+from .derived import Derivations
 from .tokens import Tokens
 
 
@@ -37,6 +38,7 @@ class HookContext:
     tokens: Tokens
     like: Tensor
     is_replay: bool = False
+    derivations: Derivations = field(default_factory=Derivations)
 
     @property
     def config(self) -> Any:

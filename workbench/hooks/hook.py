@@ -1,7 +1,7 @@
 """A hook is a function, and the variable and layers that it is called on."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
@@ -11,6 +11,7 @@ from ..digests.simple import function_digest
 from ..variables.names import V, as_variable
 from ..variables.selection import Indices, integers
 from .context import HookContext
+from .derived import DerivedValue
 
 HookFunction = Callable[[Tensor, HookContext], Tensor | None]
 # Names in code that may tell one sample from another.
@@ -22,8 +23,8 @@ class Hook:
 
     Parameters
     ----------
-    variable : str
-        A name such as "post_mlp", or the path of any module.
+    variable : str or Features
+        A name such as "post_mlp", the path of any module, or a dictionary.
     fn : callable
         It gets its own copy of the tensor and a context (docs/hooks.md), and returns a tensor of the same shape, or
         None to pass that copy on.
@@ -68,6 +69,10 @@ class Hook:
         options = {"layers": self.layers and list(self.layers), "backward": self.backward, "tokenwise": self.tokenwise}
         return call_text("Hook", repr(str(self.variable)), name, **{key: x for key, x in options.items() if x})
 
+    def acts_on(self, value: DerivedValue, ctx: HookContext) -> bool:
+        """Do its work on a derived variable, if it has a way that is cheaper than a call on all the values."""
+        return False
+
     def differs_by_sample(self) -> bool:
         """Whether it may treat a token differently from one sample to the next, so that samples cannot share it."""
         reach = self.reach()
@@ -90,7 +95,11 @@ class Hook:
 
     def fingerprint(self) -> str:
         """What a result records of the hook."""
-        return f"{self!r} {function_digest(self.fn)}"
+        return " ".join([repr(self), function_digest(self.fn), *self._of_variable()])
+
+    def _of_variable(self) -> list[str]:
+        """What a fingerprint must say of the variable besides its name."""
+        return [self.variable.fingerprint()] if self.variable.is_derived else []
 
 
 class InternalHook(Hook):
@@ -110,6 +119,14 @@ class InternalHook(Hook):
 
     def fingerprint(self) -> str:
         return repr(self)
+
+
+class LazyHook(InternalHook):
+    """Its function gets a derived variable as a `DerivedValue`."""
+
+    def acts_on(self, value: DerivedValue, ctx: HookContext) -> bool:
+        self.fn(cast(Any, value), ctx)
+        return True
 
 
 def call_text(function: str, *args: str, **options: Any) -> str:

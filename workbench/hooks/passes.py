@@ -15,14 +15,16 @@ from torch import Tensor, nn
 from ..anatomy.parallel import failing_together, keep_in_step, require_same
 from ..anatomy.running import main_output
 from ..anatomy.taps import Taps, current
+from ..variables.derived import Derived
 from ..variables.names import V
 from ..variables.variable import Point
-from .calling import call_hook
+from .calling import call_hook, call_on_values
 from .checkpointing import Checkpointing, checkpointed_modules, not_followed
 from .context import HookContext
-from .hook import Hook
+from .derived import Derivations
+from .hook import Hook, InternalHook
 from .tokens import NO_LOSS, Tokens
-from .wiring import Wiring
+from .wiring import NO_STATE, Link, Wiring
 
 LOSS = Point(V.UNREDUCED_LOSS)
 
@@ -41,7 +43,7 @@ class Pass:
         self.is_split = any(site.slices is not None for site in wiring.sites.values())
         self.visited: set[Point] = set()
         self.after_visit: Callable[[Point, Tensor], None] = lambda *_: None  # it gets what the hooks leave
-        self._passed = passed
+        self._passed, self._derivations = passed, Derivations()
         self._replay: Iterator[Callable[[Tensor], Tensor]] | None = None
         # While a checkpointed block first runs: for each visit, what to do when it comes round again.
         self._script: list[Callable[[Tensor], Tensor]] | None = None
@@ -63,6 +65,7 @@ class Pass:
         """For one more pass, without gradients, through taps that are left standing."""
         self.tokens, self.taps.shape = tokens, tokens.shape
         self.visited.clear()
+        self._derivations.due.clear()
         self._keep_ranks_in_step()
         return self.taps.answering()
 
@@ -102,7 +105,7 @@ class Pass:
             raise ValueError("A hook edited unreduced_loss, but the call computes no loss. Pass labels= to the model.")
 
     def _visit(self, point: Point, x: Tensor) -> Tensor:
-        if not self.wiring.chains[point]:  # it is tapped for `after_visit` alone
+        if not self.wiring.chains[point] and point not in self._derivations.due:  # it is tapped for `after_visit` alone
             self.visited.add(point)
             self.after_visit(point, x)
             return x
@@ -118,15 +121,23 @@ class Pass:
         elif self._script is not None:
             chain = partial(self._run_for_replay, self._script)
         x = _on_all_ranks(chain, point, x) if self.is_split else chain(point, x)
+        for target in (target for target, writes in self._derivations.due.items() if writes and target in self.visited):
+            raise ValueError(f"A transcoder cannot write {target}, which this model computes before {point}.")
         self.after_visit(point, x)
         return x
+
+    def _links(self, point: Point) -> tuple[Link, ...]:
+        """What a transcoder's hooks wrote into this point is there before the point's own hooks run."""
+        if point not in self._derivations.due:
+            return self.wiring.chains[point]
+        return (InternalHook(point.variable, _arrive, text="An edit of a transcoder"), NO_STATE), *self.wiring.chains[point]
 
     def _run_chain(self, point: Point, x: Tensor, edits: list[tuple[Hook, HookContext]] | None = None) -> Tensor:
         """Run the point's hooks in order. `edits` collects those that changed something."""
         tokens = self.other_tokens.get(point, self.tokens)
-        for hook, pctx in self.wiring.chains[point]:
+        for hook, pctx in self._links(point):
             if not hook.backward:
-                ctx = HookContext(pctx, pctx.context, point.variable, point.layer, tokens, x)
+                ctx = HookContext(pctx, pctx.context, *point, tokens, x, derivations=self._derivations)
                 before = None if edits is None else _frozen(ctx)
                 x, is_edit = call_hook(hook, x, ctx, compare=edits is not None)
                 if edits is not None and before is not None and is_edit:
@@ -135,17 +146,20 @@ class Pass:
 
     def _watch_gradient(self, point: Point, tokens: Tokens, x: Tensor) -> Tensor:
         links = [(hook, pctx) for hook, pctx in self.wiring.chains[point] if hook.backward]
-        if not links or not torch.is_grad_enabled():
-            return x
-
-        def on_gradient(point: Point, gradient: Tensor) -> Tensor:  # it must not keep this pass, and so itself, alive
-            for hook, pctx in links:
-                ctx = HookContext(pctx, pctx.context, point.variable, point.layer, tokens, gradient)
-                gradient, _ = call_hook(hook, gradient, ctx)
-            return gradient
-
-        x = differentiable(x)
-        x.register_hook(partial(_on_all_ranks, on_gradient, point) if self.is_split else partial(on_gradient, point))
+        variables = dict.fromkeys(hook.variable for hook, _ in links) if torch.is_grad_enabled() else ()
+        for variable in variables:
+            own = partial(_on_gradient, [link for link in links if link[0].variable == variable], tokens)
+            where = Point(variable, point.layer)
+            watch = partial(_on_all_ranks, own, where) if self.is_split else partial(own, where)
+            if isinstance(variable, Derived):
+                value = self._derivations.value_of(variable, x)
+                value.set(differentiable(value.get()))
+                value.get().register_hook(watch)
+                x = self._derivations.keep(value, point.layer)
+            else:
+                x = differentiable(x)
+                x.register_hook(watch)
+        self._derivations.leave_point()
         return x
 
     def _run_noting_edits(self, point: Point, x: Tensor) -> tuple[Tensor, list[tuple[Hook, HookContext]]]:
@@ -215,6 +229,17 @@ class Pass:
                 self._followed = outside
 
         return checkpoint(bound, *args, **kwargs)
+
+
+def _arrive(x: Tensor, ctx: HookContext) -> Tensor:
+    return ctx.derivations.arrive(Point(ctx.variable, ctx.layer), x)
+
+
+def _on_gradient(links: list[Link], tokens: Tokens, point: Point, gradient: Tensor) -> Tensor:
+    """It is no method, since it must not keep the pass, and so itself, alive."""
+    for hook, pctx in links:
+        gradient, _ = call_on_values(hook, gradient, HookContext(pctx, pctx.context, *point, tokens, gradient))
+    return gradient
 
 
 def _on_all_ranks(chain: Callable[[Point, Tensor], Tensor], point: Point, x: Tensor) -> Tensor:

@@ -21,7 +21,6 @@ from ..anatomy.operations import items_of
 from ..anatomy.overrides import keep_wrapped, wrapped
 from ..anatomy.parallel import is_split, keep_in_step
 from ..anatomy.places import sites_of
-from ..anatomy.sites import Site
 from ..anatomy.widening import is_widening
 from ..variables.variable import Point
 from .context import SharedState
@@ -131,20 +130,20 @@ class Scope:
         if (key := (model, is_widening())) not in self._wirings:  # a widened model has an anatomy of its own
             wiring = Wiring()
             for hook in self.hooks if contains(model, self.owner) or contains(self.owner, model) else ():
-                sites = self._sites_in(model, hook)
-                wiring += Wiring(sites, dict.fromkeys(sites, ((hook, self.pctx),)))
+                wiring += self._wiring_in(model, hook)
             self._wirings[key] = wiring
         return self._wirings[key]
 
-    def _sites_in(self, model: nn.Module, hook: Hook) -> dict[Point, Site]:
-        if model is self.owner:
-            return sites_of(model, hook.variable, hook.layers)
-        if (target := self._modules.get(hook.variable)) is None:
+    def _wiring_in(self, model: nn.Module, hook: Hook) -> Wiring:
+        variable, link = hook.variable, (hook, self.pctx)
+        if model is self.owner or variable.source not in self._modules:
             is_model = _is_text_model(model) or contains(model, self.owner)
-            return sites_of(model, hook.variable, hook.layers) if is_model else {}
-        point = Point(hook.variable)
-        path = next((path for path, module in model.named_modules() if module is target), None)
-        return {} if path is None else {point: replace(self.wiring(self.owner).sites[point], path=path)}
+            return Wiring.of(sites_of(model, variable, hook.layers) if is_model else {}, lambda _: link)
+        paths, of_owner = {module: path for path, module in model.named_modules()}, self._wiring_in(self.owner, hook)
+        if any(self._modules.get(point.variable) not in paths for point in of_owner.sites):
+            return Wiring()
+        sites = {p: replace(site, path=paths[self._modules[p.variable]]) for p, site in of_owner.sites.items()}
+        return Wiring(sites, of_owner.chains)
 
     @contextmanager
     def wrapping(self) -> Iterator[None]:

@@ -129,5 +129,6 @@ def unknown_variable(name: str, module_paths: Iterable[str]) -> ValueError:
 def as_variable(given: Any) -> Variable:
     """A variable's name, in either letter case, or else a module's path."""
     if not isinstance(given, str):
-        raise TypeError(f"A variable is a name such as 'post_mlp', or a module's path; got {given!r}.")
+        remedy = " Make a dictionary a variable with wb.Features(module, variable, layer)." * hasattr(given, "decode")
+        raise TypeError(f"A variable is a name such as 'post_mlp', or a module's path; got {given!r}.{remedy}")
     return given if isinstance(given, Variable) else V.__members__.get(given.upper()) or ModulePath(given)

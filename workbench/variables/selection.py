@@ -151,7 +151,7 @@ class Positions:
 
 @dataclass(frozen=True)
 class Selection:
-    """A part of a variable. `units` are its heads or neurons, each with its layer or with None for every layer."""
+    """A part of a variable. `units` are its heads, neurons or features, each with its layer or with None for every layer."""
 
     variable: Variable
     layers: Layers = None
@@ -160,13 +160,20 @@ class Selection:
 
     @classmethod
     def of(
-        cls, variable: Any, layers: Indices = None, positions: Any = None, heads: Any = None, neurons: Any = None
+        cls,
+        variable: Any,
+        layers: Indices = None,
+        positions: Any = None,
+        heads: Any = None,
+        neurons: Any = None,
+        features: Any = None,
     ) -> Selection:
         variable, chosen = as_variable(variable), integers(layers, "layers")
-        for unit, given in (("head", heads), ("neuron", neurons)):
+        by_unit = {"head": heads, "neuron": neurons, "feature": features}
+        for unit, given in by_unit.items():
             if given is not None:
                 require_unit(variable, unit)
-        unit, given = variable.unit, heads if neurons is None else neurons
+        unit, given = variable.unit, by_unit.get(variable.unit)
         given = list(given) if isinstance(given, Iterable) and getattr(given, "ndim", None) != 0 else given
         if not (isinstance(given, list) and any(np.ndim(item) for item in given)):
             units = tuple((None, index) for index in integers(given, f"{unit}s") or ())
@@ -196,5 +203,5 @@ class Selection:
 
 def require_unit(variable: Variable, unit: str) -> None:
     if unit != variable.unit or variable.dims == ():
-        usual = "attn_weighted_values" if unit == "head" else "post_act"
-        raise ValueError(f"{variable} has no {unit}s. For {unit}s, use '{usual}'.")
+        usual = {"head": "'attn_weighted_values'", "neuron": "'post_act'"}.get(unit, "a dictionary, as from wb.Features")
+        raise ValueError(f"{variable} has no {unit}s. For {unit}s, use {usual}.")

@@ -1,7 +1,8 @@
 """A variable: a tensor inside a model, with its axes and the way to read and write it.
 
-There are two kinds. A named variable (`names.py`) means the same on every architecture, and its layout is known. A
-`ModulePath` is the output of any module. Code outside `anatomy/` asks a variable about itself, and never for its kind.
+There are three kinds. A named variable (`names.py`) means the same on every architecture, and its layout is known. A
+`ModulePath` is the output of any module. A derived variable (`derived.py`) is computed from one of those. Code outside
+`anatomy/` asks a variable about itself, and never for its kind.
 """
 
 from collections.abc import Mapping
@@ -21,12 +22,47 @@ class Places(Protocol):
 
     def of_module(self, path: Variable) -> dict[Point, Any]: ...
 
+    def of_derived(self, variable: Variable, layer: int | None) -> dict[Point, Any]: ...
+
+    def width_of(self, point: Point) -> int | None:
+        """How many numbers one token has there, if that is known."""
+
 
 class Variable(str):
-    """A variable is its name, so that it can label an array and be compared with a text.
+    """A variable is its name, so that it can label an array and be compared with a text."""
 
-    A derived variable gives the sites of the one that it is computed from, and overrides `read` and `write`.
-    """
+    @property
+    def is_derived(self) -> bool:
+        return False
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether most of its values are zero, so that a capture holds only the others."""
+        return False
+
+    @property
+    def source(self) -> Variable:
+        """The variable of the model that it is read from."""
+        return self
+
+    @property
+    def written(self) -> Variable:
+        """The variable of the model that an edit of it changes."""
+        return self
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """The sizes of its dims, or None if they depend on the model."""
+        return None
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """What a capture records of it, beside its name."""
+        return {}
+
+    def fingerprint(self) -> str:
+        """Tells it from any other variable, also of the same name, and changes when what it computes does."""
+        return str(self)
 
     @property
     def dims(self) -> tuple[str, ...] | None:
@@ -77,14 +113,6 @@ class Variable(str):
 
     def sites(self, places: Places, layers: Layers) -> dict[Point, Any]:
         raise NotImplementedError
-
-    def read(self, x: Tensor) -> Tensor:
-        """The value that hooks get, from the tensor at its site."""
-        return x
-
-    def write(self, x: Tensor, value: Tensor) -> Tensor:
-        """The tensor at its site, once a hook has made `value` of `read(x)`."""
-        return value
 
     def stands_alone(self, token_axes: Mapping[str, int]) -> bool:
         """Whether each token has a value of its own, whatever other tokens are in its row."""
@@ -144,6 +172,14 @@ class Point(NamedTuple):
 
     variable: Variable
     layer: int | None = None
+
+    @property
+    def source(self) -> Point:
+        return Point(self.variable.source, self.layer)
+
+    @property
+    def written(self) -> Point:
+        return Point(self.variable.written, self.layer)
 
     def __str__(self) -> str:
         return str(self.variable) if self.layer is None else f"{self.variable} at layer {self.layer}"

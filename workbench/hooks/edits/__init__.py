@@ -5,6 +5,7 @@ from .edit import Edit, is_array
 from .noising import Noise, noise
 from .projection import Clamp, Projection, clamp, project_out
 from .replacement import Replacement, replace
+from .splicing import Splice, splice
 from .steering import Steering, steer
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "Noise",
     "Projection",
     "Replacement",
+    "Splice",
     "Steering",
     "ablate",
     "clamp",
@@ -21,5 +23,6 @@ __all__ = [
     "noise",
     "project_out",
     "replace",
+    "splice",
     "steer",
 ]

@@ -111,13 +111,14 @@ def ablate(
     seed: int = 0,
     *,
     by: Literal["position"] | None = None,
+    features: Indices = None,
 ) -> Edit:
-    """Make a hook that knocks out a variable, or some of its heads or neurons.
+    """Make a hook that knocks out a variable, or some of its heads, neurons or features.
 
     Parameters
     ----------
-    variable : str
-        A name such as "attn_weighted_values" for heads or "post_act" for neurons, or a module's path.
+    variable : str or Features
+        A name such as "attn_weighted_values" for heads or "post_act" for neurons, a module's path, or a dictionary.
     layers : int or list of int, optional
         By default, all that have the variable.
     heads, neurons : int, list of int, or list of (layer, index), optional
@@ -134,6 +135,8 @@ def ablate(
         It picks the samples for "resample".
     by : "position", optional
         With it, "mean" gives each token the mean of the reference's tokens at its position.
+    features : int or list of int, optional
+        Those of a dictionary. By default, all.
 
     Returns
     -------
@@ -145,11 +148,13 @@ def ablate(
     >>> wb.ablate("attn_weighted_values", layers=9, heads=[6, 9])
     ablate('attn_weighted_values', layers=[9], heads=[6, 9])
     """
-    selection = Selection.of(variable, layers, positions, heads, neurons)
+    selection = Selection.of(variable, layers, positions, heads, neurons, features)
     if method not in _METHODS:
         raise ValueError(f"`method` is 'zero', 'mean', 'resample' or 'paired', not {method!r}.")
     if by is not None and (by, method) != ("position", "mean"):
         raise ValueError(f"by='position' goes with method='mean'. There is no by={by!r} for method={method!r}.")
+    if seed != 0 and method != "resample":
+        raise ValueError(f"`seed` picks the samples for method='resample'. Nothing is drawn for method={method!r}.")
     if (method == "zero") != (reference is None):
         raise ValueError(
             f"All methods but 'zero', and only they, take reference=wb.capture(model, texts, '{variable}')."

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,7 +14,9 @@ from torch import Tensor
 from ...digests.simple import digest_of_array
 from ...transfers import to_device
 from ...variables.selection import RowLike, Selection
+from ...variables.variable import Variable
 from ..context import HookContext
+from ..derived import DerivedValue
 from ..hook import Hook, call_text
 
 
@@ -22,7 +24,7 @@ from ..hook import Hook, call_text
 class Edit(Hook):
     """A hook that cannot change, and can be compared, pickled and written as JSON.
 
-    `steer`, `ablate`, `replace`, `noise`, `project_out`, `clamp` and `Edit.from_json` make one.
+    `steer`, `ablate`, `replace`, `noise`, `project_out`, `clamp`, `splice` and `Edit.from_json` make one.
 
     Attributes
     ----------
@@ -71,6 +73,12 @@ class Edit(Hook):
             )
         return edited.expand_as(x).clone()
 
+    def acts_on(self, value: DerivedValue, ctx: HookContext) -> bool:
+        """Only the selected units are written back."""
+        units = self.selection.units_at(ctx.layer, value.variable.width) if self.selection.units else None
+        value.set(self(value.get(), ctx), units)
+        return True
+
     def differs_by_sample(self) -> bool:
         return self.selection.positions.differ_by_sample or bool(self.counts_of_samples())
 
@@ -109,10 +117,11 @@ class Edit(Hook):
 
     def fingerprint(self) -> str:
         """Stores keep this text, and resume only with the same, so it must not change."""
-        return " ".join([self._as_call({"layers": list(self.layers)} if self.layers else {}), *self._digests()])
+        call = self._as_call({"layers": list(self.layers)} if self.layers else {})
+        return " ".join([call, *self._digests(), *self._of_variable()])
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Edit) or repr(self) != repr(other):
+        if not isinstance(other, Edit) or repr(self) != repr(other) or self.variable != other.variable:
             return False
         return all(a is b or a.equals(b) for a, b in zip(self._arrays(), other._arrays(), strict=True))
 
@@ -120,7 +129,7 @@ class Edit(Hook):
         return hash((self.kind, self.selection))
 
     def to_json(self) -> str:
-        """Write the edit with all its values, including any reference.
+        """Write the edit with all its values, including any reference. A dictionary is named, and not included.
 
         Returns
         -------
@@ -135,16 +144,19 @@ class Edit(Hook):
         options = {name: _as_json(x) if isinstance(x, xr.DataArray) else x for name, x in self._options().items()}
         where = self.selection.arguments()
         where |= {"positions": self.selection.positions.plain} if "positions" in where else {}
+        where |= {"dictionary": self.variable.fingerprint()} if self.variable.is_derived else {}
         return json.dumps({"edit": self.kind, "variable": self.variable} | where | options)
 
     @staticmethod
-    def from_json(text: str) -> Edit:
+    def from_json(text: str, dictionaries: Variable | Iterable[Variable] = ()) -> Edit:
         """Read an edit that `to_json` wrote, or one typed in that form. No code is run.
 
         Parameters
         ----------
         text : str
             A JSON object with a function's name, such as "steer" or "ablate", under "edit", and its arguments.
+        dictionaries : Features or list of Features, optional
+            Those that the edit may name as its variable.
 
         Returns
         -------
@@ -159,6 +171,8 @@ class Edit(Hook):
         given = json.loads(text)
         if not isinstance(given, dict) or (make := _MAKERS.get(str(given.pop("edit", None)))) is None:
             raise ValueError(f'An edit is a JSON object whose "edit" is one of {", ".join(sorted(_MAKERS))}.')
+        if (dictionary := _dictionary_for(given, dictionaries)) is not None:
+            given["variable"] = dictionary
         return make(**{name: _from_json(x) if is_array(name, x) else x for name, x in given.items()})
 
 
@@ -169,6 +183,16 @@ def maker[**Arguments](function: Callable[Arguments, Edit]) -> Callable[Argument
     """Marks the public function that makes a kind of edit, which `Edit.from_json` may then call by its name."""
     _MAKERS[function.__name__] = function
     return function
+
+
+def _dictionary_for(given: dict[str, Any], dictionaries: Variable | Iterable[Variable]) -> Variable | None:
+    """The one that an edit in JSON names. If it has the fingerprint of one, that is taken out and must match."""
+    name, fingerprint = given.get("variable"), given.pop("dictionary", None)
+    named = (each for each in ([dictionaries] if isinstance(dictionaries, str) else dictionaries) if each == name)
+    found = [each for each in named if fingerprint in (None, fingerprint and each.fingerprint())]
+    if fingerprint is not None and not found:
+        raise ValueError(f"The edit is of the dictionary {name}, and none with that name and its weights was given.")
+    return found[0] if found else None
 
 
 def is_array(name: str, given: Any) -> bool:

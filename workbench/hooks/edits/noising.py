@@ -95,6 +95,7 @@ def noise(
     *,
     heads: Indices | Iterable[tuple[int, int]] = None,
     neurons: Indices | Iterable[tuple[int, int]] = None,
+    features: Indices = None,
 ) -> Edit:
     """Make a hook that adds Gaussian noise to a variable.
 
@@ -104,8 +105,8 @@ def noise(
 
     Parameters
     ----------
-    variable : str
-        A name such as "post_tok_embeddings", or a module's path.
+    variable : str or Features
+        A name such as "post_tok_embeddings", a module's path, or a dictionary.
     std : float or list of float
         The standard deviation of each number: one for all samples, or one for each.
     layers : int or list of int, optional
@@ -116,6 +117,8 @@ def noise(
         Another seed gives other draws. torch's own generator is neither used nor changed.
     heads, neurons : int, list of int, or list of (layer, index), optional
         By default, all. Pairs name their own layers.
+    features : int or list of int, optional
+        Those of a dictionary. By default, all.
 
     Returns
     -------
@@ -127,7 +130,7 @@ def noise(
     >>> wb.noise("post_tok_embeddings", std=0.3, positions=[0, 1, 2])
     noise('post_tok_embeddings', std=0.3, positions=[0, 1, 2], seed=0)
     """
-    selection, deviations = Selection.of(variable, layers, positions, heads, neurons), numbers(std, "std")
+    selection, deviations = Selection.of(variable, layers, positions, heads, neurons, features), numbers(std, "std")
     if selection.variable == V.ATTN_PROBS:
         raise ValueError("Noise in attn_probs would let each token see later ones. Add it to pre_mask_attn_weights.")
     if (deviations < 0).any():

@@ -137,6 +137,24 @@ class Clamp(Edit):
         return of_sample(self.value, row.sample)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class FeatureClamp(Edit):
+    value: Tensor
+    kind = "clamp"
+
+    def _edited(self, x: Tensor, ctx: HookContext) -> Tensor:
+        return of_each_sample(self.value, "value", x, ctx)
+
+    def _options(self) -> dict[str, Any]:
+        return {"value": self.value.tolist()}
+
+    def counts_of_samples(self) -> dict[str, int]:
+        return count_of(self.value, "value")
+
+    def _variant(self, row: RowLike) -> Hashable:
+        return of_sample(self.value, row.sample)
+
+
 @maker
 def project_out(
     variable: str,
@@ -182,20 +200,21 @@ def project_out(
 @maker
 def clamp(
     variable: str,
-    direction: Vector,
-    value: float | Sequence[float] | Tensor,
+    direction: Vector | None = None,
+    value: float | Sequence[float] | Tensor | None = None,
     layers: Indices = None,
     positions: TokenChoice = None,
     *,
     heads: Indices | Iterable[tuple[int, int]] = None,
+    features: Indices = None,
 ) -> Edit:
-    """Make a hook that sets a variable's component along a direction, and leaves the rest as it is.
+    """Make a hook that sets a variable's component along a direction, or some features, and leaves the rest as it is.
 
     Parameters
     ----------
-    variable : str
-        A name such as "post_mlp", or a module's path.
-    direction : tensor, array or DataArray
+    variable : str or Features
+        A name such as "post_mlp", a module's path, or a dictionary.
+    direction : tensor, array or DataArray, optional
         One token's worth of the variable, whose length does not matter. Each head is clamped on its own. A DataArray
         with a `layer` dim gives each layer its own. It is copied, unless it requires a gradient, which it then gets.
     value : float or list of float
@@ -206,6 +225,8 @@ def clamp(
         By default, all tokens. Negative positions count from the prompt's end.
     heads : int, list of int, or list of (layer, head), optional
         By default, all. Pairs name their own layers.
+    features : int or list of int, optional
+        In place of a direction, those of a dictionary that each get the value.
 
     Returns
     -------
@@ -220,6 +241,10 @@ def clamp(
     >>> acts.post_mlp.values[0, :, 7].tolist()
     [4.0, 4.0, 4.0]
     """
+    if value is None or (direction is None) == (features is None):
+        raise TypeError("clamp takes a `value`, and either a `direction` or a dictionary's `features`.")
+    if features is not None:
+        return FeatureClamp(Selection.of(variable, layers, positions, heads, features=features), numbers(value, "value"))
     selection, subspaces = _subspaces(variable, direction, layers, positions, heads, "direction")
     if (count := max(len(each.directions()) for each in subspaces.values())) > 1:
         raise ValueError(f"`direction` holds {count} vectors, and a clamp has one. Make a clamp for each.")

@@ -136,13 +136,14 @@ def replace(
     *,
     heads: Indices | Iterable[tuple[int, int]] = None,
     neurons: Indices | Iterable[tuple[int, int]] = None,
+    features: Indices = None,
 ) -> Edit:
     """Make a hook that puts given values in the place of a variable's own.
 
     Parameters
     ----------
-    variable : str
-        A name such as "post_mlp", or a module's path.
+    variable : str or Features
+        A name such as "post_mlp", a module's path, or a dictionary.
     values : float, tensor, array, DataArray or Dataset
         A number or one token's worth for every chosen token; (token, ...) with a row for each chosen token, in order;
         or (sample, token, ...). Rows of a capture, from any prompt, layer or model, count alike: those of one sample
@@ -154,6 +155,8 @@ def replace(
         By default, all tokens. Negative positions count from the prompt's end.
     heads, neurons : int, list of int, or list of (layer, index), optional
         The part of each token's values that is put in. By default, all. Pairs name their own layers.
+    features : int or list of int, optional
+        Those of a dictionary. By default, all.
 
     Returns
     -------
@@ -167,7 +170,7 @@ def replace(
     >>> wb.generate(model, "Hello", hooks=wb.replace("post_mlp", source, positions=-1), max_new_tokens=1).texts
     [' four']
     """
-    selection, counts = Selection.of(variable, layers, positions, heads, neurons), None
+    selection, counts = Selection.of(variable, layers, positions, heads, neurons, features), None
     if isinstance(values, xr.Dataset | xr.DataArray):
         values, counts = _by_sample(variable_in(values, selection.variable, "`values`"))
     parts, selection = by_layer(values, selection)
