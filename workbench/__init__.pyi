@@ -32,8 +32,8 @@ from .experiments.score import score as score
 from .experiments.steering import difference_of_means as difference_of_means
 from .experiments.steering import steering_sweep as steering_sweep
 from .experiments.unembedding import unembed as unembed
-from .graphs import top_edges as top_edges
 from .features.variable import Features as Features
+from .graphs import top_edges as top_edges
 from .hooks.edits import Edit as Edit
 from .hooks.edits import ablate as ablate
 from .hooks.edits import clamp as clamp

@@ -42,7 +42,10 @@ def edits_of(sae):
     vector = torch.linspace(-1, 1, WIDTH)
     return [
         (wb.steer(sae, features=[7, -1], strength=4.0), with_values([7, -1], lambda x: x + 4)),
-        (wb.steer(sae, [2.0, -1], features=[9, 3], positions=2), with_values([9, 3], lambda x: x + torch.tensor([2, -1]), 2)),
+        (
+            wb.steer(sae, [2.0, -1], features=[9, 3], positions=2),
+            with_values([9, 3], lambda x: x + torch.tensor([2, -1]), 2),
+        ),
         (wb.steer(sae, vector, strength=2), lambda x: x + 2 * vector),
         (wb.ablate(sae, features=range(40)), with_values(slice(40), 0)),
         (wb.clamp(sae, features=[7], value=10.0, positions=-1), with_values(7, 10, -1)),
@@ -55,7 +58,10 @@ def edits_of(sae):
 @torch.no_grad()
 @pytest.mark.parametrize(
     ("place", "kind"),
-    [*((place, Plain) for place in PLACES), *((p, k) for p in ("centred", "transcoder") for k in (Normalising, Curved, Paired))],
+    [
+        *((place, Plain) for place in PLACES),
+        *((p, k) for p in ("centred", "transcoder") for k in (Normalising, Curved, Paired)),
+    ],
 )
 def test_each_edit_and_splice_is_what_plain_torch_gives(place, kind):
     sae, plain = features_at(place, kind), logits(MODEL, [])
@@ -64,7 +70,10 @@ def test_each_edit_and_splice_is_what_plain_torch_gives(place, kind):
         expected = logits_by_hand(MODEL, IDS, sae, edit)
         assert (expected - plain).abs().max() > 2e-3, hook
         close(logits(MODEL, hook), expected)
-    ablation, expected = wb.ablate(sae, features=range(9)), logits_by_hand(MODEL, IDS, sae, with_values(slice(9), 0), True)
+    ablation, expected = (
+        wb.ablate(sae, features=range(9)),
+        logits_by_hand(MODEL, IDS, sae, with_values(slice(9), 0), True),
+    )
     close(logits(MODEL, [wb.splice(sae), ablation]), expected)
     close(logits(MODEL, [ablation, wb.splice(sae)]), expected)
 

@@ -7,10 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import workbench as wb
-from tests.by_hand import by_hand, close
-from tests.tiny import random_ids
+from tests.by_hand import close
 from workbench.variables.selection import Positions
-from workbench.variables.variable import Variable
 
 
 @given(

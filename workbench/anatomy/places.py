@@ -57,7 +57,9 @@ class _PlacesOf:
                 raise ValueError(f"{variable} needs one vector for each token, which {path} was not seen to give.")
         blocks = {next((b for b in anatomy.blocks if f"{path}.".startswith(f"{b}.")), None) for path in paths}
         if len(blocks) > 1 or (len(paths) == 1 < len(parts) and blocks != {None}):
-            raise ValueError(f"{variable} must read and write in one block, and {' and '.join(map(str, parts))} do not.")
+            raise ValueError(
+                f"{variable} must read and write in one block, and {' and '.join(map(str, parts))} do not."
+            )
         source, site = next(iter(parts.items()))
         return {Point(variable, source.layer): DerivedSite(site.path, tuple(parts.items()), slices=site.slices)}
 

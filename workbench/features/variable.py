@@ -227,14 +227,14 @@ class Features(Derived):
         return sites
 
     def read(self, x: Tensor) -> Tensor:
-        return self.encode(self._rows(x))
+        return self.encode(self.rows(x))
 
     def read_sparse(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.encode_sparse(self._rows(x))
+        return self.encode_sparse(self.rows(x))
 
-    def write(self, x: Tensor, before: Tensor, after: Tensor, units: Sequence[int] | None = None) -> Write:
+    def write(self, rows: Tensor, before: Tensor, after: Tensor, units: Sequence[int] | None = None) -> Write:
         if not self.is_linear:
-            return partial(self._add, self._difference(self._rows(x), before, after))
+            return partial(self._add, self._difference(rows, before, after))
         if units is None and after.is_cpu and not (after.requires_grad or before.requires_grad):
             changed = (after != before).flatten(0, 1).any(0).nonzero()[:, 0]  # on a GPU this would be a wait
             units = changed.tolist() if 4 * len(changed) < self.width else None
@@ -246,11 +246,11 @@ class Features(Derived):
     def write_shift(self, units: Tensor, amounts: Tensor) -> Write | None:
         return partial(self._add, self._product(amounts, units)) if self.is_linear else None
 
-    def write_whole(self, x: Tensor, value: Tensor) -> Write:
-        decoded = self._coder.decode(value, self._centred(self._rows(x)))
+    def write_whole(self, rows: Tensor, value: Tensor) -> Write:
+        decoded = self.decode(value, rows)
 
         def put(y: Tensor) -> Tensor:
-            whole = self._fitted(decoded, y) + (_mean(self.flat(y)) if self.centre else 0)
+            whole = self._fitted(decoded, y) + (_mean(self.flat(y)) if self.centre and self.writes else 0)
             return self.shaped_like(whole, y).to(y.dtype)
 
         return put
@@ -275,11 +275,6 @@ class Features(Derived):
     def _difference(self, x: Tensor, before: Tensor, after: Tensor) -> Tensor:
         centred = self._centred(x)
         return self._coder.decode(after.contiguous(), centred) - self._coder.decode(before.contiguous(), centred)
-
-    def _rows(self, x: Tensor) -> Tensor:
-        if x.ndim != 3 + self.source.has_heads:
-            raise ValueError(f"{self} needs one vector for each token, and {self.source} has shape {tuple(x.shape)}.")
-        return self.flat(x)
 
     def _centred(self, x: Any) -> Tensor:
         x = _as_tensor(x)

@@ -16,17 +16,23 @@ from ..transfers import to_device
 from ..variables.derived import Derived, Write, nonzero_entries
 from ..variables.variable import Point, Variable
 
-type _Read = Callable[[Tensor], Tensor]  # from the source's tensor to the values
+type _Read = Callable[[Tensor], Tensor]  # from the source's tensor to something with the axes (batch, position, ...)
+type _Reads = tuple[_Read, ...]  # for the rows that the values were derived from, and for the values
 
 
 class DerivedValue:
-    """A derived variable's values for one hook. They are computed only if it asks for them."""
+    """A derived variable's values for one hook. They are computed only if it asks for them.
 
-    def __init__(self, variable: Derived, source: Tensor, read: _Read | None) -> None:
+    `get()` gives them, and `rows()` the source as it was when they were derived.
+    """
+
+    def __init__(self, variable: Derived, source: Tensor, reads: _Reads | None) -> None:
         self.variable, self.source = variable, source
-        self.get: Callable[[], Tensor] = cache(partial(read or variable.read, source))
+        self.rows: Callable[[], Tensor]
+        self.get: Callable[[], Tensor]
+        self.rows, self.get = (cache(partial(read, source)) for read in reads or _afresh(variable))
         self.writes: list[Write] = []
-        self._is_fresh = read is None
+        self._is_fresh = reads is None
 
     @property
     def like(self) -> Tensor:
@@ -41,7 +47,7 @@ class DerivedValue:
 
     def set(self, value: Tensor, units: Sequence[int] | None = None) -> None:
         """If `units` are given, no others have changed."""
-        self.writes.append(self.variable.write(self.source, self.get(), value, units))
+        self.writes.append(self.variable.write(self.rows(), self.get(), value, units))
         self.get = lambda: value
 
     def shift(self, units: Sequence[int] | Tensor, amounts: Tensor) -> None:
@@ -61,7 +67,7 @@ class DerivedValue:
 
     def splice(self, chosen: Tensor) -> None:
         """Have the model go on from these values alone, at the tokens of a (batch, position) mask."""
-        whole, axis = self.variable.write_whole(self.source, self.get()), self.variable.written.token_axis
+        whole, axis = self.variable.write_whole(self.rows(), self.get()), self.variable.written.token_axis
         chosen = chosen[..., None] if axis == 1 else chosen[:, None, :, None]
         self.writes.append(lambda y: whole(y).where(to_device(chosen, y.device), y))
 
@@ -70,7 +76,7 @@ class Derivations:
     """What the hooks of one pass have made of derived variables."""
 
     def __init__(self) -> None:
-        self._reads: dict[Derived, _Read] = {}  # for as long as the hooks of one point run
+        self._reads: dict[Derived, _Reads] = {}  # for as long as the hooks of one point run
         self.due: dict[Point, list[Write]] = defaultdict(list)  # at later points, which stay listed once it is done
 
     def value_of(self, variable: Derived, x: Tensor) -> DerivedValue:
@@ -84,7 +90,7 @@ class Derivations:
         else:
             self.due[Point(variable, layer).written] += value.writes
         if value.writes:
-            self._reads[variable] = partial(_remembered, variable, x, value.get)
+            self._reads[variable] = _remembering(variable, x, [value.rows, value.get])
         return x
 
     def arrive(self, point: Point, x: Tensor) -> Tensor:
@@ -98,15 +104,15 @@ class Derivations:
     def of_part(self, x: Tensor, part: Part) -> Derivations:
         """For hooks that hold for some of the texts in `x` alone. `merge` takes in what they did."""
         own = Derivations()
-        for variable, read in self._reads.items():
-            value = cache(partial(_read_part, read, x, part, variable))
-            own._reads[variable] = partial(_remembered, variable, part.of(x, variable.source), value)
+        for variable, reads in self._reads.items():
+            values = [cache(partial(_read_part, read, x, part, variable)) for read in reads]
+            own._reads[variable] = _remembering(variable, part.of(x, variable.source), values)
         return own
 
     def merge(self, own: Derivations, part: Part) -> None:
-        for variable, read in own._reads.items():
-            others = self._reads.get(variable, variable.read)
-            self._reads[variable] = partial(_read_with_part, others, read, part, variable)
+        for variable, reads in own._reads.items():
+            pairs = zip(self._reads.get(variable, _afresh(variable)), reads, strict=True)
+            self._reads[variable] = tuple(partial(_read_with_part, *pair, part, variable) for pair in pairs)
         for point, writes in own.due.items():
             self.due[point].append(partial(_write_part, writes, part, point.variable))
 
@@ -131,10 +137,17 @@ def _written(writes: Sequence[Write], x: Tensor) -> Tensor:
     return x
 
 
-def _remembered(variable: Derived, left: Tensor, value: Callable[[], Tensor], x: Tensor) -> Tensor:
-    if x is left:
-        return value()
-    return value().where(variable.flat(x == left).all(-1, keepdim=True), variable.read(x))
+def _afresh(variable: Derived) -> _Reads:
+    return variable.rows, variable.read
+
+
+def _remembering(variable: Derived, left: Tensor, values: Sequence[Callable[[], Tensor]]) -> _Reads:
+    """They give these values for each token whose source is still as it was `left`."""
+
+    def read(value: Callable[[], Tensor], afresh: _Read, x: Tensor) -> Tensor:
+        return value() if x is left else value().where(variable.flat(x == left).all(-1, keepdim=True), afresh(x))
+
+    return tuple(partial(read, *pair) for pair in zip(values, _afresh(variable), strict=True))
 
 
 def _read_part(read: _Read, x: Tensor, part: Part, variable: Derived) -> Tensor:

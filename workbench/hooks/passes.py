@@ -130,7 +130,9 @@ class Pass:
         """What a transcoder's hooks wrote into this point is there before the point's own hooks run."""
         if point not in self._derivations.due:
             return self.wiring.chains[point]
-        return (InternalHook(point.variable, _arrive, text="An edit of a transcoder"), NO_STATE), *self.wiring.chains[point]
+        return (InternalHook(point.variable, _arrive, text="An edit of a transcoder"), NO_STATE), *self.wiring.chains[
+            point
+        ]
 
     def _run_chain(self, point: Point, x: Tensor, edits: list[tuple[Hook, HookContext]] | None = None) -> Tensor:
         """Run the point's hooks in order. `edits` collects those that changed something."""

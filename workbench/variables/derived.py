@@ -10,7 +10,7 @@ type Write = Callable[[Tensor], Tensor]  # from a hook's tensor of the written v
 
 
 class Derived(Variable):
-    """Its values are (batch, position, unit). In the methods, `x` is the tensor that a hook on the source would get.
+    """Its values are (batch, position, unit). `x` is the tensor that a hook on the source would get.
 
     A change of its values is written into `writes`, later in the same block, or else into the source.
     """
@@ -33,21 +33,27 @@ class Derived(Variable):
     def shape(self) -> tuple[int, ...]:
         return (self.width,)
 
+    def rows(self, x: Tensor) -> Tensor:
+        """The source as (batch, position, hidden)."""
+        if x.ndim != 3 + self.source.has_heads:
+            raise ValueError(f"{self} needs one vector for each token, and {self.source} has shape {tuple(x.shape)}.")
+        return self.flat(x)
+
     def read(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
     def read_sparse(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return nonzero_entries(self.read(x))
 
-    def write(self, x: Tensor, before: Tensor, after: Tensor, units: Sequence[int] | None = None) -> Write:
-        """The effect of a change from `before` to `after`. If `units` are given, no others differ."""
+    def write(self, rows: Tensor, before: Tensor, after: Tensor, units: Sequence[int] | None = None) -> Write:
+        """The effect of a change in the values derived from `rows`. If `units` are given, no others differ."""
         raise NotImplementedError
 
     def write_shift(self, units: Tensor, amounts: Tensor) -> Write | None:
         """The effect of `DerivedValue.shift`, or None if that depends on the values."""
         return None
 
-    def write_whole(self, x: Tensor, value: Tensor) -> Write:
+    def write_whole(self, rows: Tensor, value: Tensor) -> Write:
         """Puts what `value` stands for in the place of all that the model computed."""
         raise NotImplementedError
 

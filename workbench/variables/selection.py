@@ -203,5 +203,7 @@ class Selection:
 
 def require_unit(variable: Variable, unit: str) -> None:
     if unit != variable.unit or variable.dims == ():
-        usual = {"head": "'attn_weighted_values'", "neuron": "'post_act'"}.get(unit, "a dictionary, as from wb.Features")
+        usual = {"head": "'attn_weighted_values'", "neuron": "'post_act'"}.get(
+            unit, "a dictionary, as from wb.Features"
+        )
         raise ValueError(f"{variable} has no {unit}s. For {unit}s, use {usual}.")

@@ -244,7 +244,9 @@ def clamp(
     if value is None or (direction is None) == (features is None):
         raise TypeError("clamp takes a `value`, and either a `direction` or a dictionary's `features`.")
     if features is not None:
-        return FeatureClamp(Selection.of(variable, layers, positions, heads, features=features), numbers(value, "value"))
+        return FeatureClamp(
+            Selection.of(variable, layers, positions, heads, features=features), numbers(value, "value")
+        )
     selection, subspaces = _subspaces(variable, direction, layers, positions, heads, "direction")
     if (count := max(len(each.directions()) for each in subspaces.values())) > 1:
         raise ValueError(f"`direction` holds {count} vectors, and a clamp has one. Make a clamp for each.")

@@ -60,7 +60,9 @@ class FeatureSteering(Steering):
     def _amounts(self, x: Tensor, ctx: HookContext) -> tuple[list[int], Tensor]:
         """The features, and what each token gets of each."""
         units = [in_range([index], x.shape[-1], "feature")[0] for _, index in self.selection.units]
-        vector = at_layer(self.vectors, ctx, "steering vector") if self.vectors else torch.ones(len(units), device="cpu")
+        vector = (
+            at_layer(self.vectors, ctx, "steering vector") if self.vectors else torch.ones(len(units), device="cpu")
+        )
         amounts = of_each_sample(self.strength, "strength", x, ctx) * precise(vector, x)
         return units, amounts.where(ctx.along_tokens(ctx.chosen(self.selection.positions)), 0)
 
