@@ -17,7 +17,7 @@ def call_hook(hook: Hook, x: Tensor, ctx: HookContext, compare: bool = False) ->
     """What goes on in place of `x` and, if `compare`, whether the hook changed anything."""
     if not isinstance(hook.variable, Derived):
         return call_on_values(hook, x, ctx, compare)
-    value = ctx.derivations.value_of(hook.variable, x)
+    value = ctx.derivations.value_of(hook.variable, x, ctx.tokens.mask)
     is_edit, told = True, replace(ctx, variable=hook.variable, like=value.like)
     if not hook.acts_on(value, told):
         edited, is_edit = call_on_values(hook, value.get(), told, compare)

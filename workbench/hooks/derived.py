@@ -26,8 +26,8 @@ class DerivedValue:
     `get()` gives them, and `rows()` the source as it was when they were derived.
     """
 
-    def __init__(self, variable: Derived, source: Tensor, reads: _Reads | None) -> None:
-        self.variable, self.source = variable, source
+    def __init__(self, variable: Derived, source: Tensor, mask: Tensor, reads: _Reads | None) -> None:
+        self.variable, self.source, self._mask = variable, source, mask
         self.rows: Callable[[], Tensor]
         self.get: Callable[[], Tensor]
         self.rows, self.get = (cache(partial(read, source)) for read in reads or _afresh(variable))
@@ -46,8 +46,8 @@ class DerivedValue:
         return self.variable.read_sparse(self.source) if is_as_read else nonzero_entries(self.get())
 
     def set(self, value: Tensor, units: Sequence[int] | None = None) -> None:
-        """If `units` are given, no others have changed."""
-        self.writes.append(self.variable.write(self.rows(), self.get(), value, units))
+        """If `units` are given, no others have changed. Padding is left alone: a dictionary may make NaN of it."""
+        self._write_at(self._mask, self.variable.write(self.rows(), self.get(), value, units))
         self.get = lambda: value
 
     def shift(self, units: Sequence[int] | Tensor, amounts: Tensor) -> None:
@@ -67,9 +67,11 @@ class DerivedValue:
 
     def splice(self, chosen: Tensor) -> None:
         """Have the model go on from these values alone, at the tokens of a (batch, position) mask."""
-        whole, axis = self.variable.write_whole(self.rows(), self.get()), self.variable.written.token_axis
-        chosen = chosen[..., None] if axis == 1 else chosen[:, None, :, None]
-        self.writes.append(lambda y: whole(y).where(to_device(chosen, y.device), y))
+        self._write_at(chosen, self.variable.write_whole(self.rows(), self.get()))
+
+    def _write_at(self, chosen: Tensor, write: Write) -> None:
+        chosen = chosen[:, None, :, None] if self.variable.written.has_heads else chosen[..., None]
+        self.writes.append(lambda y: write(y).where(to_device(chosen, y.device), y))
 
 
 class Derivations:
@@ -79,8 +81,8 @@ class Derivations:
         self._reads: dict[Derived, _Reads] = {}  # for as long as the hooks of one point run
         self.due: dict[Point, list[Write]] = defaultdict(list)  # at later points, which stay listed once it is done
 
-    def value_of(self, variable: Derived, x: Tensor) -> DerivedValue:
-        return DerivedValue(variable, x, self._reads.get(variable))
+    def value_of(self, variable: Derived, x: Tensor, mask: Tensor) -> DerivedValue:
+        return DerivedValue(variable, x, mask, self._reads.get(variable))
 
     def keep(self, value: DerivedValue, layer: int | None) -> Tensor:
         """Take over what a hook did to `value`, and give the source's tensor as that leaves it."""

@@ -154,7 +154,7 @@ class Pass:
             where = Point(variable, point.layer)
             watch = partial(_on_all_ranks, own, where) if self.is_split else partial(own, where)
             if isinstance(variable, Derived):
-                value = self._derivations.value_of(variable, x)
+                value = self._derivations.value_of(variable, x, tokens.mask)
                 value.set(differentiable(value.get()))
                 value.get().register_hook(watch)
                 x = self._derivations.keep(value, point.layer)

@@ -54,7 +54,7 @@ class Layout:
         # A dim has one size in a Dataset, so each is as wide as its widest use.
         self.sizes: dict[str, int] = {}
         for point in self.sites:
-            for dim, size in zip(point.variable.dims or (), self.anatomy.widths.get(point, ()), strict=True):
+            for dim, size in zip(point.variable.dims or (), self.anatomy.widths_of(point) or (), strict=True):
                 self.sizes[dim] = max(self.sizes.get(dim, 0), size)
 
     @property
@@ -130,7 +130,7 @@ class Table:
         past_end = np.nan if suffix else variable.past_end
         for layer, part in zip(layout.layers, array, strict=True) if variable.is_in_blocks else [(None, array)]:
             point = Point(variable, layer)
-            width = layout.anatomy.widths.get(point, shape) if point in layout.sites else None
+            width = (layout.anatomy.widths_of(point) or shape) if point in layout.sites else None
             if variable.has_keys and width is not None:
                 part[:, : width[0]], part[:, width[0] :] = past_end, np.nan
             elif width != shape:

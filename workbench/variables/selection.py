@@ -151,7 +151,7 @@ class Positions:
 
 @dataclass(frozen=True)
 class Selection:
-    """A part of a variable. `units` are its heads, neurons or features, each with its layer or with None for every layer."""
+    """A part of a variable. `units` are its heads, neurons or features, each with its layer or with None for all."""
 
     variable: Variable
     layers: Layers = None

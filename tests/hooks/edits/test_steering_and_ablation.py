@@ -220,7 +220,7 @@ def test_edits_are_data(llama, tmp_path):
         with pytest.raises(dataclasses.FrozenInstanceError):
             edit.layers = (0,)
     assert "NaN" not in wb.ablate("unreduced_loss", method="mean", reference=stored).to_json()
-    with pytest.raises(ValueError, match="one of ablate, clamp, noise, project_out, replace, steer"):
+    with pytest.raises(ValueError, match="one of ablate, clamp, noise, project_out, replace, splice, steer"):
         wb.Edit.from_json('{"edit": "exec"}')
 
 
