@@ -17,7 +17,7 @@ _MOST_BYTE_TOKENS = 8  # in a row; beyond that, the text itself holds replacemen
 
 @dataclass(frozen=True)
 class Task:
-    """Each is a text, or a part of the table `pairs`."""
+    """Each is a text, or a part of a table of pairs."""
 
     clean: str | Given
     corrupt: str | Given
@@ -25,8 +25,11 @@ class Task:
     wrong: str | Given
 
     @classmethod
-    def of_table(cls, pairs: pd.DataFrame, path: str, options: Mapping[str, Any]) -> Task:
-        """`options` may name the column of each part, and say how to take answers that are numbers."""
+    def of_table(cls, pairs: pd.DataFrame, path: str, options: Mapping[str, Any], table: str = "pairs") -> Task:
+        """`options` may name the column of each part, and say how to take answers that are numbers.
+
+        `table` is what code calls the table.
+        """
         columns = columns_of(options)
         for role, name in columns.items():
             if name not in pairs and (role != "wrong" or role in options):
@@ -42,11 +45,17 @@ class Task:
                 "If not, name none."
             )
         correct, wrong = (
-            _answers(pairs[columns[role]], path, options.get("answers")) if columns.get(role) in pairs else ""
+            _answers(pairs[columns[role]], path, options.get("answers"), table) if columns.get(role) in pairs else ""
             for role in ANSWERS
         )
-        corrupt = Given(pairs[columns["corrupt"]], f"pairs[{columns['corrupt']!r}]")
-        return cls(Given(pairs, "pairs"), corrupt, correct, wrong)
+        corrupt = Given(pairs[columns["corrupt"]], f"{table}[{columns['corrupt']!r}]")
+        return cls(Given(pairs, table), corrupt, correct, wrong)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """That of pairs from a file."""
+        assert isinstance(self.clean, Given)
+        return self.clean.value
 
     def metric(self, tokenizer: Any, alone: str = "log_prob") -> Call | Given:
         """`alone` names the metric for a correct answer without a wrong one."""
@@ -62,9 +71,8 @@ class Task:
     def clean_prompts(self, rows: range) -> str | Given:
         if isinstance(self.clean, str):
             return self.clean
-        return Given(
-            self.clean.value["text"].iloc[rows.start : rows.stop], f"pairs['text'].iloc[{rows.start}:{rows.stop}]"
-        )
+        prompts = self.table["text"].iloc[rows.start : rows.stop]
+        return Given(prompts, f"{self.clean}['text'].iloc[{rows.start}:{rows.stop}]")
 
     @contextlib.contextmanager
     def naming_rows(self, path: str) -> Iterator[None]:
@@ -86,8 +94,8 @@ def columns_of(options: Mapping[str, Any]) -> dict[str, str]:
     return {role: name for role, name in named.items() if (role, name) != ("wrong", "none")}
 
 
-def as_answers(column: pd.Series, numbers_are: str | None) -> Given:
-    code = f"pairs[{column.name!r}]"
+def as_answers(column: pd.Series, numbers_are: str | None, table: str = "pairs") -> Given:
+    code = f"{table}[{column.name!r}]"
     if column.dtype.kind not in "biu" or numbers_are is None:
         return Given(column, code)
     if numbers_are == "token ids":
@@ -96,10 +104,10 @@ def as_answers(column: pd.Series, numbers_are: str | None) -> Given:
     return Given(space + column.astype(str), "' ' + " * len(space) + f"{code}.astype(str)")
 
 
-def _answers(column: pd.Series, path: str, numbers_are: str | None) -> Given:
+def _answers(column: pd.Series, path: str, numbers_are: str | None, table: str) -> Given:
     if (missing := column.isna() | column.eq("")).any():
         raise ValueError(f"{_row(int(missing.argmax()), path)} has no answer in the column {column.name!r}.")
-    return as_answers(column, numbers_are)
+    return as_answers(column, numbers_are, table)
 
 
 def _row(at: int, path: str) -> str:
