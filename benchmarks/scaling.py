@@ -282,6 +282,8 @@ def visualizers(x: Inputs) -> Iterator[Case]:
         "line_plot": ("10,000 values", lambda: xr.DataArray(np.random.default_rng(0).random(10_000 * n))),
         "array_heatmap": ("500 rows", lambda: xr.DataArray(np.random.default_rng(0).random((500 * n, 500)))),
         "patching_effect": ("12 neurons", lambda: wb.patch(model, x.clean, x.corrupt, "post_act", **neurons, **quiet)),
+        "circuit_graph": ("1,000 edges", lambda: edges),
+        "faithfulness_curve": ("5 sizes", lambda: xr.DataArray(np.ones(5 * n), {"size": range(5 * n)}, "size")),
         "logit_lens": ("10 tokens", lambda: wb.logit_lens(model, x.long[: 10 * n], **quiet)),
         "logit_attribution": ("2 layers", lambda: wb.attribute_logits(wb.load(x.checkpoint), [1, 2], wb.logit(3))),
         "pca_scatter": ("100 texts", lambda: wb.pca(x.acts, "odd", variable="post_mlp")),

@@ -39,6 +39,15 @@ def test_the_circuit_is_what_a_search_from_both_ends_finds(group):
     assert len(counts) > 10
 
 
+def test_several_sizes_give_each_circuit():
+    edges = made_up_edges(3, 4, 2)
+    circuits = wb.top_edges(edges, [60, 0, 30])
+    for size in (60, 0, 30):
+        assert circuits.sel(size=size, drop=True).dropna("edge").identical(wb.top_edges(edges, size))
+    with pytest.raises(ValueError, match="Pick one first"):
+        wb.top_edges(circuits, 5)
+
+
 def test_positions_are_summed_and_nan_is_left_out():
     edges = made_up_edges(2, 2)
     split = xr.concat([edges + 5, 0 * edges - 5], "position")

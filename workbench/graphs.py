@@ -5,7 +5,7 @@ It needs no model, so a picture of a saved circuit shows the very edges that `fa
 
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import xarray as xr
 _HEAD_INPUT = re.compile(r"head (\d+)\.(\d+) ([qkv])")
 
 
-def top_edges(edges: xr.DataArray, size: int) -> xr.DataArray:
+def top_edges(edges: xr.DataArray, size: int | Sequence[int]) -> xr.DataArray:
     """Take the circuit of a size: the strongest edges, less those that lie on no path from the embedding to the logits.
 
     Parameters
@@ -24,11 +24,13 @@ def top_edges(edges: xr.DataArray, size: int) -> xr.DataArray:
         The result of `wb.edge_attribution`, or a selection from it. Scores by position are summed for the ranking.
     size
         How many edges to take by their magnitude, before those that lead nowhere are dropped. NaN is never taken.
+        A list of sizes gives all their circuits in one array, which panels show with a slider.
 
     Returns
     -------
     xarray.DataArray
-        At most `size` of the edges, the strongest first.
+        At most `size` of the edges, the strongest first. For a list it has the dim `size` too, and NaN where an
+        edge is not in that circuit.
 
     Examples
     --------
@@ -40,11 +42,19 @@ def top_edges(edges: xr.DataArray, size: int) -> xr.DataArray:
     """
     if not isinstance(edges, xr.DataArray) or "edge" not in edges.dims or not {"sender", "receiver"} <= {*edges.coords}:
         raise TypeError("edges must be the result of wb.edge_attribution, or a selection from it along edge.")
-    if (size := operator.index(size)) < 0:
-        raise ValueError(f"size is a number of edges, so it cannot be {size}.")
+    if "size" in edges.dims:
+        raise ValueError("These are the circuits of several sizes. Pick one first, with .sel(size=...).")
+    sizes = list(map(operator.index, np.atleast_1d(size)))
+    if min(sizes, default=-1) < 0:
+        raise ValueError(f"size is a number of edges, or a list of one or more, so it cannot be {size}.")
     strengths = abs(edges.variable.sum([dim for dim in edges.dims if dim != "edge"], min_count=1)).values
-    strongest = np.argsort(-strengths, kind="stable")[: min(size, np.count_nonzero(~np.isnan(strengths)))]
-    return edges.isel(edge=strongest[_on_a_path(edges, strongest)])
+    ranked = np.argsort(-strengths, kind="stable")[: np.count_nonzero(~np.isnan(strengths))]
+    circuits = [ranked[:each][_on_a_path(edges, ranked[:each])] for each in sizes]
+    largest = max(circuits, key=len)  # it holds all the others
+    if not np.ndim(size):
+        return edges.isel(edge=largest)
+    is_in = xr.DataArray([np.isin(largest, circuit) for circuit in circuits], {"size": sizes}, ["size", "edge"])
+    return edges.isel(edge=largest).where(is_in).transpose("size", ...)
 
 
 def nodes_fed(receiver: str, attrs: Mapping[Any, Any]) -> list[str]:

@@ -14,7 +14,7 @@ from .parts import STATIC, ErrorBox, sendable
 Node = dict[str, Any]
 _CELL, _MOST_SENT = 300, 100_000  # characters
 _OWN = ("action", "drag", "tip", "copy", "plot")
-_SCRIPTS = ("plots.js", "presses.js", "drags.js", "markup.js")
+_SCRIPTS = ("plots.js", "graph.js", "presses.js", "drags.js", "markup.js")
 
 
 def node(tag: str, /, *children: Any, **options: Any) -> Node:

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 import workbench as wb
 
-from . import drawing
+from . import drawing, graph
 from .background import Worker
 from .markup import Markup, Node, button, node, table
 from .parts import ErrorBox, Part, PlainText, field, offer, row, sendable, set_visible
@@ -55,6 +55,7 @@ class Viewer(Part):
         self.token: int | None = None
         self._worker, self._on_ablate = Worker(self.errors), on_ablate
         actions: dict[str, Any] = {"token": self._click_token, "cell": self._choose_cell, "head": self.open_head}
+        actions["node"] = self.choose_node
         actions |= {"view": lambda name: self.prefer(visualizer=name)} | ({"ablate": on_ablate} if on_ablate else {})
         self.toolbar = Markup(self.errors, export=self._export, **actions)
         self.view = Markup(self.errors, **actions)
@@ -127,6 +128,11 @@ class Viewer(Part):
         self.refresh()
         self.on_token(index)
 
+    def choose_node(self, name: str | None) -> None:
+        """Outline a node of a graph, or none. `on_cell` hears its name."""
+        self.on_cell({"node": name})
+        self.prefer(node=name)
+
     def open_head(self, layer: int, head: int) -> None:
         self.prefer(visualizer="attention_pattern", layer=layer, head=head)
 
@@ -147,6 +153,11 @@ class Viewer(Part):
         """The slice on show, or None."""
         self.wait()
         return (shown := self._shown) and shown[2].array
+
+    @property
+    def sketch(self) -> wb.views.Sketch | None:
+        """The one that clicks are about, or None. It does not wait for the next to be drawn."""
+        return None if (drawn := self._drawn) is None else drawn[0]
 
     @property
     def figure(self) -> Figure | None:
@@ -282,6 +293,8 @@ class Viewer(Part):
         return [], wb.views.to_png(figure), part.note
 
     def _sketched(self, sketch: wb.views.Sketch, part: Slice) -> list[Node]:
+        if sketch.form == "graph":
+            return graph.drawn(sketch, self._picks.get("node"))
         array, marked = sketch.array, {}
         for dim in map(str, array.dims):
             if dim == "token" and (at := part.row_of(self._picks.get("sample"), self.token)) is not None:

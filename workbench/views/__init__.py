@@ -5,6 +5,7 @@ from .attention import attention_pattern
 from .attribution import logit_attribution
 from .breaks import line_points, mark_present, thinned, unpadded
 from .characters import readable_tokens
+from .circuits import circuit_graph, faithfulness_curve
 from .features import example_tokens, feature_examples
 from .figures import LINE_COLOURS, new_figure, to_png
 from .geometry import layer_similarity, pca_scatter
@@ -31,7 +32,9 @@ __all__ = [
     "activation_heatmap",
     "array_heatmap",
     "attention_pattern",
+    "circuit_graph",
     "example_tokens",
+    "faithfulness_curve",
     "feature_examples",
     "generation_profile",
     "head_overview",

@@ -7,7 +7,7 @@ The visualizer of an experiment takes its result whole, and knows it by the vari
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import xarray as xr
@@ -155,7 +155,8 @@ class Visualizer:
 class ResultVisualizer(Visualizer):
     """Draws what `source` returns: a `kind` that `holds` these variables and coordinates.
 
-    It picks no dims, unless it draws what belongs to one value of the variable `one_of`.
+    It picks no dims, unless it draws what belongs to one value of the variable `one_of`. Where other arrays
+    may hold the same, `offered` says for which it is listed.
     """
 
     def __init__(
@@ -165,19 +166,21 @@ class ResultVisualizer(Visualizer):
         kind: type,
         holds: Sequence[str],
         sketch: Sketcher | None,
-        one_of: str | None,
+        one_of: str | None = None,
+        offered: Callable[[Any], bool] = lambda _: True,
     ) -> None:
         super().__init__(draw, (), (), draw.__name__, sketch)
         self._source, self._kind, self._holds, self._one_of = source, kind, tuple(holds), one_of
+        self._offered = offered
 
     def __repr__(self) -> str:
         return f"<visualizer {self.name}(result of {self._source})>"
 
     def fits(self, array: xr.DataArray | xr.Dataset) -> bool:
-        return isinstance(array, self._kind) and not self._lacking(array)
+        return isinstance(array, self._kind) and not self._lacking(array) and self._offered(array)
 
     def dims_to_pick(self, array: xr.DataArray | xr.Dataset) -> list[str]:
-        return [] if self._one_of is None else list(map(str, array[self._one_of].dims))
+        return list(map(str, array[self._one_of].dims)) if self._one_of in _held(array) else []
 
     def _arranged(self, array: Any) -> Any:
         rule = f"{self.name} draws the {self._kind.__name__} that {self._source} returns"
@@ -190,17 +193,20 @@ class ResultVisualizer(Visualizer):
         return self._picked(array)
 
     def _lacking(self, array: xr.DataArray | xr.Dataset) -> list[str]:
-        held = array.variables if isinstance(array, xr.Dataset) else array.coords
-        return [name for name in self._holds if name not in held]
+        return [name for name in self._holds if name not in _held(array)]
+
+
+def _held(array: xr.DataArray | xr.Dataset) -> Container[Any]:
+    return array.variables if isinstance(array, xr.Dataset) else array.coords
 
 
 def result_visualizer(
-    source: str, kind: type, holds: Sequence[str], sketch: Sketcher | None = None, one_of: str | None = None
+    source: str, kind: type, holds: Sequence[str], sketch: Sketcher | None = None, **options: Any
 ) -> Callable[[Callable[..., Figure]], ResultVisualizer]:
     """Register a function that draws an experiment's result. No activation fits it, whatever its dims."""
 
     def register(draw: Callable[..., Figure]) -> ResultVisualizer:
-        made = _registered[draw.__name__] = ResultVisualizer(draw, source, kind, holds, sketch, one_of)
+        made = _registered[draw.__name__] = ResultVisualizer(draw, source, kind, holds, sketch, **options)
         return made
 
     return register

@@ -6,6 +6,8 @@ from typing import Literal
 import numpy as np
 import xarray as xr
 
+from .graph_layout import Graph
+
 
 @dataclass(frozen=True)
 class Sketch:
@@ -16,6 +18,7 @@ class Sketch:
     form
         What the dims of `array` are. "grid": rows and columns. "lines": any that tell lines apart, then the x axis.
         "tokens" and "ranking": token. "tiles": layer, head, and each small picture's rows and columns.
+        "graph": edge, from the weakest to the strongest.
     array
         The values, with their labels.
     label
@@ -32,6 +35,8 @@ class Sketch:
         What to write in a grid's cells, with NaN for a cell without one, or before each token of a ranking.
     title
         What the numbers are of, where a panel's controls do not tell.
+    graph
+        Where the nodes and edges of a graph lie.
 
     Examples
     --------
@@ -42,7 +47,7 @@ class Sketch:
     ...     return wb.views.heatmap(abs(array), label="magnitude")
     """
 
-    form: Literal["grid", "lines", "tokens", "ranking", "tiles"]
+    form: Literal["grid", "lines", "tokens", "ranking", "tiles", "graph"]
     array: xr.DataArray
     label: str
     limit: float | None = None
@@ -51,3 +56,4 @@ class Sketch:
     log: bool = False
     texts: np.ndarray | None = None
     title: str = ""
+    graph: Graph | None = None
