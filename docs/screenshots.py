@@ -89,6 +89,14 @@ panel.patching.experiment.value = "Causal tracing"
 panel.patch()
 panel.wait()
 """,
+    "panel-circuit": """
+panel = Workbench(model, capture=[])
+panel.find_circuit()
+panel.wait()
+panel.viewer.choose(size=500)
+panel.viewer.view.act("node", "head 9.9")
+panel.wait()
+""",
     "browser": """
 paths = swept()["path"]
 panel = ArtifactBrowser("runs")

@@ -18,8 +18,10 @@ along = {"sample": [0] * 30, "position": range(30), "token_text": [f"t{at}" for 
 acts = xr.DataArray(values, {name: ("token", list(x)) for name, x in along.items()}, ("token", "neuron"))
 cells = acts[:, :40].rename(neuron="layer")
 lens = xr.Dataset({"top_prob": cells * 0, "top_text": cells.astype(str)})
+ends = {"sender": ["embed", "embed", "head 0.1", "mlp 0"], "receiver": ["head 0.1 v", "mlp 0", "logits", "logits"]}
+edges = xr.DataArray([1.0, -2, 3, -4], {name: ("edge", x) for name, x in ends.items()}, "edge", "<b>$x$</b>")
 viewer, heard, clicks = Viewer(""), PlainText(role="log"), []
-viewer.show({"acts": Source(lambda: acts, ""), "lens": Source(lambda: lens, "")})
+viewer.show({name: Source(globals()[name].copy, "") for name in ("acts", "lens", "edges")})
 viewer.on_cell = lambda labels: setattr(heard, "text", str(labels))
 
 def count(*_):
@@ -98,3 +100,16 @@ def test_a_lens_that_scrolls_keeps_its_tokens_in_sight(panel):
     grid = panel.get_by_role("img", name="probability by token and layer")
     assert grid.evaluate("box => box.scrollLeft") > 500
     assert 0 < grid.get_by_text("t7", exact=True).bounding_box()["x"] - grid.bounding_box()["x"] < 60
+
+
+def test_a_graph_lights_and_names_what_is_under_the_pointer(panel, page):
+    panel.get_by_label("Show", exact=True).select_option(label="edges")
+    graph = panel.get_by_role("img", name="A circuit of 4 edges")
+    graph.get_by_text("0.1", exact=True).click()
+    expect(panel.get_by_role("log")).to_have_text("{'node': 'head 0.1'}")
+    expect(graph.locator(".wb-chosen")).to_have_text("0.1")
+    expect(page.locator(".wb-tip")).to_have_text("head 0.1\n1 in, together 1\n1 out, together 3")
+    expect(graph.locator(".wb-lit > .wb-positive")).to_have_count(2)
+    page.mouse.move(*middle(graph.locator(".wb-edges > path").last))
+    expect(page.locator(".wb-tip")).to_have_text("mlp 0 → logits\neffect on <b>$x$</b>: -4")
+    expect(graph.locator(".wb-lit > path")).to_have_class(["wb-negative"])

@@ -50,6 +50,12 @@ def test_a_kv_head_is_linked_to_the_heads_of_its_group():
     assert links == [["kv 0.1", "head 0.2"], ["kv 0.1", "head 0.3"]]
 
 
+def test_attention_that_reads_as_one_is_linked_to_its_heads():
+    graph = circuit_graph.sketch(edges_of(("embed", "mixer 0"), ("head 0.1", "logits")).assign_attrs(heads=[2])).graph
+    assert [graph.nodes[at].name for at in graph.ends[2]] == ["mixer 0", "head 0.1"]
+    assert (graph.curves[:, 0, 1] > graph.curves[:, 3, 1]).all()
+
+
 def test_mixers_and_edits_of_the_stream_lie_in_order():
     path = ["embed", "mixer 0", "edit post_attn 0", "mlp 0", "edit post_mlp 0", "edit pre_block 1", "mixer 1", "logits"]
     graph = circuit_graph.sketch(edges_of(*itertools.pairwise(path))).graph

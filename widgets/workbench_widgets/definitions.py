@@ -36,7 +36,8 @@ from .inputs import (
 )
 
 _MODULES = {"wb": "workbench", "np": "numpy", "xr": "xarray", "torch": "torch", "pickle": "pickle"}
-_OWN_NAMES = (*_MODULES, "model", "prompt", "out", "plain", "effect", "patterns", "prompts", "pairs", "acts", "folder")
+_OWN_NAMES = {*_MODULES, "model", "prompt", "out", "plain", "effect", "patterns", "prompts", "pairs", "acts", "folder"}
+_OWN_NAMES |= {"edges", "circuits", "curve", "held_out"}
 _LONGEST_LITERAL = 200
 
 

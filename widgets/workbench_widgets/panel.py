@@ -8,6 +8,7 @@ import workbench as wb
 
 from .background import Worker
 from .calls import Given, evaluated
+from .circuit_tab import CircuitTab
 from .from_file import FromFile
 from .generating import Generating
 from .hook_form import HookForm, ablation_of
@@ -23,10 +24,11 @@ _CAPTURED_AT_FIRST = ("attn_probs", "post_mlp")
 
 
 class Workbench(Part):
-    """A panel in which to attach hooks, generate, patch, and look inside a model. See docs/panels.md.
+    """A panel in which to attach hooks, generate, patch, find circuits and look inside a model. See docs/panels.md.
 
     It runs with its own hooks only, and they never reach a cell that uses the model meanwhile. `result` is its latest
-    `Generation`, `effect` its latest result of patching, and `code` the Python that reproduces what is on show.
+    `Generation`, `effect` its latest result of patching, `edges` its latest scores of edges, and `code` the Python that
+    reproduces what is on show.
 
     Parameters
     ----------
@@ -56,6 +58,7 @@ class Workbench(Part):
     generating: Generating
     from_file: FromFile
     patching: Patching
+    circuit: CircuitTab
     hook_form: HookForm
     loader: Loader
     _stop_following: Callable[[], None]
@@ -95,6 +98,11 @@ class Workbench(Part):
     def effect(self) -> Any:
         """The latest result of the Patching tab, or None."""
         return self.patching.result if self._tab else None
+
+    @property
+    def edges(self) -> Any:
+        """The latest result of the Circuit tab, which is the score of every edge, or None."""
+        return self.circuit.result if self._tab else None
 
     @property
     def tab(self) -> Tab:
@@ -175,6 +183,11 @@ class Workbench(Part):
         self.show_tab("Patching")
         self.patching.start()
 
+    def find_circuit(self) -> None:
+        """Press Find circuit. It works in the background."""
+        self.show_tab("Circuit")
+        self.circuit.start()
+
     def stop(self) -> None:
         """Stop the work of the tab on show."""
         self.tab.stop()
@@ -215,7 +228,7 @@ class Workbench(Part):
         Parameters
         ----------
         name
-            "Generate", "Prompts file" or "Patching".
+            "Generate", "Prompts file", "Patching" or "Circuit".
         """
         if self._tab and name not in self._named_tabs:
             raise ValueError(f"The tabs are {list(self._named_tabs)}, and none is {name!r}.")
@@ -233,13 +246,14 @@ class Workbench(Part):
             self._worker.close()
         self.__dict__.pop("_stop_following", lambda: None)()
         super().close()
-        for name in ("generating", "from_file", "patching", "hook_form", "loader", "_start"):
+        for name in ("generating", "from_file", "patching", "circuit", "hook_form", "loader", "_start"):
             self.__dict__.pop(name, None)
         self.model, self._tab = None, ""
 
     @property
     def _named_tabs(self) -> dict[str, Tab]:
-        return {"Generate": self.generating, "Prompts file": self.from_file, "Patching": self.patching}
+        tabs = self.generating, self.from_file, self.patching, self.circuit
+        return dict(zip(("Generate", "Prompts file", "Patching", "Circuit"), tabs, strict=True))
 
     def _loaded(self, model: Any) -> None:
         self.model, offer = model, self.children[1]
@@ -259,6 +273,7 @@ class Workbench(Part):
         self.hook_form = HookForm(model, description, vectors, self._hooks_changed, self._prompt_text)
         bench = Bench(model, description, self.hook_form.list, self._ablate, run)
         self.generating, self.from_file, self.patching = Generating(bench, prompt), FromFile(bench), Patching(bench)
+        self.circuit = CircuitTab(bench)
         for tab in self._named_tabs.values():
             tab.on_controls = self.hook_form.refresh
         if capture is None:

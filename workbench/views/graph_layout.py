@@ -23,7 +23,7 @@ _COLUMNS, _COLUMN_WIDTH, _MARGIN = 12, 43, 62  # the rows' names stand in the ma
 _MLP_COLUMN = _COLUMNS + 0.2
 _LONGEST_NAME = 40
 _PORTS = {"q": -11, "k": 0, "v": 11}  # where an edge enters a head
-_PARTS_OF_A_LAYER = ("kv", "head", "mixer", "mlp")
+_PARTS_OF_A_LAYER = ("mixer", "kv", "head", "mlp")
 _IN_A_LAYER = re.compile(r"(kv|head|mixer|mlp) (\d+)(?:\.(\d+))?")
 _IN_A_GROUP = re.compile(r"(feature) (.+) (\d+)|(error|rest|edit) (.+)", re.DOTALL)
 
@@ -66,7 +66,7 @@ class Graph:
     """A circuit, laid out. `places` has the centre of each node, and `rows` each name in the margin with its y.
 
     A line joins the two nodes in `ends` along the cubic Bézier curve of its four points in `curves`. There is one for
-    each edge, and after these a link from each KV head to the heads that read it. `strengths` run from 0 to 1.
+    each edge, and after these a link from each KV head or mixer to the heads that read it. `strengths` run from 0 to 1.
     `tints` run from -1 to 1, by the sum of the edges that leave each node.
     """
 
@@ -96,11 +96,13 @@ def laid_out(edges: xr.DataArray) -> Graph:
     """`edges` has one dim, and no NaN."""
     senders, receivers = (edges[end].values.tolist() for end in ("sender", "receiver"))
     fed = {receiver: nodes_fed(receiver, edges.attrs) for receiver in receivers}
-    shared = {receiver: f"kv {receiver.split()[1]}" for receiver, heads in fed.items() if len(heads) > 1}
-    lines = [(sender, shared.get(to, fed[to][0])) for sender, to in zip(senders, receivers, strict=True)]
+    entered = {to: _entered(to, is_shared=len(heads) > 1) for to, heads in fed.items()}
+    lines = [(sender, entered[to]) for sender, to in zip(senders, receivers, strict=True)]
     ports = [_PORTS[to[-1]] if to.startswith("head ") else 0 for to in receivers]
     names = dict.fromkeys(["embed", "logits", *itertools.chain(*lines)])
-    links = dict.fromkeys((kv, head) for to, kv in shared.items() for head in fed[to] if head in names)
+    links = dict.fromkeys(
+        (hub, head) for to, hub in entered.items() for head in fed[to] if head != hub and head in names
+    )
     nodes, number = list(map(Node.named, names)), {name: at for at, name in enumerate(names)}
     ends = np.array([[number[name] for name in line] for line in (*lines, *links)], int).reshape(-1, 2)
     places, rows = _placed(nodes, _depths(nodes, ends))
@@ -109,6 +111,11 @@ def laid_out(edges: xr.DataArray) -> Graph:
     curves = _curves(places[ends[:, 0]], places[ends[:, 1]], np.pad(ports, (0, len(links))))
     width, height = _x(_MLP_COLUMN) + 50, float(places[:, 1].max()) + NODE_HEIGHT
     return Graph(nodes, places, rows, ends, curves, abs(scores), np.sign(totals) * np.sqrt(abs(totals)), width, height)
+
+
+def _entered(receiver: str, is_shared: bool) -> str:
+    """The node at which an edge to this receiver ends."""
+    return f"{'kv' if is_shared else 'head'} {receiver.split()[1]}" if receiver.startswith("head ") else receiver
 
 
 def _scaled(values: np.ndarray) -> np.ndarray:
