@@ -75,6 +75,11 @@ class Inputs:
         return path
 
     @cached_property
+    def dictionary(self) -> Path:
+        wb.train_features(self.stored, "post_mlp", 1, width=256 * self.times, k=4, steps=1, to=(path := self.path()))
+        return path
+
+    @cached_property
     def stores(self) -> Path:
         for number in range(3 * self.times):
             self.capture("A text", "post_mlp", to=self.folder / "stores" / str(number))
@@ -212,6 +217,11 @@ def experiments(x: Inputs) -> Iterator[Case]:
     yield "`unembed`, 100 directions", lambda: wb.unembed(model, torch.randn(100 * n, 32))
     yield "`steering_sweep`, 3 strengths", lambda: steering_sweep(x)
     yield "`profile`, 2 new tokens", lambda: wb.profile(model, 8, 2 * n, **quiet)
+    train = partial(wb.train_features, x.stored, "post_mlp", 1, k=4, batch_size=128, **quiet)
+    yield "`train_features`, a pass over 100 texts", lambda: train(width=64, epochs=1)
+    yield "`train_features`, 256 features", lambda: train(width=256 * n, steps=5)
+    yield "`load_features`, 256 features", lambda: wb.load_features(x.dictionary)
+    yield "`evaluate_features`, 2 texts", lambda: wb.evaluate_features(model, wb.load_features(x.dictionary), x.clean)
     yield "`fit_predictor`, 100 texts", lambda: wb.fit_predictor(model, x.acts, **quiet)
     yield "`evaluate_predictor` of `ActiveNeurons`, 2 texts", lambda: wb.evaluate_predictor(x.sparse, x.clean, **quiet)
 

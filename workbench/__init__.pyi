@@ -5,8 +5,10 @@ from .experiments.circuits.calls import circuit_score as circuit_score
 from .experiments.circuits.calls import edge_attribution as edge_attribution
 from .experiments.circuits.calls import faithfulness as faithfulness
 from .experiments.composition import composition as composition
+from .experiments.features.evaluation import evaluate_features as evaluate_features
 from .experiments.features.examples import top_examples as top_examples
 from .experiments.features.labels import feature_labels as feature_labels
+from .experiments.features.training import train_features as train_features
 from .experiments.generate import generate as generate
 from .experiments.generation import Generation as Generation
 from .experiments.geometry import pca as pca
@@ -32,6 +34,7 @@ from .experiments.score import score as score
 from .experiments.steering import difference_of_means as difference_of_means
 from .experiments.steering import steering_sweep as steering_sweep
 from .experiments.unembedding import unembed as unembed
+from .features.loading import load_features as load_features
 from .features.variable import Features as Features
 from .graphs import top_edges as top_edges
 from .hooks.edits import Edit as Edit

@@ -4,7 +4,7 @@ A gated dictionary is a JumpReLU with other numbers in it, so the loader turns i
 """
 
 import math
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
@@ -24,8 +24,8 @@ class Dictionary(nn.Module):
     Parameters
     ----------
     W_enc, b_enc, W_dec, b_dec
-        With the axes (hidden, feature), (feature), (feature, hidden) and (hidden). They are not copied, and get no
-        gradient. Inputs are converted to their type.
+        With the axes (hidden, feature), (feature), (feature, hidden) and (hidden). They get no gradient, and inputs
+        are converted to their type.
     k
         Only the `k` largest features of a token stay.
     threshold
@@ -61,6 +61,7 @@ class Dictionary(nn.Module):
         self.W_skip = None if W_skip is None else _frozen(W_skip)
         self.k, self.subtracts_bias, self.normalise = k, subtracts_bias, normalise
         self.restores_scale = restores_scale and normalise != "none"
+        self.metadata: dict[str, Any] = {}  # where it came from, which is saved with it
         self._require_fit()
 
     def _require_fit(self) -> None:
@@ -125,6 +126,16 @@ class Dictionary(nn.Module):
         """The reconstruction."""
         return self.decode(self.encode(x), x) if self.k is None else self.decode_sparse(*self.encode_sparse(x), x)
 
+    def scale_input(self, factor: float) -> None:
+        """Change the weights of a dictionary that was trained on activations times `factor` to suit plain ones."""
+        if self.normalise != "none":
+            raise ValueError(
+                f"This dictionary scales each input itself ({self.normalise}), so it takes no other scale."
+            )
+        self.W_enc.mul_(factor)
+        self.W_dec.div_(factor)
+        self.b_dec.div_(factor)
+
     def extra_repr(self) -> str:
         kind = f"top-{self.k}" if self.k else "ReLU" if self.threshold is None else "JumpReLU"
         return f"{kind}, {len(self.W_enc)} -> {len(self.W_dec)} -> {len(self.b_dec)}"
@@ -164,4 +175,4 @@ def block_rows(width: int, device: torch.device) -> int:
 
 
 def _frozen(weight: Tensor) -> nn.Parameter:
-    return nn.Parameter(weight.detach(), requires_grad=False)
+    return nn.Parameter(weight.detach().contiguous(), requires_grad=False)

@@ -243,6 +243,15 @@ def predictor(model):
 use("fit_predictor", full_rank=predictor)
 
 
+def trained_and_evaluated(model):
+    acts = wb.capture(model, RAGGED, ["pre_mlp", "mlp_residual"], layers=[2])
+    sae = wb.train_features(acts, "pre_mlp", writes="mlp_residual", width=16, k=4, steps=2, device=model.device)
+    return sae.directions, wb.evaluate_features(model, sae, RAGGED).drop_vars("loss_recovered")
+
+
+use("evaluate_features", after_training=trained_and_evaluated)
+
+
 def loaded_again(model):
     moved = wb.load(copy.deepcopy(placed("cpu")), device=model.device)
     return wb.score(moved, RAGGED, METRIC)
