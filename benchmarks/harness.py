@@ -25,6 +25,8 @@ MODELS = {"GPT-2": "openai-community/gpt2", "SmolLM2-135M": "HuggingFaceTB/SmolL
 PEERS = {"TransformerLens": "with_transformer_lens", "nnsight": "with_nnsight"}
 OTHERS = {"accelerate": "with_accelerate", "fpwap": "with_fpwap", "TensorBoard": "with_tensorboard"}
 OURS = {"workbench": "with_workbench", "offloaded": "with_offloading", "neurons": "with_neurons", "run": "with_run"}
+OTHERS |= {"SAELens": "with_sae_lens", "sparsify": "with_sparsify"}
+OURS |= {"train_features": "with_train_features"}
 
 
 def peers_python() -> str:

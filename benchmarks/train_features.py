@@ -1,0 +1,71 @@
+"""Training a top-k dictionary on GPT-2's stream, against SAELens and sparsify: `python benchmarks/train_features.py`.
+
+All get the same rows in memory, without the first tokens, and are timed from nothing to a trained dictionary. The
+peers' learning rates are the best of a search by factors of about three, and they run no auxiliary loss.
+"""
+
+import argparse
+import tempfile
+from contextlib import ExitStack
+
+import numpy as np
+import prose
+from harness import MODELS, Worker, print_table, race
+
+import workbench as wb
+
+
+def write_rows(file: str, texts: int, layer: int) -> int:
+    acts = wb.capture(wb.load(MODELS["GPT-2"]), prose.passages(texts), "post_mlp", layers=[layer], progress=False)
+    acts = acts.wb.select(position=slice(1, None))
+    rows, is_held_out = acts["post_mlp"].values[0], acts["sample"].values % 10 == 0
+    np.savez(file, training=rows[~is_held_out], held_out=rows[is_held_out])
+    return int((~is_held_out).sum())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in {"texts": 400, "layer": 3, "width": 12288, "k": 32, "steps": 48, "batch-size": 1024}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+    steps, size = options.steps, options.batch_size
+    with ExitStack() as stack:
+        file = f"{stack.enter_context(tempfile.TemporaryDirectory())}/rows.npz"
+        count = write_rows(file, options.texts, options.layer)
+        names = ("train_features", "SAELens", "sparsify")
+        ours, sae_lens, sparsify = (stack.enter_context(Worker(name, file)) for name in names)
+
+        def training(worker: Worker, steps: int, **more: bool) -> object:
+            return worker.train(options.width, options.k, steps, size, **more)
+
+        race({id(worker): training(worker, 1) for worker in (ours, sae_lens, sparsify)}, 1)  # all have run before
+        trials = race({is_sparse: training(sae_lens, 3, is_sparse=is_sparse) for is_sparse in (False, True)}, 1)
+        is_sparse = min(trials, key=lambda key: trials[key].seconds)
+        calls = {
+            ("workbench", steps): training(ours, steps),
+            (f"SAELens, use_sparse_activations={is_sparse}", steps): training(sae_lens, steps, is_sparse=is_sparse),
+            ("sparsify", steps): training(sparsify, steps),
+            ("workbench", 2 * steps // 3): training(ours, 2 * steps // 3),
+        }
+        results = race(calls, 1)
+    own = results["workbench", steps]
+    print_table(
+        f"GPT-2, layer {options.layer}: {options.width:,} features, k = {options.k}, {count:,} rows, {size:,} a step",
+        ["", "steps", "seconds", "rows/s", "variance unexplained, held out", "workbench's speed over it"],
+        (
+            [
+                name,
+                str(n),
+                f"{r.seconds:.1f}",
+                f"{n * size / r.seconds:,.0f}",
+                f"{r.value:.3f}",
+                f"{r.seconds / own.seconds:.2f}x",
+            ]
+            for (name, n), r in results.items()
+        ),
+    )
+    assert all(own.value <= 1.02 * result.value for result in results.values()), "The errors are not equal."
+
+
+if __name__ == "__main__":
+    main()
