@@ -217,3 +217,15 @@ def test_samples_line_up_at_their_ends(is_stored, tmp_path):
         acts.drop_vars("sample_length").isel(token=[1]).wb.by_sample("end")
     with pytest.raises(ValueError, match="'start' or 'end'"):
         acts.wb.by_sample("right")
+
+
+def test_a_list_with_too_many_texts_is_refused_on_a_stream_and_in_select(tmp_path):
+    model, span = model_of("llama"), wb.span([*NAMES, "Zed"])
+    for options in ({"tokens": span}, {"hooks": steer(span)}, {"tokens": span, "to": tmp_path / "cut"}):
+        with pytest.raises(ValueError, match=r"has 5 texts, one for each sample, and there are 4 samples"):
+            wb.capture(model, iter(TEXTS), "post_mlp", **options)
+    for acts in (wb.capture(model, TEXTS, "post_mlp", to=to) for to in (None, tmp_path / "whole")):
+        first_two = acts["post_mlp"].wb.select(sample=[0, 1])
+        assert first_two.wb.select(position=wb.span(NAMES))["position"].values.tolist() == PLACES[0] + PLACES[1]
+        with pytest.raises(ValueError, match=r"has 5 texts, one for each sample, and there are 4 samples"):
+            first_two.wb.select(position=span)

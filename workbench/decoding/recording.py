@@ -11,7 +11,8 @@ from torch import Tensor
 from ..anatomy.sites import Sites
 from ..hooks.passes import LOSS
 from ..inputs.samples import Sample
-from ..results.layout import Layout, Table
+from ..results.layout import Layout
+from ..results.table import Table
 from ..transfers import to_host
 from ..variables.names import V
 from ..variables.variable import Point, Shape, Variable

@@ -26,7 +26,8 @@ from ..hooks.scope import for_this_call
 from ..hooks.state import changed_state
 from ..hooks.tokens import Tokens, cached_length
 from ..inputs.samples import Sample
-from ..results.layout import Layout, Table
+from ..results.layout import Layout
+from ..results.table import Table
 from ..transfers import to_device, to_host
 from ..variables.names import V
 from ..variables.variable import Point

@@ -110,7 +110,8 @@ def probe(
     apart = [] if by is None else [by]
     features = [dim for dim in features if dim != by]
     by_layer, parts = each_layer(array), 1 if by is None else array.sizes[by]
-    needed = by_layer[0].nbytes + (_COPIES - 1) * by_layer[0].nbytes // parts
+    size = by_layer[0].size * by_layer[0].dtype.itemsize  # a sparse variable is fitted as a dense one
+    needed = size + (_COPIES - 1) * size // parts
     fitting = len(targets) * free_memory() // max(1, needed) // 2  # with room to spare
     require_memory(needed, f"Probing {len(targets):,} rows of one layer", f"Pass max_rows={fitting}, or pool first.")
 

@@ -37,6 +37,7 @@ def origin(model: nn.Module, wiring: Wiring, layout: Layout, **settings: Any) ->
     return {
         **origin_of_model(model),
         "variables": list(map(str, layout.variables)),
+        **({"derived": [variable.fingerprint() for variable in layout.attrs]} if layout.attrs else {}),
         "layers": layout.layers,
         "hooks": [hook.fingerprint() for hook in hooks],
         **settings,

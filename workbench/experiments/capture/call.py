@@ -20,13 +20,14 @@ from ...inputs.samples import Inputs, Labels
 from ...progress import Progress
 from ...results.layout import EDITED, Layout
 from ...results.origin import as_attrs, weights_digest
+from ...results.sparse_rows import TO_DISK
 from ...room import require_memory
 from ...store.selection import LENGTH
 from ...variables.names import V
 from ...variables.selection import PARTS, Indices, Positions, TokenChoice
 from ..metrics import AnyMetric, scorer_for
 from .resuming import State
-from .windows import TO_DISK, InputsDigest, Plan, Window
+from .windows import Activity, InputsDigest, Plan, Window
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -61,10 +62,10 @@ def capture(
         A model from `load`, or any other.
     inputs : str, list, table or iterable
         A text, a chat, token ids, a tokenizer's output, a table of these, or many of them (docs/capture.md).
-    variables : str or list of str
-        Names such as "post_mlp", or modules' paths.
+    variables : str, Features or list of them
+        Names such as "post_mlp", modules' paths, or dictionaries (`Features`), of which only active values are held.
     layers : int or list of int, optional
-        By default, all that have each variable.
+        By default, all that have each variable. A dictionary is always read at its own.
     tokens : "all", "last", "mean", "prompt", "response", int, list of int, span or role
         The tokens that are kept of each sample, or their mean. Negative positions count from its end.
     positions : "prompt", "response", int, list of int, span or role, optional
@@ -111,7 +112,7 @@ def capture(
         session.require_same(destinations=(to is None, resume, overwrite))
         source = Inputs(model, inputs, column=column, labels=labels, max_length=max_length)
         layout.check_labels(source.label_names)
-        layout.mark_edits(session.engine.wiring)
+        layout.mark_edits(session.engine.wiring, with_gradients=metric is not None)
         plan = _plan(session, layout, tokens, positions, metric, source)
         if source.can_be_read_twice:
             rows = (sample.row for sample in source)
@@ -160,7 +161,7 @@ def _into_memory(session: Session, plan: Plan, source: Inputs, metric: AnyMetric
         total = plan.survey(session, source, dtype) if source.can_be_read_twice else None
     windows = [list(source)] if total and session.is_local else plan.windows(session, source, total)
     with session.map("capture", plan.begin, windows, count_tokens, total, metric) as pieces:
-        return _joined(pieces, dtype)
+        return _joined(plan, pieces, dtype)
 
 
 def _into_store(
@@ -193,26 +194,39 @@ def _into_store(
 
     with nullcontext() if session.is_local else writer.drop_box() as box:
 
-        def begin(session: Session) -> Work[Window, tuple[Any, str]]:
+        def begin(session: Session) -> Work[Window, tuple[Any, str, Activity, int]]:
             compute = plan.begin(session)
-            if box is None:
-                return lambda window, advance: (compute(window[0], advance), window[1])
-            box.check()
-            return lambda window, advance: (box.write(compute(window[0], advance)), window[1])
+            if box is not None:
+                box.check()
+
+            def work(window: Window, advance: Advance) -> tuple[Any, str, Activity, int]:
+                piece = compute(window[0], advance)
+                return (
+                    piece if box is None else box.write(piece),
+                    window[1],
+                    Activity.of(piece),
+                    count_tokens(window[0]),
+                )
+
+            return work
 
         windows = ((window, seen.add(window)) for window in plan.windows(session, samples, total))
         commit = writer.append if box is None else partial(writer.adopt, box)
         with session.map("capture", begin, windows, lambda window: count_tokens(window[0]), total, metric) as pieces:
-            for piece, digest in pieces:
+            for piece, digest, activity, tokens in pieces:
+                if total and plan.latest is None:
+                    with session.on_all_ranks():
+                        activity.require_disk(total / tokens, dtype, writer.path)
+                plan.latest = activity
                 commit(piece, digest)
 
 
-def _joined(pieces: Iterable[xr.Dataset], dtype: str) -> xr.Dataset:
+def _joined(plan: Plan, pieces: Iterable[xr.Dataset], dtype: str) -> xr.Dataset:
     """A stream's size is not known beforehand, so it is stopped as soon as its pieces could no longer be joined."""
     kept, size = list[xr.Dataset](), 0
     for piece in pieces:
         kept.append(store.narrow(piece, dtype))
-        size += piece.nbytes
+        size, plan.latest = size + piece.nbytes, Activity.of(piece)
         if len(kept) > 1:
             require_memory(size, "Joining what is captured so far", TO_DISK)
     return store.concat(kept)

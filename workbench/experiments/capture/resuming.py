@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import xarray as xr
 from torch import nn
@@ -26,9 +27,11 @@ from ...hooks.wiring import Wiring
 from ...inputs.samples import Sample
 from ...ranks import is_follower
 from ...store.manifest import Manifest
+from ...store.sparse.captured import as_matrix
 from ..metrics import AnyMetric, as_formula
 
 _TIPPED_NEURONS = 0.1  # the relative change where another batch's rounding picks other active neurons
+_TIPPED_FEATURES = 0.2  # the share of active features that may differ for the same reason
 _NAMES_SHOWN = 5
 # These say where a model came from and how it is run, or follow its last input. They decide no activation.
 _INCIDENTAL = {
@@ -88,11 +91,7 @@ class State:
 
         def same(new: xr.Dataset, old: xr.Dataset) -> bool:
             old = old.isel({dim: slice(size) for dim, size in new.sizes.items()})
-            pairs = (
-                [torch.tensor(x[name].values, device="cpu").nan_to_num(0, 0, 0).flatten() for x in (new, old)]
-                for name in new
-            )
-            return all(agree(first, second, limit) for first, second in pairs)
+            return all((_agree_where_active if new[x].wb.is_sparse else _agree)(new[x], old[x], limit) for x in new)
 
         now = compute(sample)
         is_random = not same(now, compute(sample))
@@ -135,6 +134,21 @@ class State:
             if values.names <= names:
                 return found
             names = names | values.names
+
+
+def _agree(new: Any, old: Any, limit: float) -> bool:
+    first, second = (torch.tensor(np.asarray(x), device="cpu").nan_to_num(0, 0, 0).flatten() for x in (new, old))
+    return agree(first, second, limit)
+
+
+def _agree_where_active(new: xr.DataArray, old: xr.DataArray, limit: float) -> bool:
+    """Another batch's rounding may tip a few features over their threshold, or out of the largest."""
+    first, second = (as_matrix(np.nan_to_num(x.data, posinf=0, neginf=0)) for x in (new, old))
+    both = ((first != 0) * (second != 0)).nonzero()
+    tipped = first.count_nonzero() + second.count_nonzero() - 2 * len(both[0])
+    return tipped <= 2 + _TIPPED_FEATURES * len(both[0]) and (
+        not len(both[0]) or _agree(first[both], second[both], limit)
+    )
 
 
 def _state_of_model(model: nn.Module) -> dict[str, str]:

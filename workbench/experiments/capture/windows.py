@@ -8,6 +8,7 @@ import functools
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,12 +19,15 @@ from torch import Tensor
 
 from ...anatomy.models import float_size
 from ...anatomy.parallel import least_on_all
+from ...engine.kernels import faster_products
 from ...engine.reading import Reader, Reading, VariableReader
 from ...engine.scoring import Scorer
 from ...execution.session import Session, count_tokens
 from ...inputs.samples import Sample, in_groups
 from ...progress import Advance
-from ...results.layout import GRADIENT, Layout, Table
+from ...results.layout import GRADIENT, Layout
+from ...results.sparse_rows import LEAST_FOR_AN_ESTIMATE, TO_DISK
+from ...results.table import Table
 from ...room import free_memory, require_disk, require_memory
 from ...transfers import to_device
 from ...variables.selection import Positions
@@ -34,13 +38,31 @@ _WINDOW_BYTES = 64 << 20
 _WINDOW_TOKENS = 1 << 15
 _BATCH_BYTES = 256 << 20  # of values read in one pass on a CPU
 _WINDOWS_IN_MEMORY = 8  # a window takes no more than this part of the host's free memory
-_LESS = "capture fewer layers or tokens."
-TO_DISK = f"Write it to disk with to=, or {_LESS}"
+_MORE_DISK = "Free some, choose a narrower dtype=, or capture fewer layers or tokens."
 
 Window = tuple[list[Sample], str]  # with a digest of the inputs up to its end
 
 
 @dataclass(frozen=True)
+class Activity:
+    """How many values the sparse variables of some samples hold, which cannot be known before they are computed."""
+
+    values: int
+    rows: int
+
+    @classmethod
+    def of(cls, piece: xr.Dataset) -> Activity:
+        return cls(sum(x.data.matrix.nnz for x in piece.values() if x.wb.is_sparse), piece["sample"].size)
+
+    def require_disk(self, times: float, dtype: str, folder: Path) -> None:
+        """For so many times as much. An index takes two bytes at least."""
+        if self.values and self.rows >= LEAST_FOR_AN_ESTIMATE:
+            size = int((2 + getattr(torch, dtype).itemsize) * self.values * times)
+            what = f"The capture, with {self.values / self.rows:,.0f} active values a row so far,"
+            require_disk(size, folder, what, _MORE_DISK)
+
+
+@dataclass
 class Plan:
     """What is captured: the `positions` of each sample, or their mean, and with a `scorer` its gradients."""
 
@@ -48,6 +70,7 @@ class Plan:
     positions: Positions
     is_mean: bool
     scorer: Scorer | None
+    latest: Activity | None = None  # of the window that came back last
 
     def kept(self, sample: Sample) -> np.ndarray:
         return self.positions.indices_in(sample.row)
@@ -57,7 +80,16 @@ class Plan:
         return 1 if self.is_mean else len(kept)
 
     def values_per_row(self, keys: int) -> int:
-        return self.layout.values_per_token(keys) * (1 if self.scorer is None else 2)
+        """That it is sure to hold. A sparse variable has only the start of its row in each layer."""
+        layout = self.layout
+        gradients = 0 if self.scorer is None else layout.dense_values(keys, of_sparse_too=True)
+        return layout.dense_values(keys) + len(layout.sparse) * max(1, len(layout.layers)) + gradients
+
+    def _likely_active(self) -> float:
+        """The values of a row's sparse variables. Until some are seen, all may be active."""
+        if self.latest is not None:
+            return self.latest.values / self.latest.rows
+        return sum(attrs["width"] for variable, attrs in self.layout.attrs.items() if variable.is_sparse)
 
     def require_room(self, session: Session, rows: int, longest: Sample) -> None:
         """For a table of so many rows in memory, and the pass over its longest sample."""
@@ -83,7 +115,7 @@ class Plan:
         self.positions.require_samples(sample.number + 1)
         if folder is not None:
             size = rows * self.values_per_row(keys // rows) * itemsize  # a shard has only its own longest sample's keys
-            require_disk(size, folder, "The capture", f"Free some, choose a narrower dtype=, or {_LESS}")
+            require_disk(size, folder, "The capture", _MORE_DISK)
         else:
             is_copied = not session.is_local or itemsize != max(4, float_size(session.model))  # joined, or rounded
             require_memory(self._table_bytes(session, rows, longest) * (1 + is_copied), "The capture", TO_DISK)
@@ -104,7 +136,7 @@ class Plan:
             length = len(window[-1].ids)
             tokens, rows, longest = tokens + length, rows + self.rows(window[-1]), max(longest, length)
             fills_a_batch = tokens >= engine.batch_tokens or engine.streamer is not None
-            size = 4 * rows * width(longest)
+            size = rows * (4 * width(longest) + 8 * self._likely_active())
             # A GPU may hold a larger batch than the host does.
             is_large = (fills_a_batch and size >= most_bytes) or (engine.free is not None and size >= room)
             return is_large or tokens >= min(_WINDOW_TOKENS, session.share(before, total))
@@ -128,8 +160,10 @@ class Plan:
         stops_early = not backward and not any(point.variable.is_after_blocks for point in self.layout.sites)
         reader.engine.size_batches(self.layout.sites, len(longest.ids), backward, stops_early)
         table = Table(self.layout, window, None if self.is_mean else positions)
+        encodes_faster = bool(self.layout.sparse) and reader.engine.shortcuts.allows("faster_kernels")
         for reading in reader.read([sample.row for sample in window]):
-            _fill(table, reading, positions, window[0].number, self.is_mean)
+            with faster_products(session.model) if encodes_faster else nullcontext():
+                _fill(table, reading, positions, window[0].number, self.is_mean)
             advance(count_tokens(reading.rows))
         return table.dataset()
 
@@ -159,12 +193,16 @@ def _fill(table: Table, reading: Reading, positions: list[np.ndarray], first: in
     is_in_order = torch.equal(wanted, torch.arange(len(wanted), device="cpu"))
     for suffix, tensors in (("", reading.values), (GRADIENT, reading.gradients)):
         for point, values in tensors.items():
+            if not suffix:
+                table.put_sparse(point, rows, values, wanted.numpy(), list(map(len, slots)) if is_mean else None)
+            if not table.is_dense(point, suffix):
+                continue
             if not (is_in_order and len(wanted) == len(values)):
                 values = values.index_select(0, to_device(wanted, values.device))
             if is_mean:
                 parts = zip(values.split(list(map(len, slots))), has_ends, strict=True)
                 values = torch.stack([_mean(point.variable, *part) for part in parts])
-            table.put(point, rows, values, suffix)
+            table.put_dense(point, rows, values, suffix)
 
 
 def _mean(variable: Variable, values: Tensor, has_end: bool) -> Tensor:

@@ -35,6 +35,10 @@ def widths_of(array: Any) -> Any:
     return None if background.any() and array.at_entries(array.background != 0).any() else widths.tolist()
 
 
+def narrow_indices(matrix: csr_array) -> np.ndarray:
+    return matrix.indices.astype(np.uint16) if matrix.shape[1] <= 1 << 16 else matrix.indices
+
+
 def part_name(name: str, part: str) -> str:
     return f"{name}.{part}"
 
@@ -42,8 +46,7 @@ def part_name(name: str, part: str) -> str:
 def parts_of(name: str, array: SparseArray, taken: Any) -> dict[str, tuple[str, np.ndarray]]:
     """The dim and the elements of each array that a file holds for this variable, beside the names `taken`."""
     matrix, entry = array.matrix, part_name(name, "entry")
-    indices = matrix.indices.astype(np.uint16) if array.shape[-1] <= 1 << 16 else matrix.indices
-    parts = (part_name(name, "row"), matrix.indptr), (entry, indices), (entry, matrix.data)
+    parts = (part_name(name, "row"), matrix.indptr), (entry, narrow_indices(matrix)), (entry, matrix.data)
     found = {part_name(name, part): stored for part, stored in zip(PARTS, parts, strict=True)}
     if clash := next((each for each in (*found, parts[0][0], entry) if each in taken), None):
         raise ValueError(f"The name {clash!r} is needed to store the sparse variable {name!r}. Rename one of them.")
