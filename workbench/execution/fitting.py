@@ -22,5 +22,11 @@ def require_fit(hooks: Iterable[Hook], rows: Iterable[Row]) -> None:
         count += 1
         for positions in spans:
             positions.in_row(row)
-    for edit in edits:
-        edit.require_samples(count)
+    require_count(edits, count)
+
+
+def require_count(hooks: Iterable[Hook], count: int) -> None:
+    """What an edit has for each sample must be for so many. For a stream, this is known only at its end."""
+    for hook in hooks:
+        if isinstance(hook, Edit):
+            hook.require_samples(count)

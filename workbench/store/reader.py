@@ -20,7 +20,7 @@ from .lazy import OuterArray, picks_all
 from .lazy_sparse import LazySparseArray
 from .manifest import Entry, Index, Manifest
 from .schema import RAGGED_DIM, Schema
-from .selection import LENGTH, TOKENS_HELD
+from .selection import LENGTH, SAMPLE_COUNT, TOKENS_HELD
 from .shard_reader import ShardReader, size_fault
 from .sparse.captured import ReadPart, part_name
 
@@ -106,6 +106,8 @@ def _open_generation(folder: Path, manifest: Manifest, skip_damaged: bool) -> xr
             acts.variables[name].encoding["preferred_chunks"] = preferred
         if "position" in acts.coords and LENGTH not in acts.coords:
             acts.variables["position"].encoding[TOKENS_HELD] = manifest.origin.get("tokens", "all")
+        if manifest.shards == len(entries):
+            acts.variables["sample"].encoding[SAMPLE_COUNT] = sum(entry.samples for entry in entries)
     acts.attrs = {**manifest.attrs, **acts.attrs, "complete": int(manifest.shards == len(entries))}
     return acts
 

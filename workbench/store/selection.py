@@ -15,6 +15,8 @@ LENGTH = "sample_length"  # the coordinate that tells where a sample ends, which
 # Stores of format 1 lack it. This key of their `position`'s encoding, which follows it into every array, holds
 # capture's `tokens=`.
 TOKENS_HELD = "tokens_held"
+# This key of `sample`'s encoding says how many samples the whole capture has, whichever of them a selection holds.
+SAMPLE_COUNT = "sample_count"
 _NO_ENDS = f"These activations hold only some of each sample's tokens, and no {LENGTH!r} to count back from."
 
 
@@ -23,6 +25,8 @@ class Span(Protocol):
     """What a store needs of `wb.span`."""
 
     def among_labels(self, labels: Iterable[str], sample: int) -> np.ndarray: ...
+
+    def require_samples(self, count: int) -> None: ...
 
 
 def selected_rows(
@@ -123,6 +127,10 @@ def _find_span(acts: xr.Dataset | xr.DataArray, samples: Samples, positions: np.
     # A generation may have several samples of one prompt, and a span has a text for each prompt.
     is_generation = {"generated", "prompt"} <= acts.coords.keys() and acts["prompt"].dtype.kind == "i"
     prompts = coordinate(acts, "prompt")[samples.rows()].values if is_generation else None
+    # A number that is not below the count comes from other captures, which were joined to this one.
+    total = acts["sample"].encoding.get(SAMPLE_COUNT, 0)
+    if prompts is None and total and total > acts["sample"].values.max():
+        span.require_samples(total)
     for sample, start, count, end in zip(samples.ids.tolist(), samples.starts, samples.counts, ends, strict=True):
         own = slice(start, start + count)
         if not (has_ends and np.array_equal(positions[own], np.arange(end))):

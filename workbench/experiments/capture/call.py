@@ -22,7 +22,7 @@ from ...results.layout import EDITED, Layout
 from ...results.origin import as_attrs, weights_digest
 from ...results.sparse_rows import TO_DISK
 from ...room import require_memory
-from ...store.selection import LENGTH
+from ...store.selection import LENGTH, SAMPLE_COUNT
 from ...variables.names import V
 from ...variables.selection import PARTS, Indices, Positions, TokenChoice
 from ..metrics import AnyMetric, scorer_for
@@ -229,7 +229,9 @@ def _joined(plan: Plan, pieces: Iterable[xr.Dataset], dtype: str) -> xr.Dataset:
         size, plan.latest = size + piece.nbytes, Activity.of(piece)
         if len(kept) > 1:
             require_memory(size, "Joining what is captured so far", TO_DISK)
-    return store.concat(kept)
+    acts = store.concat(kept)
+    acts.variables["sample"].encoding[SAMPLE_COUNT] = int(acts["sample"].values[-1]) + 1
+    return acts
 
 
 def _storage_dtype(model: nn.Module, dtype: Any) -> str:

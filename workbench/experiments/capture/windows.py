@@ -22,6 +22,7 @@ from ...anatomy.parallel import least_on_all
 from ...engine.kernels import faster_products
 from ...engine.reading import Reader, Reading, VariableReader
 from ...engine.scoring import Scorer
+from ...execution.fitting import require_count
 from ...execution.session import Session, count_tokens
 from ...inputs.samples import Sample, in_groups
 from ...progress import Advance
@@ -141,7 +142,18 @@ class Plan:
             is_large = (fills_a_batch and size >= most_bytes) or (engine.free is not None and size >= room)
             return is_large or tokens >= min(_WINDOW_TOKENS, session.share(before, total))
 
-        return in_groups(filter(self.rows, samples), is_full)  # `rows` raises where a sample lacks a position
+        return in_groups(self._checked(session, samples), is_full)
+
+    def _checked(self, session: Session, samples: Iterable[Sample]) -> Iterator[Sample]:
+        """A stream had no survey, so its samples are checked as they come, and their number at its end."""
+        count = 0
+        for sample in samples:
+            count = sample.number + 1
+            if self.rows(sample):  # which raises where the sample lacks a position
+                yield sample
+        if count:
+            self.positions.require_samples(count)
+            require_count(session.own_hooks, count)
 
     def begin(self, session: Session) -> Callable[[Sequence[Sample], Advance], xr.Dataset]:
         """The function that computes a window."""
