@@ -42,7 +42,9 @@ class Contender:
         def features(ids: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             options = {"names_filter": name, "stop_at_layer": self.layer + 1}
             stream = self.model.run_with_cache(ids, attention_mask=mask, **options)[1][name][mask.bool()]
-            values, indices = torch.addmm(sae.b_enc, sae.process_sae_in(stream), sae.W_enc).topk(sae.cfg.k, sorted=False)
+            values, indices = torch.addmm(sae.b_enc, sae.process_sae_in(stream), sae.W_enc).topk(
+                sae.cfg.k, sorted=False
+            )
             return indices, values.relu()
 
         return self._store(features, texts, path, batch_size, True)

@@ -7,6 +7,7 @@ import pytest
 import xarray as xr
 
 import workbench as wb
+from workbench.features.dictionary import Dictionary
 from workbench.store import StoreError
 from workbench.store.drop_box import DropBox
 
@@ -145,3 +146,12 @@ def test_what_is_no_client_is_refused(model, rows, tmp_path):
     with pytest.raises(TypeError, match=r"dask\.distributed Client"):
         wb.capture(model, rows, "post_mlp", to=tmp_path / "acts", client="a name")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_features_stay_sparse_from_the_workers(client, model, rows, tmp_path):
+    sae = wb.Features(Dictionary.random(64, 96, 4), "post_mlp", 0)
+    expected = wb.capture(model, rows, sae)
+    for to in (None, tmp_path / "acts"):
+        acts = wb.capture(model, rows, sae, to=to, client=client)
+        assert acts.wb.is_sparse
+        assert_same(acts, expected)

@@ -2,34 +2,22 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
-import torch
-import xarray as xr
-from torch import Tensor, nn
+from torch import nn
 
-from .. import store
 from ..anatomy import anatomy_of
 from ..anatomy.models import float_size
 from ..anatomy.places import sites_of
 from ..anatomy.sites import DerivedSite, Sites
 from ..hooks.edits import Edit
 from ..hooks.wiring import Wiring
-from ..inputs.rows import Row
-from ..inputs.samples import Sample
 from ..inputs.token_text import TokenTexts
 from ..store.selection import LENGTH
-from ..store.sparse import SparseArray
-from ..store.sparse.captured import background_of
-from ..transfers import Arrivals, to_device
-from ..variables.derived import Derived
 from ..variables.names import V, as_variable
 from ..variables.selection import Indices, Positions, in_range, integers
 from ..variables.variable import Layers, Point, Variable
-from .labels import check_label_names, label_values
-from .sparse_rows import SparseRows
+from .labels import check_label_names
 
 GRADIENT = "_grad"
 EDITED = "edited"
@@ -77,7 +65,8 @@ class Layout:
         self.edited = list(dict.fromkeys(hook.selection.positions for hook in hooks if isinstance(hook, Edit)))
         hooked, self.sites = {hook.variable for hook in hooks}, {}
         for point, site in self.points.items():
-            if isinstance(site, DerivedSite) and point in self.sparse and not (with_gradients or point.variable in hooked):
+            is_needed = with_gradients or point.variable in hooked or not point.variable.is_sparse
+            if isinstance(site, DerivedSite) and not is_needed:
                 point, site = point.source, dict(site.parts)[point.source]
             self.sites[point] = site
 
@@ -85,7 +74,7 @@ class Layout:
         taken = _COORDINATES | {dim for variable in (*V, *self.variables) for dim in variable.dims or ()}
         for variable in self.attrs:  # the user has named these
             if variable in taken | {EDITED} or variable in (f"{other}{GRADIENT}" for other in self.variables):
-                raise ValueError(f"{str(variable)!r} is the name of a coordinate, a dim or a gradient. Pass another name=.")
+                raise ValueError(f"{str(variable)!r} is the name of a coordinate, dim or gradient. Pass another name=.")
         taken |= {f"{variable}{suffix}" for variable in self.variables for suffix in ("", GRADIENT)}
         dims = {name for name in names for variable in self.variables if str(name).startswith(f"{variable}_dim")}
         check_label_names(names, taken | dims)
@@ -139,5 +128,3 @@ def _attrs(point: Point) -> dict[str, Any]:
     """A result is as wide as its widest variable and has the layers of all, so each says which part is its own."""
     place = {} if point.layer is None else {"layer": point.layer}
     return point.variable.attrs | place | {"width": math.prod(point.variable.shape or ())}
-
-

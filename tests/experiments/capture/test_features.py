@@ -78,9 +78,9 @@ def test_a_dictionary_is_captured_like_any_variable(family):
 @pytest.mark.parametrize("is_stored", [False, True])
 def test_dictionaries_of_other_layers_and_widths_beside_dense_variables(model, tmp_path, small_windows, is_stored):
     saes = top_k(), top_k(0, 40, None, "relu"), wb.Features(Signed(70), "post_mlp", 1, name="signed")
-    last = wb.Features(Dictionary.random(64, 30, 3), "post_final_norm", name="last")
+    last = wb.Features(Dictionary.random(64, 30, 3), "post_final_layer_norm", name="last")
     heads = top_k(0, name="heads", variable="attn_weighted_values")
-    dense = ["post_mlp", "post_final_norm", "attn_weighted_values"]
+    dense = ["post_mlp", "post_final_layer_norm", "attn_weighted_values"]
     acts = wb.capture(model, ROWS, [*saes, last, heads, *dense], [0, 2], to=tmp_path / "acts" if is_stored else None)
     assert acts["layer"].values.tolist() == [0, 1, 2]
     for sae in saes:
@@ -89,7 +89,7 @@ def test_dictionaries_of_other_layers_and_widths_beside_dense_variables(model, t
         assert acts[sae.name].wb.is_sparse
         assert_close(acts[sae.name], expected)
     assert (acts["signed"] < 0).any()
-    assert_close(acts["last"][:, :30], last.encode(acts["post_final_norm"].values))
+    assert_close(acts["last"][:, :30], last.encode(acts["post_final_layer_norm"].values))
     assert_close(acts["heads"][0], heads.encode(acts["attn_weighted_values"][0].values.reshape(-1, 64)))
     assert acts["post_mlp"].sel(layer=1).isnull().all()
     assert_close(acts["post_mlp"].sel(layer=[0, 2]), wb.capture(model, ROWS, "post_mlp", [0, 2])["post_mlp"])

@@ -17,7 +17,7 @@ from ...execution.fitting import require_fit
 from ...execution.session import Session, Work, count_tokens
 from ...hooks.scope import Hooks
 from ...inputs.samples import Inputs, Labels
-from ...progress import Progress
+from ...progress import Advance, Progress
 from ...results.layout import EDITED, Layout
 from ...results.origin import as_attrs, weights_digest
 from ...results.sparse_rows import TO_DISK
