@@ -30,6 +30,7 @@ from ...results.layout import GRADIENT, Layout
 from ...results.sparse_rows import LEAST_FOR_AN_ESTIMATE, TO_DISK
 from ...results.table import Table
 from ...room import free_memory, require_disk, require_memory
+from ...store.lazy import is_sparse
 from ...transfers import to_device
 from ...variables.selection import Positions
 from ...variables.variable import Variable
@@ -53,7 +54,7 @@ class Activity:
 
     @classmethod
     def of(cls, piece: xr.Dataset) -> Activity:
-        return cls(sum(x.data.matrix.nnz for x in piece.values() if x.wb.is_sparse), piece["sample"].size)
+        return cls(sum(x.data.matrix.nnz for x in piece.variables.values() if is_sparse(x)), piece["sample"].size)
 
     def require_disk(self, times: float, dtype: str, folder: Path) -> None:
         """For so many times as much. An index takes two bytes at least."""
