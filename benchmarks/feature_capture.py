@@ -50,7 +50,7 @@ def main() -> None:
     options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,
-        Worker("SAELens's bridge", MODELS["GPT-2"]) as peer,
+        Worker("SAELens on TransformerLens", MODELS["GPT-2"]) as peer,
         Worker("feature capture", MODELS["GPT-2"]) as ours,
     ):
         peer.make(f"{folder}/sae", LAYER, WIDTH, ACTIVE)()

@@ -27,6 +27,8 @@ OTHERS = {"accelerate": "with_accelerate", "fpwap": "with_fpwap", "TensorBoard":
 OURS = {"workbench": "with_workbench", "offloaded": "with_offloading", "neurons": "with_neurons", "run": "with_run"}
 OTHERS |= {"SAELens": "with_sae_lens", "sparsify": "with_sparsify"}
 OURS |= {"train_features": "with_train_features"}
+OTHERS |= {"SAELens on TransformerLens": "with_sae_bridge"}
+OURS |= {"feature capture": "with_feature_capture"}
 
 
 def peers_python() -> str:
