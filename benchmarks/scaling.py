@@ -24,6 +24,7 @@ import xarray as xr
 from harness import print_row, print_table
 
 import workbench as wb
+from workbench.features.dictionary import Dictionary
 from workbench.runs.saved import SavedRun
 
 TOKENIZER = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
@@ -212,6 +213,9 @@ def experiments(x: Inputs) -> Iterator[Case]:
     edits = [wb.replace("post_mlp", vector, 0), wb.project_out("post_mlp", vector), wb.clamp("post_mlp", vector, 1)]
     name = "`score` by `prob` of `any_of`, with `replace`, `project_out` and `clamp`, 100 texts"
     yield name, lambda: wb.score(model, x.texts, sets, hooks=edits)
+    sae = wb.Features(Dictionary.random(32, 256 * n, k=4), "post_mlp", 1)
+    of_features = [wb.splice(sae), wb.clamp(sae, features=7, value=1.0)]
+    yield "`splice` of `Features`, 256 wide", lambda: wb.score(model, x.texts[:100], x.metric, hooks=of_features)
     yield "`matrices`, 2 layers", lambda: wb.matrices(wb.load(x.checkpoint)).compute()
     yield "`composition`, 2 layers", lambda: wb.composition(wb.load(x.checkpoint), "key", **quiet)
     yield "`unembed`, 100 directions", lambda: wb.unembed(model, torch.randn(100 * n, 32))

@@ -10,6 +10,7 @@ import xarray as xr
 import workbench as wb
 from tests.devices.tape import use_tapes
 from tests.tiny import random_ids, tiny_model
+from workbench.features.dictionary import Dictionary
 from workbench.decoding import cache, graphs, sharing
 
 
@@ -87,6 +88,8 @@ def test_edits_follow_the_positions_and_the_samples(bench):
         wb.steer("pre_mlp", direction(2).to(bench.device), positions=[-1, 9, 12]),
         wb.ablate("attn_weighted_values", heads=[(0, 1), (3, 2)]),
         wb.ablate("post_act", neurons=range(9), method="mean", reference=reference),
+        wb.steer(sae := wb.Features(Dictionary.random(64, 80, k=4), "post_attn", 2), features=3, positions=[1, 11]),
+        wb.clamp(sae, features=[7], value=0.5),
     ]
     capture = ["post_mlp", "key_states", "unreduced_loss", "model.layers.1.mlp.up_proj"]
     bench.compare(model, ragged(5), edits, capture=capture, batch_size=3, do_sample=True, seed=1)

@@ -13,6 +13,9 @@ from tests.features.modules import WIDTH, Curved, Normalising, Paired, Plain, de
 from tests.tiny import random_ids, tiny_model
 from workbench.anatomy import anatomy_of
 from workbench.features.dictionary import Dictionary
+from workbench.hooks.derived import Derivations, Part
+from workbench.variables.variable import Point
+from tests.weights.test_offload import offloaded
 
 IDS = random_ids(3, 6)
 PLACES = {
@@ -235,3 +238,36 @@ def test_unembedding_a_dictionary_gives_each_features_tokens():
     xr.testing.assert_equal(some, xr.DataArray(expected[[9, -1]], {"feature": [9, WIDTH - 1]}))
     with pytest.raises(ValueError, match="not in the stream"):
         wb.unembed(MODEL, features_at("heads"))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_hooks_of_some_texts_in_a_pass_hand_on_their_features_and_their_writes(is_packed):
+    """The server gives each text its own hooks, between those that hold for all and the capture."""
+    sae, x, y = features_at("transcoder"), torch.randn(3, 3, 64), torch.randn(3, 3, 64)
+    mask, part, whole = torch.ones(3, 3, dtype=torch.bool), Part(torch.tensor([1]), is_packed), Derivations()
+    chosen = (slice(None), 1) if is_packed else (1,)
+
+    def shift(derivations, x, feature):
+        value = derivations.value_of(sae, x, mask[: len(x), : x.shape[1]])
+        value.shift([feature], torch.ones(1, 1, 1))
+        derivations.keep(value, 3)
+
+    shift(whole, x, 5)
+    shift(own := whole.of_part(x, part), part.of(x, sae.source), 6)
+    whole.merge(own, part)
+    change = torch.zeros(3, 3, WIDTH)
+    change[..., 5] = change[*chosen, ..., 6] = 1
+    close(whole.value_of(sae, x, mask).get(), sae.encode(x) + change)
+    close(whole.arrive(Point(sae.writes, 3), y), y + change @ sae.directions)
+
+
+def test_an_offloaded_model(tmp_path):
+    MODEL.save_pretrained(tmp_path)
+    sae, prompts = features_at("transcoder", Normalising), [IDS[0].tolist(), IDS[1, :3].tolist()]
+    hooks = [wb.splice(features_at("centred")), wb.clamp(sae, features=7, value=9)]
+    found, expected = (
+        wb.generate(model, prompts, hooks, ["logits", sae], max_new_tokens=2).activations
+        for model in (offloaded(tmp_path), MODEL)
+    )
+    xr.testing.assert_allclose(found, expected, atol=1e-4)

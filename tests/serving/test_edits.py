@@ -1,11 +1,14 @@
 """Each kind of edit can be sent in a request, within bounds."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import xarray as xr
 
 import workbench as wb
 from tests.hooks.edits.cases import normal
-from tests.serving.served import send
+from tests.features.modules import Plain
+from tests.serving.served import client_of, complete, greedy, send, text_of
 from tests.serving.test_refusals import GOOD, array, assert_refused
 
 PROMPTS = ["a cat sat", "my cat"]
@@ -50,3 +53,21 @@ def test_a_request_gives_what_generate_gives(server, model):
 )
 def test_an_edit_that_does_not_fit_is_refused(server, edits, words):
     assert_refused(send(server, "/v1/completions", GOOD | {"edits": edits}), 400, "edits", words)
+
+
+def test_named_edits_of_features_hold_for_their_own_requests_alone(model):
+    sae, transcoder = wb.Features(Plain(), "attn_weighted_values", 1), wb.Features(Plain(), "pre_mlp", 2, "post_mlp")
+    hooks = {
+        "steered": [wb.steer(sae, features=7, strength=30), wb.clamp(transcoder, features=3, value=40)],
+        "spliced": [wb.splice(transcoder)],
+        "plain": [],
+    }
+    expected = [text_of(model, greedy(model, "the cat", 24, each)) for each in hooks.values()]
+    assert len(set(expected)) == 3
+    wrong = {"wrong": wb.ablate(sae, features=999)}
+    with wb.serve(model, hooks | wrong, name="base") as server, client_of(server) as client, ThreadPoolExecutor() as pool:
+        replies = pool.map(lambda name: complete(client, model=name, max_tokens=24), hooks)
+        assert [reply.choices[0].text for reply in replies] == expected
+        assert_refused(send(server, "/v1/completions", GOOD | {"model": "wrong"}), 400, "model", "no feature 999")
+        body = GOOD | {"edits": [hooks["spliced"][0].to_json()]}
+        assert_refused(send(server, "/v1/completions", body), 400, "edits", "dictionary")

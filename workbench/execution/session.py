@@ -70,6 +70,7 @@ class Session:
             own = stack.enter_context(for_this_call(self._hooks, self.model))
             self.own_hooks, self._is_split = own.hooks, is_split(self.model)
             self._scopes = [scope for scope in active_scopes() if scope.wiring(self.model).sites]
+            self.hooks = [hook for scope in self._scopes for hook in scope.hooks]  # attached ones too
             self._outer_scopes = len(self._scopes) - (own in self._scopes)
             for mode in (evaluating(self.model), torch.inference_mode(False), torch.no_grad()):
                 stack.enter_context(mode)
@@ -159,7 +160,7 @@ class Session:
 
             return work
 
-        require_fit(self.own_hooks, rows)
+        require_fit(self.hooks, rows)
         parts, total, done = [list[Row]()], count_tokens(rows), 0
         room = self.share(done, total)
         for row in rows:

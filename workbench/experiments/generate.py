@@ -136,7 +136,7 @@ def generate(
     with ExitStack() as stack:
         session = stack.enter_context(Session(model, hooks, client, batch_tokens, shows_progress))
         settings.check(session, samples, layout)
-        require_fit(session.own_hooks, (sample.row for sample in samples))
+        require_fit(session.hooks, (sample.row for sample in samples))
         if layout is not None:
             layout.mark_edits(session.engine.wiring)
         if layout is not None and is_stored:

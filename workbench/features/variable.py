@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..digests.simple import digest
@@ -18,8 +17,7 @@ from ..variables.names import V, as_variable
 from ..variables.selection import Indices, in_range, integers
 from ..variables.variable import Layers, Places, Point, Variable
 from .coder import Coder
-
-_DECODED_AT_ONCE = 1024  # features, where only `decode` knows their directions
+from .dictionary import Dictionary
 
 
 class Features(Derived):
@@ -169,18 +167,26 @@ class Features(Derived):
 
     @property
     def directions(self) -> Tensor:
-        return self._directions(None)
+        return self._coder.directions(None)
 
     def directions_of(self, features: Indices) -> Tensor:
-        return self._directions(in_range(integers(features, "features") or range(self.width), self.width, "feature"))
+        """The rows of `directions` for one feature or a list of them."""
+        return self._coder.directions(in_range(integers(features, "features") or range(self.width), self.width, "feature"))
 
     def encode(self, x: Any) -> Tensor:
+        """The (..., feature) values of a (..., hidden) tensor or array, on its device and in float32 or wider."""
         return self._coder.encode(self._centred(x))
 
     def encode_sparse(self, x: Any) -> tuple[Tensor, Tensor]:
+        """The same as the numbers and the values of active features, both (..., place). Spare places have the value 0."""
         return self._coder.encode_sparse(self._centred(x))
 
     def decode(self, features: Any, x: Any = None) -> Tensor:
+        """The (..., hidden) reconstruction from (..., feature) values.
+
+        `x` is the input that they came from. It gives a centred token its mean back, and is needed by a dictionary
+        that normalises tokens or has a skip connection.
+        """
         features = _as_tensor(features)
         if features.shape[-1:] != (self.width,):
             raise ValueError(f"{self} has {self.width} features, and got values of shape {tuple(features.shape)}.")
@@ -188,9 +194,11 @@ class Features(Derived):
         return decoded + _mean(_as_tensor(x)) if self.centre and x is not None and self.writes is None else decoded
 
     def reconstruct(self, x: Any) -> Tensor:
+        """Encode and decode (..., hidden) values, as `splice` does. A transcoder's result gets no mean."""
         return self.decode(self.encode(x), x)
 
     def save(self, folder: str | PathLike[str]) -> None:
+        """Write it to a folder that `load_features` and SAELens open."""
         from .saving import save
 
         save(self, folder)
@@ -198,9 +206,9 @@ class Features(Derived):
     def added(self, x: Tensor, indices: Tensor, amounts: Tensor) -> Tensor:
         """(..., hidden): the effect of adding (..., k) amounts to those features of the tokens `x`."""
         if self.is_linear:
-            return self._product(amounts, indices)
+            return self._coder.product(amounts, indices)
         before = self.encode(x)
-        return self._difference(x, before, before.scatter_add(-1, indices, amounts.to(before)))
+        return self._coder.difference(self._centred(x), before, before.scatter_add(-1, indices, amounts.to(before)))
 
     # What makes it a variable.
 
@@ -211,6 +219,10 @@ class Features(Derived):
     @property
     def is_after_blocks(self) -> bool:
         return self.source.is_after_blocks
+
+    @property
+    def is_replayable(self) -> bool:
+        return type(self.module) is Dictionary  # nothing is known of what another's code asks of the device
 
     def stands_alone(self, token_axes: Mapping[str, int]) -> bool:
         return self.source.stands_alone(token_axes) and self.written.stands_alone(token_axes)
@@ -234,17 +246,17 @@ class Features(Derived):
 
     def write(self, rows: Tensor, before: Tensor, after: Tensor, units: Sequence[int] | None = None) -> Write:
         if not self.is_linear:
-            return partial(self._add, self._difference(rows, before, after))
+            return partial(self._add, self._coder.difference(self._centred(rows), before, after))
         if units is None and after.is_cpu and not (after.requires_grad or before.requires_grad):
             changed = (after != before).flatten(0, 1).any(0).nonzero()[:, 0]  # on a GPU this would be a wait
             units = changed.tolist() if 4 * len(changed) < self.width else None
         if units is None:
-            return partial(self._add, self._product(after - before, None))
+            return partial(self._add, self._coder.product(after - before, None))
         index = to_device(np.array(units, np.int64), after.device)
-        return partial(self._add, self._product(after[..., index] - before[..., index], index))
+        return partial(self._add, self._coder.product(after[..., index] - before[..., index], index))
 
     def write_shift(self, units: Tensor, amounts: Tensor) -> Write | None:
-        return partial(self._add, self._product(amounts, units)) if self.is_linear else None
+        return partial(self._add, self._coder.product(amounts, units)) if self.is_linear else None
 
     def write_whole(self, rows: Tensor, value: Tensor) -> Write:
         decoded = self.decode(value, rows)
@@ -263,36 +275,9 @@ class Features(Derived):
         _require_width(self, "writes", flat.shape[-1], Point(self.written, self.layer), width)
         return to_device(flat, y.device)
 
-    def _product(self, amounts: Tensor, features: Tensor | None) -> Tensor:
-        """The sum of directions: all, those of some features, or those of each token's own."""
-        device, is_shared = amounts.device, features is None or features.ndim == 1
-        rows = to_device(self._coder.rows(device, features if is_shared else None), device, amounts.dtype)
-        if features is None or is_shared:
-            return amounts @ rows
-        bags, weights = (each.reshape(-1, amounts.shape[-1]) for each in (features, amounts))
-        return F.embedding_bag(bags, rows, mode="sum", per_sample_weights=weights).view(*amounts.shape[:-1], -1)
-
-    def _difference(self, x: Tensor, before: Tensor, after: Tensor) -> Tensor:
-        centred = self._centred(x)
-        return self._coder.decode(after.contiguous(), centred) - self._coder.decode(before.contiguous(), centred)
-
     def _centred(self, x: Any) -> Tensor:
         x = _as_tensor(x)
         return x - _mean(x) if self.centre else x
-
-    @torch.no_grad()
-    def _directions(self, features: list[int] | None) -> Tensor:
-        coder = self._coder
-        coder.meet(None)
-        index = None if features is None else torch.tensor(features, device="cpu")
-        if coder.traits.matrix is not None:
-            return coder.rows(coder.device, index).detach()
-        token = torch.tensor([1.0, -1.0], device="cpu").repeat(self.input_width)[: self.input_width]
-        parts = []
-        for part in (torch.arange(self.width, device="cpu") if index is None else index).split(_DECODED_AT_ONCE):
-            ones = torch.zeros(len(part), self.width, device="cpu").scatter_(1, part[:, None], 1.0)
-            parts.append(self._difference(token.expand(len(part), -1), torch.zeros_like(ones), ones))
-        return torch.cat(parts).to(coder.device)
 
 
 def _named[Kind: Features](cls: type[Kind], name: str) -> Kind:

@@ -49,7 +49,7 @@ class Demands:
     def allows_replay(self) -> bool:
         """Whether a step of generation can be repeated on the device, without the Python code that made it."""
         return not self.has_code_inside and all(
-            hook.is_replayable() and not hook.variable.is_derived for _, hook in self._hooks
+            hook.is_replayable() and hook.variable.is_replayable for _, hook in self._hooks
         )
 
     @property

@@ -14,12 +14,15 @@ from ..store.selection import LENGTH
 from ..variables.variable import Variable
 
 _FAR = 1 << 32  # beyond any position
-_ROWS_AT_ONCE = 2048
+_ROWS_AT_ONCE, _SPARSE_ROWS_AT_ONCE = 2048, 65_536
 _COORDINATES = ("layer", "sample", "position", "token_id", LENGTH)
 
 
 def variable_in(capture: xr.Dataset | xr.DataArray, variable: Variable, what: str) -> xr.DataArray:
     if isinstance(capture, xr.DataArray):
+        theirs = capture.attrs.get("dictionary")
+        if theirs is not None and variable.attrs.get("dictionary", theirs) != theirs:
+            raise ValueError(f"{what} holds the features of another dictionary than {variable}, or of other weights.")
         return capture
     if not isinstance(capture, xr.Dataset):
         raise TypeError(f"{what} must be a capture, and is a {type(capture).__name__}.")
@@ -27,7 +30,7 @@ def variable_in(capture: xr.Dataset | xr.DataArray, variable: Variable, what: st
         raise ValueError(
             f"{what} holds {list(map(str, capture))}, and not {variable}. Capture it, or pass one of those."
         )
-    return capture[variable]
+    return variable_in(capture[str(variable)], variable, what)
 
 
 class Reference:
@@ -118,6 +121,8 @@ class Reference:
 
 def _means(values: xr.DataArray, groups: np.ndarray, count: int) -> Tensor:
     """Of the rows of each group, in bounded memory. NaN, as in the loss of a last token, does not count."""
+    if values.wb.is_sparse:
+        return _sparse_means(values, groups, count)
     totals, sizes = (torch.zeros(count, *values.shape[1:], dtype=torch.float64, device="cpu") for _ in range(2))
     for start in range(0, len(groups), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
@@ -126,6 +131,14 @@ def _means(values: xr.DataArray, groups: np.ndarray, count: int) -> Tensor:
         totals.index_add_(0, index, block.where(is_held, 0))
         sizes.index_add_(0, index, is_held.double())
     return totals / sizes
+
+
+def _sparse_means(values: xr.DataArray, groups: np.ndarray, count: int) -> Tensor:
+    totals = np.zeros((count, values.shape[1]))
+    for start in range(0, len(groups), _SPARSE_ROWS_AT_ONCE):
+        block = values.isel(token=slice(start, start + _SPARSE_ROWS_AT_ONCE)).wb.to_csr().tocoo()
+        np.add.at(totals, (groups[start + block.row], block.col), block.data)
+    return torch.from_numpy(totals / np.bincount(groups, minlength=count)[:, None])
 
 
 class _Donors:

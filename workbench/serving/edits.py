@@ -16,6 +16,7 @@ from torch import nn
 
 from ..anatomy import anatomy_of
 from ..engine.batches import plain_batch
+from ..hooks.calling import call_hook
 from ..hooks.context import HookContext
 from ..hooks.edits import Edit, is_array
 from ..hooks.wiring import Wiring
@@ -138,7 +139,7 @@ def try_edits(wiring: Wiring, samples: Sequence[Sample], most: int, model: nn.Mo
             if point in widths and point.variable.dims is not None:
                 x = _one_token(point, widths[point])
                 with torch.no_grad():
-                    edit(x, HookContext(shared, {}, point.variable, point.layer, tokens, x))
+                    call_hook(edit, x, HookContext(shared, {}, point.variable, point.layer, tokens, x))
 
 
 def _one_token(point: Point, widths: Sequence[int]) -> torch.Tensor:

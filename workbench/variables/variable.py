@@ -41,6 +41,11 @@ class Variable(str):
         return False
 
     @property
+    def is_replayable(self) -> bool:
+        """Whether to read and write it asks the same of the device in every step of generation."""
+        return True
+
+    @property
     def source(self) -> Variable:
         """The variable of the model that it is read from."""
         return self

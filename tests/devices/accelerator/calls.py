@@ -12,9 +12,11 @@ from transformers import LogitsProcessorList, StoppingCriteriaList
 
 import workbench as wb
 from tests.devices.accelerator.placements import placed
+from tests.features.modules import Normalising
 from tests.serving.served import direction, send
 from tests.tiny import random_ids
 from workbench.decoding import sharing
+from workbench.features.dictionary import Dictionary
 
 IDS = random_ids(4, 9)
 RAGGED = [ids[: 4 + 2 * row].tolist() for row, ids in enumerate(random_ids(4, 10, seed=1))]
@@ -51,11 +53,11 @@ def use(name, **ways):
 
 
 @functools.cache
-def every_edit():
+def every_edit(samples=4):
     """Each has a layer on either half of a model."""
     reference = wb.capture(placed("cpu"), IDS, ["post_act", "mlp_residual"])
     return [
-        wb.steer("post_mlp", direction(1), strength=[0.1, 0.2, 0.3, 0.4] * 4, positions="response"),
+        wb.steer("post_mlp", direction(1), strength=[0.1, 0.2, 0.3, 0.4][:samples], positions="response"),
         wb.steer("pre_mlp", direction(2).double().numpy(), strength=0.3, positions=[1, -1]),
         wb.ablate("attn_weighted_values", heads=[(0, 1), (3, 2)]),
         wb.ablate("post_act", neurons=range(9), method="mean", reference=reference),
@@ -188,6 +190,22 @@ use(
     ),
 )
 use("profile", methods=lambda model: wb.profile(model, 4, 3, 2, methods=["greedy", "beam"], repeats=1)["digest"])
+
+
+@functools.cache
+def dictionaries():
+    """They are on the CPU. One writes on the second half of a model what it reads there, and keeps state."""
+    sae = wb.Features(Dictionary.random(64, 80, k=4), "attn_weighted_values", 1)
+    return sae, wb.Features(Normalising(), "pre_mlp", 3, "mlp_residual", centre=True)
+
+
+def feature_edits():
+    sae, transcoder = dictionaries()
+    steering, clamping = wb.steer(sae, features=[1, 2], positions=-1), wb.clamp(transcoder, features=3, value=2.0)
+    return [steering, wb.ablate(sae, features=range(9)), clamping, wb.splice(transcoder, positions=[1, 2])]
+
+
+use("splice", features=lambda model: generating(hooks=feature_edits, capture=list(dictionaries()))(model))
 
 
 def served(model):

@@ -1,3 +1,4 @@
+from functools import partial
 import dataclasses
 import pickle
 
@@ -237,3 +238,21 @@ def test_edits_have_the_fingerprints_that_stores_of_format_1_hold():
         "steer('post_mlp', layers=[6], strength=2.0, positions='response') c914e8188e43fff1",
         "ablate('attn_probs', layers=[9], heads=[(9, 9)], positions=[-1])",
     ]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [wb.steer("post_mlp", VECTOR, strength=[1, 2, 3, 4]), wb.noise("post_mlp", [1, 2, 3, 4])],
+    ids=lambda edit: edit.kind,
+)
+def test_values_for_more_samples_than_there_are_are_refused_also_when_attached(llama, edit):
+    with pytest.raises(ValueError, match="4 values, one for each sample, and there are 3"):
+        wb.score(llama, IDS, wb.logit(5), hooks=edit)
+    for call in (partial(wb.score, metric=wb.logit(5)), partial(wb.capture, variables="post_mlp"), wb.generate):
+        with pytest.raises(ValueError, match="4 values"), wb.PrecomputeContext(hooks=edit).attach(llama):
+            call(llama, IDS)
+
+
+def test_a_seed_is_refused_where_nothing_is_drawn(llama):
+    with pytest.raises(ValueError, match="Nothing is drawn for method='mean'"):
+        wb.ablate("post_mlp", method="mean", reference=wb.capture(llama, IDS, "post_mlp"), seed=1)

@@ -116,7 +116,7 @@ def capture(
         plan = _plan(session, layout, tokens, positions, metric, source)
         if source.can_be_read_twice:
             rows = (sample.row for sample in source)
-            require_fit(session.own_hooks, rows if plan.scorer is None else map(plan.scorer.prepared, rows))
+            require_fit(session.hooks, rows if plan.scorer is None else map(plan.scorer.prepared, rows))
         shown = tokens if isinstance(tokens, str) else str(plan.positions)
         shown += "" if positions is None else f" over {plan.positions}"
         settings = session.origin(layout, tokens=shown, max_length=max_length, labels=source.label_names)

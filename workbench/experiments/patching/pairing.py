@@ -40,7 +40,7 @@ class Pairing:
         scorer = scorer_for(metric, model, len(sides[0]))
         pairs = [Pair(*(scorer.prepared(sample.row) for sample in both)) for both in zip(*sides, strict=True)]
         require_fit(session.outer_hooks, (pair.clean for pair in pairs))
-        require_fit([*session.outer_hooks, *session.own_hooks], (pair.corrupt for pair in pairs))
+        require_fit(session.hooks, (pair.corrupt for pair in pairs))
         return cls(pairs, scorer, texts, label_coords(list(map(_without_prompts, sides[0])), (*PAIR_NAMES, *taken)))
 
 

@@ -151,6 +151,9 @@ class FeatureClamp(Edit):
     def counts_of_samples(self) -> dict[str, int]:
         return count_of(self.value, "value")
 
+    def is_replayable(self) -> bool:
+        return True
+
     def _variant(self, row: RowLike) -> Hashable:
         return of_sample(self.value, row.sample)
 

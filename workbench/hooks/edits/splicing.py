@@ -20,6 +20,9 @@ class Splice(Edit):
     def _options(self) -> dict[str, Any]:
         return {}
 
+    def is_replayable(self) -> bool:
+        return True
+
 
 @maker
 def splice(variable: str, layers: Indices = None, positions: TokenChoice = None) -> Edit:
