@@ -10,8 +10,8 @@ import xarray as xr
 import workbench as wb
 from tests.devices.tape import use_tapes
 from tests.tiny import random_ids, tiny_model
-from workbench.features.dictionary import Dictionary
 from workbench.decoding import cache, graphs, sharing
+from workbench.features.dictionary import Dictionary
 
 
 class Bench:

@@ -11,11 +11,11 @@ import workbench as wb
 from tests.by_hand import close
 from tests.features.modules import WIDTH, Curved, Normalising, Paired, Plain, dense, logits_by_hand, with_values
 from tests.tiny import random_ids, tiny_model
+from tests.weights.test_offload import offloaded
 from workbench.anatomy import anatomy_of
 from workbench.features.dictionary import Dictionary
 from workbench.hooks.derived import Derivations, Part
 from workbench.variables.variable import Point
-from tests.weights.test_offload import offloaded
 
 IDS = random_ids(3, 6)
 PLACES = {

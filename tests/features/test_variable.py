@@ -174,7 +174,8 @@ def test_a_store_is_not_resumed_with_retrained_weights(tmp_path, is_captured):
 
 
 def test_the_encoder_of_a_model_with_two_stacks():
-    model = T5ForConditionalGeneration(T5Config(128, 64, 16, 32, 1, num_heads=2, decoder_start_token_id=0)).eval()
+    config = T5Config(vocab_size=128, d_model=64, d_ff=32, num_layers=1, num_heads=2, decoder_start_token_id=0)
+    model = T5ForConditionalGeneration(config).eval()
     sae, inputs = wb.Features(Plain(), "encoder.block.0"), {"input_ids": IDS, "decoder_input_ids": IDS[:, :2]}
     found = []
     for hook in (wb.splice(sae), wb.Hook(sae.source, lambda x, ctx: sae.module.decode(sae.module.encode(x)))):

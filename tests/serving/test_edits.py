@@ -6,8 +6,8 @@ import pytest
 import xarray as xr
 
 import workbench as wb
-from tests.hooks.edits.cases import normal
 from tests.features.modules import Plain
+from tests.hooks.edits.cases import normal
 from tests.serving.served import client_of, complete, greedy, send, text_of
 from tests.serving.test_refusals import GOOD, array, assert_refused
 
@@ -65,7 +65,11 @@ def test_named_edits_of_features_hold_for_their_own_requests_alone(model):
     expected = [text_of(model, greedy(model, "the cat", 24, each)) for each in hooks.values()]
     assert len(set(expected)) == 3
     wrong = {"wrong": wb.ablate(sae, features=999)}
-    with wb.serve(model, hooks | wrong, name="base") as server, client_of(server) as client, ThreadPoolExecutor() as pool:
+    with (
+        wb.serve(model, hooks | wrong, name="base") as server,
+        client_of(server) as client,
+        ThreadPoolExecutor() as pool,
+    ):
         replies = pool.map(lambda name: complete(client, model=name, max_tokens=24), hooks)
         assert [reply.choices[0].text for reply in replies] == expected
         assert_refused(send(server, "/v1/completions", GOOD | {"model": "wrong"}), 400, "model", "no feature 999")

@@ -14,7 +14,17 @@ from ..digests.values import ValueDigests
 from ..transfers import to_device
 from ..variables.derived import nonzero_entries
 from ..weights.hashing import hash_of, is_plain
-from .traits import NotTokenwiseError, Traits, as_dense, as_input, decoded_by, stamps_of, state_lock, tensors_of, traits_of
+from .traits import (
+    NotTokenwiseError,
+    Traits,
+    as_dense,
+    as_input,
+    decoded_by,
+    stamps_of,
+    state_lock,
+    tensors_of,
+    traits_of,
+)
 
 _DECODED_AT_ONCE = 1024  # features, where only `decode` knows their directions
 

@@ -77,7 +77,9 @@ def traits_of(module: Any, inputs: int) -> Traits:
         )
     features = 8 * drawn(traits.width)
     zero, some, other_zero, other_some = (
-        decoded_by(module, traits, f, rows).float() for rows in (x, other) for f in (torch.zeros_like(features), features)
+        decoded_by(module, traits, f, rows).float()
+        for rows in (x, other)
+        for f in (torch.zeros_like(features), features)
     )
     effects = torch.cat([some - zero, other_some - other_zero])
     matrix, is_linear = _matrix_for(module, features, effects)

@@ -171,14 +171,16 @@ class Features(Derived):
 
     def directions_of(self, features: Indices) -> Tensor:
         """The rows of `directions` for one feature or a list of them."""
-        return self._coder.directions(in_range(integers(features, "features") or range(self.width), self.width, "feature"))
+        return self._coder.directions(
+            in_range(integers(features, "features") or range(self.width), self.width, "feature")
+        )
 
     def encode(self, x: Any) -> Tensor:
         """The (..., feature) values of a (..., hidden) tensor or array, on its device and in float32 or wider."""
         return self._coder.encode(self._centred(x))
 
     def encode_sparse(self, x: Any) -> tuple[Tensor, Tensor]:
-        """The same as the numbers and the values of active features, both (..., place). Spare places have the value 0."""
+        """The numbers and the values of the active features, both (..., place). Spare places have the value 0."""
         return self._coder.encode_sparse(self._centred(x))
 
     def decode(self, features: Any, x: Any = None) -> Tensor:

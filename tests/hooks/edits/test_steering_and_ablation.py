@@ -1,6 +1,6 @@
-from functools import partial
 import dataclasses
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
