@@ -8,10 +8,12 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.tiny import random_ids
 from workbench.experiments.patching.running import _shares_of_cells
+from workbench.features.dictionary import Dictionary
 
 CLEAN, CORRUPT = ([random_ids(1, n, seed + i)[0].tolist() for i, n in enumerate((5, 3, 6, 3, 5))] for seed in (0, 9))
 METRIC = wb.logit_diff([4, 5, 6, 7, 8], 9)
 NOISE, STEER = wb.noise("post_tok_embeddings", 0.2, positions=1), wb.steer("pre_mlp", torch.ones(64))
+SAE = wb.Features(Dictionary.random(64, 9, k=2), "post_mlp", layer=0)
 
 
 def assert_same(actual, expected):
@@ -30,6 +32,8 @@ def assert_same(actual, expected):
         ("post_mlp", [], {"hooks": wb.steer("pre_mlp", torch.ones(64), strength=range(5))}),
         ("mlp_residual", ["layer", "position"], {"corrupt_hooks": NOISE, "window": 2}),
         ("pre_block", ["position"], {"hooks": STEER, "corrupt_hooks": NOISE, "positions": {"a": [0, 1], "b": -1}}),
+        pytest.param(SAE, ["feature"], {}, id="features"),
+        pytest.param(SAE, ["position", "feature"], {"method": "attribution", "features": [8, 1]}, id="chosen features"),
     ],
 )
 def test_a_sweep_on_workers_equals_one_process(client, model, variable, over, options):

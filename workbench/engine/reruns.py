@@ -10,10 +10,12 @@ from functools import cached_property, partial
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
-from ..anatomy.sites import Sites
+from ..anatomy.sites import DerivedSite, Sites
 from ..hooks.context import HookContext
+from ..hooks.derived import DerivedValue
 from ..hooks.wiring import Wiring, internal_wiring
 from ..inputs.rows import Row
 from ..transfers import to_device
@@ -25,6 +27,8 @@ from .packing import Bank
 from .pairs import Pair, first_difference, sharing_repeats
 from .products import KeptProducts
 from .scoring import Scorer
+
+type Active = dict[Point, tuple[Tensor, Tensor]]  # the numbers and values of each token's active features
 
 _WHOLE_LOGITS_TOKENS = 4096  # a user's function gets all samples of one length at once, up to this many tokens
 
@@ -56,6 +60,7 @@ class Baseline:
     """The clean and the corrupt run of a group of pairs.
 
     Values have one row for each corrupt token, pair after pair. Those of `clean` come from each token's counterpart.
+    For a dictionary they hold the variable that it writes, and `feature_changes` has clean less corrupt features.
     """
 
     def __init__(self, runs: FirstRuns, pairs: Sequence[Pair], packed: bool) -> None:
@@ -76,12 +81,18 @@ class Baseline:
         clean, corrupt = self._batch(clean_rows), self._batch([pair.corrupt for pair in pairs])
         if corrupt.packing is not None:
             corrupt.packing.keep = np.arange(self.lengths.sum())
-        first, last = self.reading(entries, self._streams), self.reading(sites | runs.also_corrupt, self.corrupt)
-        self._products = KeptProducts(engine, sites if packed else ())
+        written = self.written(sites)
+        dictionaries = {point: site for point, site in sites.items() if point not in written}
+        in_clean: Active = {}
+        in_corrupt: Active = {}
+        first = self.reading(entries, self._streams)
+        last = _reading_active(dictionaries, in_corrupt) + self.reading(written | runs.also_corrupt, self.corrupt)
+        clean_last = _reading_active(dictionaries, in_clean) + self.reading(written, self.clean)
+        self._products = KeptProducts(engine, [point.source for point in sites if packed and point.source in written])
         keeping = self._products.keeping(self.corrupt)
         clean_logits, corrupt_logits = engine.together(
             [
-                partial(scorer.logits, self._clean_engine, clean, last=self.reading(sites, self.clean), last_mlp=True),
+                partial(scorer.logits, self._clean_engine, clean, last=clean_last, last_mlp=True),
                 partial(scorer.logits, engine, corrupt, first, last, last_mlp=True, wrappers=keeping),
             ]
         )
@@ -90,6 +101,11 @@ class Baseline:
             self.clean = {point: rows[to_device(donors, rows.device)] for point, rows in self.clean.items()}
         for values in (self.corrupt, self._streams):
             values.update({point: corrupt.once_each(rows) for point, rows in values.items()})
+        own, self.feature_changes = np.concatenate(corrupt.slots), dict[Point, sparse.csr_array]()
+        for point in dictionaries:
+            (width,) = point.variable.shape or ()
+            of_clean, of_corrupt = (_matrix(*side[point], width) for side in (in_clean, in_corrupt))
+            self.feature_changes[point] = of_clean[donors] - of_corrupt[own]
         clean_outcome = scorer.outcome(clean_logits, clean)
         self._clean_outcome = clean_outcome if scorer.needs_clean else None
         self._corrupt_outcome = scorer.outcome(corrupt_logits, corrupt, self._clean_outcome)
@@ -99,6 +115,12 @@ class Baseline:
 
     def _batch(self, rows: list[Row]) -> Batch:
         return self.engine.pack(rows, Bank()) if self.packed else plain_batch(rows, self.engine.device)
+
+    @staticmethod
+    def written(sites: Sites) -> Sites:
+        """The sites of the model's own that an edit of these changes."""
+        own = sites | dict(part for site in sites.values() if isinstance(site, DerivedSite) for part in site.parts)
+        return {point.written: own[point.written] for point in sites}
 
     def reading(self, sites: Sites, into: dict[Point, Tensor]) -> Wiring:
         def keep(x: Tensor, ctx: HookContext) -> None:
@@ -162,7 +184,7 @@ class Baseline:
 
     def entry(self, rerun: Rerun, point: Point) -> tuple[int, Wiring]:
         """The layer where a rerun can start if its first edit is at `point`, and the hook that puts the stream in."""
-        anatomy = self.engine.anatomy
+        anatomy, point = self.engine.anatomy, point.source
         if not self.starts_late or (point.layer is None and not point.variable.is_after_blocks):
             return 0, Wiring()
         layer = anatomy.layers(V.PRE_BLOCK)[-1] if point.layer is None else point.layer
@@ -172,7 +194,7 @@ class Baseline:
         return layer, self.restoring({entrance: anatomy.sites[entrance]}, rerun, self._streams)
 
     def _logits(self, rerun: Rerun, edits: Wiring, first_edit: Point) -> Tensor:
-        (start, entry), kept = self.entry(rerun, first_edit), self._products.giving(first_edit, rerun.token_of)
+        (start, entry), kept = self.entry(rerun, first_edit), self._products.giving(first_edit.source, rerun.token_of)
         return self.scorer.logits(self.engine, rerun.batch, entry, edits, last_mlp=True, start=start, wrappers=kept)
 
     def score(self, rerun: Rerun, edits: Wiring, first_edit: Point) -> Tensor:
@@ -198,6 +220,20 @@ class Baseline:
         if not self.scorer.reads_all_positions:
             found = torch.cat([found, self._corrupt_outcome.logits_of(row.sample)])
         return engine.confirm([(found, torch.cat([plain] * (len(found) // len(plain))))])
+
+
+def _reading_active(dictionaries: Sites, into: Active) -> Wiring:
+    def keep(value: DerivedValue, ctx: HookContext) -> None:
+        indices, values = value.sparse()
+        into[Point(ctx.variable, ctx.layer)] = indices.flatten(0, 1), values.flatten(0, 1)
+
+    return internal_wiring(dictionaries, keep, lazy=True)
+
+
+def _matrix(indices: Tensor, values: Tensor, width: int) -> sparse.csr_array:
+    data = values.to(torch.promote_types(values.dtype, torch.float32)).cpu().numpy()
+    rows = np.arange(len(data)).repeat(data.shape[1])
+    return sparse.csr_array((data.ravel(), (rows, indices.cpu().numpy().ravel())), (len(data), width))
 
 
 def in_groups_of_pairs(runs: FirstRuns, pairs: Sequence[Pair]) -> tuple[list[Pair], list[bool], Callable[[int], int]]:

@@ -25,6 +25,7 @@ CORRUPT = [[ids[0], 7, *ids[2:]] for ids in RAGGED]
 ANSWERS = torch.tensor([5, 6, 7, 8])
 METRIC = wb.logit_diff([5, 6, 7, 8], 9)
 STEER = wb.steer("post_mlp", direction(0).double().numpy(), layers=[1, 2], strength=0.5)
+TRANSCODER = wb.Features(Dictionary.random(64, 8, k=3), "pre_mlp", layer=2, writes="mlp_residual")
 PATTERN_EDIT = wb.ablate("attn_probs", layers=[1, 2], heads=0, positions=2)
 PATTERNS = ["post_mlp", "attn_probs", "post_mask_attn_weights", "unreduced_loss"]
 
@@ -116,6 +117,10 @@ use(
     integrated=lambda model: wb.patch(
         model, RAGGED, CORRUPT, "mlp_residual", "layer", metric=METRIC, layers=[1, 2], method="attribution", steps=2
     ),
+    features=lambda model: [
+        wb.patch(model, RAGGED, CORRUPT, TRANSCODER, "feature", metric=METRIC, features=[0, 3], method=method)
+        for method in ("exact", "attribution")
+    ],
 )
 use(
     "path_patch",

@@ -47,6 +47,7 @@ def patch(
     positions: PositionChoice = None,
     heads: Indices = None,
     neurons: Indices = None,
+    features: Indices = None,
     window: int = 1,
     align: Align = None,
     method: Literal["exact", "attribution"] = "exact",
@@ -66,10 +67,11 @@ def patch(
         A model from `load`, or any other.
     clean, corrupt : str, list, table or iterable
         Inputs as for `capture`, which go in pairs. The two of a pair have equally many tokens, unless `align` is given.
-    variable : str
-        A name such as "pre_block", or a module's path.
+    variable : str or Features
+        A name such as "pre_block", a module's path, or a dictionary.
     over : str or list of str
-        The axes of the grid, among "layer", "position", "head" and "neuron". Any other is patched all at once.
+        The axes of the grid, among "layer", "position", "head", "neuron" and "feature". Any other is patched all at
+        once.
     metric : Metric or callable
         Such as `logit_diff(correct, wrong)`.
     layers : int or list of int, optional
@@ -77,8 +79,8 @@ def patch(
     positions : int, list of int, "prompt", "response", span or dict, optional
         They narrow the positions, and are looked up in each clean prompt. Negative ones count from its end. A dict such
         as `{"subject": span(subjects), "last": -1}` gives one cell for each name, which patches all of those tokens.
-    heads, neurons : int or list of int, optional
-        They narrow the heads or the neurons.
+    heads, neurons, features : int or list of int, optional
+        They narrow the heads, the neurons or a dictionary's features.
     window : int
         Each cell patches so many layers around its own, as far as the model has them.
     align : None or "end"
@@ -106,6 +108,7 @@ def patch(
     -------
     DataArray
         The metric, with the dims of `over` and then `sample`. The coordinates `clean` and `corrupt` hold it unpatched.
+        For a dictionary, the coordinate `error` holds it with the reconstruction error patched in place of features.
         The attribute `precision` names the type in which the model computed.
 
     Examples
@@ -115,7 +118,7 @@ def patch(
     >>> wb.patch(model, clean, corrupt, "pre_block", layers=[0, 11], metric=wb.logit_diff(" Mary", " John")).shape
     (2, 11, 1)
     """
-    selection = Selection.of(variable, layers, None, heads, neurons)
+    selection = Selection.of(variable, layers, None, heads, neurons, features=features)
     over = [over] if isinstance(over, str) else list(over)
     if method not in ("exact", "attribution"):
         raise ValueError(f"`method` is 'exact' or 'attribution', not {method!r}.")
@@ -221,6 +224,11 @@ def path_patch(
     (12, 1)
     """
     to = as_variable(to)
+    if to.is_derived or getattr(senders, "is_derived", False):
+        raise ValueError(
+            "path_patch follows paths between heads and MLPs, and a dictionary's features are neither. For the paths "
+            "to and from features, use wb.edge_attribution and wb.circuit_score with features=[...]."
+        )
     given = (heads is not None, mlps is not None)
     if to not in (V.LOGITS, V.PRE_MLP, *_INPUTS_OF_HEADS) or given != (to in _INPUTS_OF_HEADS, to == V.PRE_MLP):
         raise ValueError(

@@ -13,6 +13,7 @@ from ...anatomy import anatomy_of
 from ...anatomy.places import sites_of
 from ...anatomy.sites import Sites
 from ...engine.cells import Cells
+from ...engine.feature_cells import FeatureCells
 from ...engine.pairs import Pair
 from ...engine.scoring import Scorer
 from ...execution.session import Session
@@ -23,8 +24,10 @@ from ..metrics import AnyMetric
 from .pairing import Align, Pairing
 from .positions import PositionChoice, position_axis
 
-_AXES = ("layer", "position", "head", "neuron")
-_TAKEN = (*_AXES, "token_id", "token_text", "corrupt_token_id", "corrupt_token_text")
+_AXES = ("layer", "position", "head", "neuron", "feature")
+_UNITS = _AXES[2:]
+_TAKEN = (*_AXES[:-1], "token_id", "token_text", "corrupt_token_id", "corrupt_token_text")
+_TAKEN_BY_FEATURES = ("feature", "error")
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,8 @@ class Grid:
             raise ValueError(f"`over` lists some of {', '.join(_AXES)}, each once; got {over}.")
         if "layer" in over and not variable.is_in_blocks:
             raise ValueError(f"{variable} is not a variable of each block. Leave 'layer' out: over=['position'].")
-        pairing = Pairing.of(session, clean, corrupt, metric, align, _TAKEN)
+        taken = (*_TAKEN, *(_TAKEN_BY_FEATURES if variable.is_derived else ()))
+        pairing = Pairing.of(session, clean, corrupt, metric, align, taken)
         pairs, scorer = pairing.pairs, pairing.scorer
         if variable.has_keys and (unequal := next((pair for pair in pairs if pair.shift), None)):
             raise ValueError(
@@ -72,19 +76,20 @@ class Grid:
                 "their keys do not match. Patch 'query_states', 'key_states' or 'attn_weighted_values' instead."
             )
         axis = position_axis(positions, pairs, pairing.texts, "position" in over, from_end=align is not None)
-        by_unit = not {"head", "neuron"}.isdisjoint(over)
+        by_unit = any(unit in over for unit in _UNITS)
         layer_cells = _layer_cells(model, variable, sites, window, "layer" in over)
         layers = [point.layer for point in sites][: len(layer_cells)]
         sites = {point: site for cell in layer_cells for point, site in cell.items()}
-        units = _units(model, sites, selection, over) if by_unit or selection.units else None
-        cells = Cells(axis.targets, "position" in over, units, by_unit, variable.unit_axis)
+        units = _units(model, sites, selection, over) if by_unit or selection.units or variable.is_derived else None
+        kind = FeatureCells if variable.is_derived else Cells
+        cells = kind(axis.targets, "position" in over, units, by_unit, variable.unit_axis)
         attrs: dict[str, Any] = {"variable": str(variable)}
         attrs |= ({"window": int(window)} if window > 1 else {}) | ({"align": align} if align else {})
         labels = pairing.labels | axis.coords
         grid = cls(variable, over, pairs, metric, scorer, cells, layer_cells, layers, axis.labels, labels, attrs)
         longest = max((row for pair in pairs for row in (pair.clean, pair.corrupt)), key=lambda row: len(row.ids))
         count = math.prod(grid.shape)
-        remedy = "Narrow layers, positions, heads or neurons, or pass fewer or shorter pairs."
+        remedy = "Narrow layers, positions, heads, neurons or features, or pass fewer or shorter pairs."
         session.require_pass(sites, longest, remedy, 4 * count, f"A sweep of {count:,} scores", copies=2)  # both runs
         return grid
 
@@ -99,14 +104,13 @@ class Grid:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the scores: (layer, position, unit, pair), with one cell along an axis that is not in `over`."""
-        return *(len(values) if dim in self.over else 1 for dim, values in self.coords.items()), len(self.pairs)
+        positions = len(self.positions) if self.cells.by_position else 1
+        return len(self.layer_cells), positions, self.cells.unit_cells, len(self.pairs)
 
     def part(self, indices: Sequence[np.ndarray]) -> Grid:
         """The grid whose scores are those at `np.ix_(*indices)`."""
         layers, positions, units, pairs = indices
-        cells = replace(self.cells, positions=self.cells.positions[positions])
-        if cells.by_unit and cells.units is not None:
-            cells = replace(cells, units=tuple(cells.units[i] for i in units))
+        cells = self.cells.part(positions, units)
         return replace(
             self,
             pairs=[self.pairs[i] for i in pairs],
@@ -120,7 +124,10 @@ class Grid:
         """`unpatched` is (clean and corrupt, pair)."""
         coords, count = self.coords, len(self.pairs)
         array = xr.DataArray(scores, dims=[*coords, "sample"], name=self.scorer.name, attrs=self.attrs)
-        array = array.squeeze([dim for dim in coords if dim not in self.over]).transpose(*self.over, "sample")
+        unit, unswept = self.variable.unit, [dim for dim in coords if dim not in self.over]
+        if self.variable.is_derived:  # the last cell is the error's
+            array = array.isel({unit: slice(-1)}).assign_coords(error=array.isel({unit: -1}).variable)
+        array = array.squeeze(unswept).transpose(*self.over, "sample")
         labels = {"sample": np.arange(count), "clean": ("sample", unpatched[0]), "corrupt": ("sample", unpatched[1])}
         return array.assign_coords({dim: coords[dim] for dim in self.over} | labels | self.labels)
 
@@ -133,21 +140,23 @@ def _layer_cells(model: nn.Module, variable: Variable, sites: Sites, window: int
         return [{point: site} for point, site in sites.items()] if is_swept else [sites]
     if not is_swept:
         raise ValueError("`window` widens each cell of a sweep over layers. Put 'layer' in `over`, or list `layers`.")
+    if variable.is_derived:
+        raise ValueError(f"{variable} is a dictionary of one layer, so there is no `window` of layers to patch.")
     every = sites_of(model, variable)
     firsts = [(centre.layer or 0) - window // 2 for centre in sites]
     return [{p: site for p, site in every.items() if p.layer in range(first, first + window)} for first in firsts]
 
 
 def _units(model: nn.Module, sites: Sites, selection: Selection, over: Sequence[str]) -> tuple[int, ...]:
-    """The heads or neurons to patch, which are the same in every layer."""
+    """The heads, neurons or features to patch, which are the same in every layer."""
     variable, chosen = selection.variable, [index for _, index in selection.units]
-    for unit in {"head", "neuron"} & set(over):
+    for unit in set(_UNITS) & set(over):
         require_unit(variable, unit)
     if any(layer is not None for layer, _ in selection.units):
         raise ValueError(
             f"A grid has the same {variable.unit}s in each layer. Give `layers` and plain numbers, not pairs."
         )
-    widths = {anatomy_of(model).widths[point][0] for point in sites if variable.dims}
+    widths = {anatomy_of(model).widths_of(point)[0] for point in sites if variable.dims}
     if len(widths) != 1 and min(chosen, default=-1) < 0:
         raise ValueError(
             f"The layers have different numbers of {variable.unit}s ({sorted(widths)}). Narrow `layers` to equal ones."
