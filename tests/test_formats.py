@@ -9,6 +9,7 @@ import pytest
 import xarray as xr
 from numpy import nan
 from numpy.testing import assert_array_equal
+from scipy.sparse import csr_array
 
 import workbench as wb
 from workbench.store import StoreError, StoreWriter, concat
@@ -108,6 +109,22 @@ def test_the_store_and_the_single_file_of_format_2_open():
     for found in (acts, Contents.read(folder / "single.h5").dataset()):
         assert_same(found.load(), held_in_format_2())
         assert found["id"].values.tolist() == [1, 1, 2**64 - 1]
+
+
+def test_sparse_variables_of_format_2_open():
+    folder = FOLDER.with_name("format2_sparse")
+    rows = np.float32([[0, 1.5, 0, -2], [0, 0, 0, 0], [nan, 0, 0.25, 0]])
+    narrow = np.float32([[3, 0, nan, nan], [0, 0, nan, nan], [0, 4, nan, nan]])
+    dims, absent = ("layer", "token", "feature"), np.full_like(rows, nan)
+    coords = {"layer": [2, 5], "feature": range(4), "sample": ("token", [0, 0, 1])}
+    expected = xr.Dataset({"wide": (dims, [rows, absent]), "narrow": (dims, [absent, narrow])}, coords)
+    for found in (wb.open_store(folder / "store", skip_damaged=True), Contents.read(folder / "single.h5").dataset()):
+        assert found["wide"].wb.is_sparse
+        assert found["narrow"].attrs == {"variable": "post_mlp", "layer": 5, "width": 2}
+        assert_same(found, expected)
+    with xr.open_dataset(min(folder.glob("store/*.h5")), engine="h5netcdf") as shard:
+        matrix = csr_array(tuple(shard[f"wide.{part}"].values for part in ("data", "indices", "indptr")))
+    assert_array_equal(matrix.toarray()[:2], rows[:2])
 
 
 def test_the_run_opens():

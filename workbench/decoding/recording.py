@@ -1,11 +1,13 @@
 """Capture in the token loop: each pass keeps its values, and each text notes where those of its tokens lie."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 import xarray as xr
+from scipy.sparse import csr_array, vstack
 from torch import Tensor
 
 from ..anatomy.sites import Sites
@@ -24,6 +26,8 @@ class Recording:
 
     def __init__(self, shape: Shape, token_axes: Mapping[str, int], keys: int = 0) -> None:
         self.values: dict[Point, Tensor] = {}
+        self.active: Mapping[Point, csr_array] = {}
+        self.count = math.prod(shape)  # of tokens
         self._shape, self._token_axes, self._keys = shape, token_axes, keys
 
     def keep(self, point: Point, x: Tensor) -> None:
@@ -42,7 +46,10 @@ class Recording:
         return point.variable.to_rows(x, self._shape, self._token_axes)
 
     def to_host(self) -> None:
+        """From now on, a sparse variable is in `active`, and no longer in `values`."""
         self.values = to_host(self.values)
+        self.active = {point: csr_array(self.rows(point).numpy()) for point in self.values if point.variable.is_sparse}
+        self.values = {point: x for point, x in self.values.items() if point not in self.active}
 
 
 def recorded_sites(layouts: Iterable[Layout | None]) -> Sites:
@@ -63,12 +70,14 @@ def dataset_of(texts: Sequence[Continuation], numbers: Iterable[int] | None = No
     records = [record for text in texts for record in text.records]
     passes = list(dict.fromkeys(recording for recording, _, _ in records))
     rows, keys = np.arange(sequences.table.starts[-1]), torch.tensor([keys for _, _, keys in records], device="cpu")
-    index = None
+    starts = dict(zip(passes, np.cumsum([0, *(each.count for each in passes)]).tolist(), strict=False))
+    index = torch.tensor([starts[recording] + place for recording, place, _ in records], device="cpu")
     for point in recorded_sites([layout]):
+        if point.variable.is_sparse:
+            matrix = vstack([recording.active[point] for recording in passes], "csr")
+            sequences.table.sparse[point].put_matrix(rows, matrix[index.numpy()])
+            continue
         parts = [recording.rows(point) for recording in passes]
-        if index is None:
-            starts = dict(zip(passes, np.cumsum([0, *map(len, parts)]).tolist(), strict=False))
-            index = torch.tensor([starts[recording] + place for recording, place, _ in records], device="cpu")
         has_keys = point.variable.has_keys
         values = _with_equal_keys(parts, max(len(text.ids) for text in texts)) if has_keys else torch.cat(parts)
         values = (

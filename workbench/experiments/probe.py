@@ -15,10 +15,14 @@ from ..progress import Advance, Progress, reporting
 from ..prompts.labels import are_missing
 from ..results.labels import labelled_rows, mark_of
 from ..room import free_memory, require_memory
+from ..store.sparse import SparseArray
+from ..store.sparse.captured import as_matrix
 from ..variables.selection import Indices
 from .layer_rows import each_layer, with_layers, without_added_layer
 
 _COPIES = 4  # of one layer's values, that fitting holds at once
+_MOST_MADE_DENSE = 64 << 20  # bytes of a sparse variable's layer. The dense solvers are the more exact.
+_SPARSE_TOLERANCE = 1e-6
 
 
 def probe(
@@ -110,7 +114,11 @@ def probe(
     apart = [] if by is None else [by]
     features = [dim for dim in features if dim != by]
     by_layer, parts = each_layer(array), 1 if by is None else array.sizes[by]
-    size = by_layer[0].size * by_layer[0].dtype.itemsize  # a sparse variable is fitted as a dense one
+    size = by_layer[0].size * by_layer[0].dtype.itemsize
+    stays_sparse = array.wb.is_sparse and len(features) == 1 and by is None and size > _MOST_MADE_DENSE
+    if stays_sparse:
+        by_layer = [layer.compute() for layer in by_layer]
+        size = max(layer.nbytes for layer in by_layer)
     needed = size + (_COPIES - 1) * size // parts
     fitting = len(targets) * free_memory() // max(1, needed) // 2  # with room to spare
     require_memory(needed, f"Probing {len(targets):,} rows of one layer", f"Pass max_rows={fitting}, or pool first.")
@@ -123,13 +131,17 @@ def probe(
             raise
         raise ValueError(f"{error} Only max_rows={max_rows} of the {total_rows:,} rows were drawn.") from None
     estimator = Ridge(penalty) if classes is None else LogisticRegression(alpha=penalty, max_iter=1000)
-    pipeline = make_pipeline(StandardScaler(), estimator)
+    # The intercept is free, so centring changes only how soon the fit converges.
+    pipeline = make_pipeline(StandardScaler(with_mean=not stays_sparse), estimator)
+    if stays_sparse:
+        estimator.set_params(tol=_SPARSE_TOLERANCE)
     results = []
     with reporting(progress, "probe", len(by_layer) * parts * (folds + 1), unit="fit") as advance:
         for layer in by_layer:
-            values = layer.compute().transpose(*apart, rows, *features).values.reshape(parts, len(targets), -1)
+            held = layer.compute().transpose(*apart, rows, *features).data
+            values = [held] if stays_sparse else np.asarray(held).reshape(parts, len(targets), -1)
             results += [_fit(pipeline, part, str(array.name), targets, splits, advance) for part in values]
-            del values  # before the next layer is read
+            del held, values  # before the next layer is read
 
     scores, weights, intercepts = map(np.stack, zip(*results, strict=True))
     outputs = [] if weights.shape[1] == 1 else ["class"]
@@ -183,7 +195,7 @@ def _splits(
 
 
 def _fit(
-    pipeline: Any, values: np.ndarray, name: str, targets: np.ndarray, splits: list[Any], advance: Advance
+    pipeline: Any, values: Any, name: str, targets: np.ndarray, splits: list[Any], advance: Advance
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The folds' scores, then the weights (output, feature) and intercepts of a fit to all rows."""
     present = ~np.isnan(values).all(0)  # a layer may be narrower than others, or lack the variable
@@ -195,6 +207,7 @@ def _fit(
     values = values if present.all() else values[:, present]
     if not np.isfinite(values).all():
         raise ValueError(f"{name} holds NaN or infinity in some rows. Select the others first.")
+    values = as_matrix(values) if isinstance(values, SparseArray) else values
     scores = np.empty(len(splits))
     for fold, (train, test) in enumerate(splits):
         scores[fold] = clone(pipeline).fit(values[train], targets[train]).score(values[test], targets[test])
@@ -202,4 +215,4 @@ def _fit(
     scaler, fitted = clone(pipeline).fit(values, targets)
     advance(1)
     weights[:, present] = fitted.coef_ / scaler.scale_
-    return scores, weights, fitted.intercept_ - weights[:, present] @ scaler.mean_
+    return scores, weights, fitted.intercept_ - weights[:, present] @ (scaler.mean_ * scaler.with_mean)

@@ -80,9 +80,8 @@ class Layout:
         check_label_names(names, taken | dims)
 
     def values_per_token(self, keys: int) -> int:
-        """How many numbers one row of the result holds. A sparse variable counts as what a pass reads for it."""
-        read = (point if point in self.sites else point.source for point in self.sparse)
-        sparse = sum(math.prod(self.anatomy.widths_of(point) or (self._stream,)) for point in read)
+        """How many numbers one row of the result holds. A sparse variable counts as its source."""
+        sparse = sum(math.prod(self.anatomy.widths.get(point.source, (self._stream,))) for point in self.sparse)
         return sparse + self.dense_values(keys)
 
     def dense_values(self, keys: int, of_sparse_too: bool = False) -> int:

@@ -46,7 +46,7 @@ class SparseRows:
             blocks.append(self._compressed(waiting.pop().numpy(), amounts.numpy()))
             if is_last:
                 matrix = vstack(blocks, "csr")[repeats]
-                self._keep(rows, matrix if runs is None else _means(matrix, np.array(runs)))
+                self.put_matrix(rows, matrix if runs is None else _means(matrix, np.array(runs)))
 
         parts = np.array_split(distinct, -(-len(distinct) // step))
         for part in parts:
@@ -65,7 +65,7 @@ class SparseRows:
         matrix.sum_duplicates()
         return matrix
 
-    def _keep(self, rows: np.ndarray, matrix: csr_array) -> None:
+    def put_matrix(self, rows: np.ndarray, matrix: csr_array) -> None:
         self._counts[rows] = np.diff(matrix.indptr)
         self._rows.append(rows)
         self._indices.append(narrow_indices(matrix))

@@ -38,7 +38,7 @@ class Table:
         self._lengths = np.repeat([len(sample.ids) for sample in samples], self.counts)
         self._arrays: dict[str, xr.Variable] = {}
         self._arrivals = Arrivals()
-        self._sparse = {
+        self.sparse = {
             point: SparseRows(cast(Derived, point.variable), self.starts[-1], self._arrivals) for point in layout.sparse
         }
 
@@ -52,13 +52,13 @@ class Table:
         self, read: Point, rows: np.ndarray, values: Tensor, tokens: np.ndarray, runs: Sequence[int] | None = None
     ) -> None:
         """Set these rows of each sparse variable that comes from this point, as `SparseRows.put` does."""
-        for point, own in self._sparse.items():
+        for point, own in self.sparse.items():
             if read == (point if point in self.layout.sites else point.source):
                 own.put(rows, values, read != point, tokens, runs)
 
     def is_dense(self, read: Point, suffix: str) -> bool:
         """Whether the result holds these values as they are. A gradient is not zero where a feature is."""
-        return read in self.layout.points and (bool(suffix) or read not in self._sparse)
+        return read in self.layout.points and (bool(suffix) or read not in self.sparse)
 
     def put_dense(self, point: Point, rows: np.ndarray, values: Tensor, suffix: str) -> None:
         if point.variable == V.POST_MASK_ATTN_WEIGHTS and not suffix:
@@ -104,7 +104,7 @@ class Table:
         layout, count, (dim,) = self.layout, int(self.starts[-1]), point.variable.dims or ()
         layers: Sequence[int | None] = [None] if point.layer is None else layout.layers
         before, width = layers.index(point.layer), layout.sizes[dim]
-        matrix = self._sparse[point].matrix(before * count, (len(layers) - 1 - before) * count, width)
+        matrix = self.sparse[point].matrix(before * count, (len(layers) - 1 - before) * count, width)
         sizes = {"layer": len(layers)} if point.layer is not None else {}
         attrs = layout.attrs[point.variable]
         widths = np.reshape([attrs["width"] * (layer == point.layer) for layer in layers], tuple(sizes.values()))
@@ -114,7 +114,7 @@ class Table:
     def dataset(self, rows: Iterable[Row] | None = None, **token_coordinates: np.ndarray) -> xr.Dataset:
         """`rows` are the samples as edits saw them, if only their first tokens were the prompt."""
         self._arrivals.finish()
-        self._arrays |= {str(point.variable): self._finished(point) for point in self._sparse}
+        self._arrays |= {str(point.variable): self._finished(point) for point in self.sparse}
         columns = {"sample": np.repeat([sample.number for sample in self.samples], self.counts)}
         if self.layout.has_lengths:
             columns[LENGTH] = self._lengths

@@ -1,5 +1,6 @@
 """Captures of dictionaries, against their encoders in plain torch on each sample's own activations."""
 
+import importlib
 import shutil
 import tracemalloc
 from types import SimpleNamespace
@@ -159,6 +160,15 @@ def test_probes_and_components_are_those_of_the_dense_values(model):
     dense = acts.copy(data={"sae": acts["sae"].values})
     for call in (lambda x: wb.probe(x, "odd", folds=2), lambda x: wb.pca(x, components=3)):
         xr.testing.assert_allclose(call(acts), call(dense))
+
+
+@pytest.mark.parametrize("task", ["classify", "regress"])
+def test_a_large_probe_stays_sparse(model, monkeypatch, task):
+    saes = top_k(width=20), top_k(0, 30, name="wider")
+    acts = wb.capture(model, random_ids(12, 6), saes, labels={"odd": [n % 2 for n in range(12)]})["sae"]
+    expected = wb.probe(acts, "odd", folds=2, task=task)
+    monkeypatch.setattr(importlib.import_module("workbench.experiments.probe"), "_MOST_MADE_DENSE", 0)
+    xr.testing.assert_allclose(wb.probe(acts, "odd", folds=2, task=task), expected, atol=5e-3)
 
 
 def test_room_is_counted_by_the_active_values(model, tmp_path, monkeypatch):

@@ -160,9 +160,9 @@ class Plan:
         """The function that computes a window."""
         engine = session.engine
         if session.batch_tokens is None and engine.streamer is None and engine.free is None:
-            engine.batch_tokens = max(
-                1, min(engine.batch_tokens, _BATCH_BYTES // (4 * self.layout.values_per_token(256)))
-            )
+            dense_in_pass = sum(math.prod(point.variable.shape or (0,)) for point in self.layout.sites)
+            values = self.layout.values_per_token(256) + dense_in_pass
+            engine.batch_tokens = max(1, min(engine.batch_tokens, _BATCH_BYTES // (4 * values)))
         return functools.partial(self._compute, session, VariableReader(engine, self.layout.sites, self.scorer))
 
     def _compute(self, session: Session, reader: Reader, window: Sequence[Sample], advance: Advance) -> xr.Dataset:
