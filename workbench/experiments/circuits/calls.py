@@ -124,7 +124,8 @@ def edge_attribution(
             chosen, measured = graph.edges(), task.measure(attribution, 32 * len(axis.targets) * graph.size)
             sums = np.concatenate([measured.sums[at].reshape(len(axis.targets), -1) for at in graph.receivers], 1)
         coords = graph.coords(chosen) | dict(zip(("clean", "corrupt"), measured.scores.mean(1), strict=True))
-        array = xr.DataArray((sums.T / len(pairs)).astype(np.float32), coords, ("edge", "position"))
+        # The constructor would copy the names one by one.
+        array = xr.DataArray((sums.T / len(pairs)).astype(np.float32), dims=("edge", "position")).assign_coords(coords)
         array = array.assign_coords(position=axis.labels) if is_swept else array.squeeze("position")
         return _marked(task, array, **graph.attrs, method=method, steps=steps, align=align)
 
