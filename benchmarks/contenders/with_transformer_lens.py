@@ -1,10 +1,14 @@
 import itertools
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from transformer_lens import patching
 from transformer_lens.model_bridge import TransformerBridge
+from transformer_lens.tools.analysis import attribution_patching as circuits
 from transformers import AutoTokenizer
 
 from .peer import Peer, logit_diff
@@ -47,6 +51,27 @@ class Contender(Peer):
         )
         return scores.values.view(len(layers), len(indices), -1).numpy()
 
+    def edges(self, **task: np.ndarray) -> Callable[[], np.ndarray]:
+        """Of one pair. It has a score for each position, and their sums are read back in the workbench's order."""
+        config = circuits.EdgeAttributionConfig(granularity="edge")
+        scores = circuits.attribution_patch(self.model, *_one_pair(task), config).edge_scores
+
+        def summed() -> np.ndarray:
+            sums: Counter[Any] = Counter()
+            for (sender, receiver), score in scores.items():
+                sums[_order(receiver), _order(sender)] += score
+            return np.array([sums[edge] for edge in sorted(sums)])
+
+        return summed
+
+    def faithfulness(self, edges: list[tuple[str, str]], **task: np.ndarray) -> float:
+        """Of one circuit on one pair, which is all that it takes in a call."""
+        positions = range(task["clean"].shape[1])
+        circuit = [
+            (_node(sender, at, "out"), _node(receiver, at, "in")) for sender, receiver in edges for at in positions
+        ]
+        return circuits.faithfulness(self.model, *_one_pair(task), circuit).recovered
+
     @torch.no_grad()
     def composition(self, into: str, at_once: bool) -> np.ndarray:
         if at_once:
@@ -60,3 +85,24 @@ class Contender(Peer):
         for sender, layer in itertools.combinations(range(len(left)), 2):
             scores[sender, :, layer] = (left[sender, :, None] @ right[layer]).norm(dim=[-2, -1])
         return scores.numpy()
+
+
+def _one_pair(task: dict[str, np.ndarray]) -> tuple[Any, ...]:
+    return torch.tensor(task["clean"]), torch.tensor(task["corrupt"]), lambda logits: logit_diff(logits, task).sum()
+
+
+def _order(node: Any) -> tuple[int, ...]:
+    kinds = ["embed", "q_input", "k_input", "v_input", "attn_head_out", "mlp_in", "mlp_out", "logits"]
+    return node.layer or 0, kinds.index(node.kind), node.head or 0
+
+
+def _node(name: str, position: int, side: str, last_layer: int = 11) -> Any:
+    """From the workbench's name of a sender or a receiver in GPT-2."""
+    match name.replace(".", " ").split():
+        case ["head", layer, head, kind]:
+            return circuits.Node(f"{kind}_input", position, int(layer), int(head))
+        case ["head", layer, head]:
+            return circuits.Node("attn_head_out", position, int(layer), int(head))
+        case ["mlp", layer]:
+            return circuits.Node(f"mlp_{side}", position, int(layer))
+    return circuits.Node(name, position, last_layer if name == "logits" else None)

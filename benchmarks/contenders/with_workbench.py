@@ -1,6 +1,8 @@
 """The workbench, and the plain transformers and bare matrix products that it is held against."""
 
+import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +11,8 @@ from transformers import AutoModelForCausalLM
 import workbench as wb
 from workbench.anatomy import anatomy_of
 from workbench.engine.kernels import linear
+
+from .literal_edges import literal_edges
 
 
 class Contender:
@@ -29,6 +33,28 @@ class Contender:
     def capture(self, texts: list[str], layer: int, path: str) -> Callable[[], np.ndarray]:
         acts = wb.capture(self.model, texts, "post_mlp", layers=layer, to=path, overwrite=True, progress=False)
         return lambda: acts["post_mlp"].values[0]
+
+    def edges(self, **task: np.ndarray) -> np.ndarray:
+        return self._on_pairs(wb.edge_attribution, task).values
+
+    def literal_edges(self, **task: np.ndarray) -> np.ndarray:
+        """In batches of 16 pairs. The weights of `plain` are frozen from here on."""
+        starts, model = range(0, len(task["clean"]), 16), self.plain.requires_grad_(False)
+        batches = [{name: values[start : start + 16] for name, values in task.items()} for start in starts]
+        return np.mean([literal_edges(model, **batch).numpy() for batch in batches], 0)
+
+    def curve(self, sizes: list[int], **task: np.ndarray) -> tuple[np.ndarray, list[list[tuple[str, str]]]]:
+        """The faithfulness at these sizes, and each circuit's edges. Only the curve is timed."""
+        started = time.perf_counter()
+        edges = self._on_pairs(wb.edge_attribution, task)
+        circuits = [wb.top_edges(edges, size) for size in sizes]
+        names = [list(zip(each.sender.values, each.receiver.values, strict=True)) for each in circuits]
+        self.untimed = time.perf_counter() - started
+        return self._on_pairs(wb.faithfulness, task, edges=edges, sizes=sizes).values, names
+
+    def _on_pairs(self, call: Callable[..., Any], task: dict[str, np.ndarray], **options: Any) -> Any:
+        metric = wb.logit_diff(task["right"].tolist(), task["wrong"].tolist())
+        return call(self.model, task["clean"], task["corrupt"], metric=metric, progress=False, **options)
 
     @torch.no_grad()
     def products(self, tokens: int, layer: int, kernel: str) -> None:

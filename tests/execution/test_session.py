@@ -7,6 +7,7 @@ import xarray as xr
 import workbench as wb
 
 HOOK = wb.steer("post_mlp", torch.ones(64), 0, positions=-1)
+EDGES = [("embed", "head 0.1 v"), ("head 0.1", "mlp 1"), ("mlp 1", "logits")]
 CALLS = {
     "capture": lambda model, rows, **more: wb.capture(model, rows, "post_mlp", **more),
     "score": lambda model, rows, **more: wb.score(model, rows, wb.kl_divergence(), **more),
@@ -16,6 +17,12 @@ CALLS = {
         model, rows, others(rows), "post_act", "layer", metric=wb.logit(5), **more
     ),
     "path_patch": lambda model, rows, **more: wb.path_patch(model, rows, others(rows), metric=wb.logit(5), **more),
+    "edge_attribution": lambda model, rows, **more: wb.edge_attribution(
+        model, rows, others(rows), metric=wb.logit(5), positions={"first": 0, "last": -1}, **more
+    ),
+    "circuit_score": lambda model, rows, **more: wb.circuit_score(
+        model, rows, others(rows), EDGES, metric=wb.logit(5), rest="mean", **more
+    ),
     "generate": lambda model, rows, **more: wb.generate(
         model, rows, capture="post_mlp", max_new_tokens=2, **more
     ).to_xarray(),

@@ -82,9 +82,9 @@ def read_norm(module: nn.Module, width: int) -> Norm:
     raise NotFoundError(f"its {type(module).__name__} is neither a layer norm nor an RMS norm")
 
 
-def read_epsilon(module: nn.Module, norm: Norm) -> float:
-    """What a norm adds to the mean square before it takes the root. Only small inputs show it."""
-    x = _made_up(len(norm.gain))
+def read_whole_norm(module: nn.Module, width: int) -> tuple[Norm, float]:
+    """Also its epsilon, which it adds to the mean square before it takes the root. Only small inputs show that."""
+    norm, x = read_norm(module, width), _made_up(width)
     x = _of_unit_size(x - x.mean(-1, keepdim=True)) * torch.tensor([_SMALL, 0.01, 0.1, 1], device="cpu")[:, None]
     with _running(module) as run:
         given = ((run(x) - run(-x)) / 2).cpu().double()
@@ -92,7 +92,7 @@ def read_epsilon(module: nn.Module, norm: Norm) -> float:
     epsilon = max(0.0, float((gained[0].norm() / given[0].norm()) ** 2 - squares[0]))
     if not agree(gained * (squares + epsilon).rsqrt(), given, tolerance(module)):
         raise NotFoundError(f"its {type(module).__name__} does not divide by the root of a mean square")
-    return epsilon
+    return norm, epsilon
 
 
 def read_rows(embedding: nn.Module, ids: Tensor) -> Tensor:

@@ -102,11 +102,13 @@ class Scorer:
         first: Wiring | None = None,
         last: Wiring | None = None,
         last_mlp: bool = False,
+        needs_read_only: bool = False,
         **options: Any,
     ) -> Tensor:
         """Run the batch, for the logits (token, `vocabulary`) of its `tokens`, or all with `reads_all_positions`.
 
-        `last_mlp` is for jobs that confirm shortcuts.
+        `last_mlp` is for jobs that confirm shortcuts. A job that `needs_read_only` has it even if `first` or `last` see
+        that MLP, whose output is then zero for the tokens that are not read.
         """
         if any(row.appended for row in batch.rows):
             for hook in (hook for _, hook in engine.wiring.hooks() if not hook.is_users and hook.may_lift_the_mask()):
@@ -119,7 +121,8 @@ class Scorer:
         wanted = None
         if not self.reads_all_positions and may_trim_logits(engine, hooked):
             vocabulary = torch.from_numpy(ids) if ids is not None and engine.takes("few_logits") else None
-            trims = last_mlp and not any(_sees_last_mlp(engine, point) for point in hooked) and engine.takes("last_mlp")
+            seen = engine.wiring.sites if needs_read_only else hooked
+            trims = last_mlp and not any(_sees_last_mlp(engine, point) for point in seen) and engine.takes("last_mlp")
             wanted = Logits(tokens, vocabulary, engine.shortcuts.last_mlp if trims else ())
         logits = engine.run(batch, first=first, last=last, logits=wanted, **options)
         assert logits is not None

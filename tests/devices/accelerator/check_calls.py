@@ -11,6 +11,7 @@ import workbench as wb
 from tests.devices import stand_in
 from tests.devices.accelerator.calls import CALLS, assert_same
 from tests.devices.accelerator.placements import PLACEMENTS, placed, rules_of
+from workbench.anatomy.sums import summands_of
 
 # Streaming weights takes CUDA's own streams, events and pinned memory.
 NEED_CUDA = {"offload", "evaluate_predictor"}
@@ -28,6 +29,7 @@ def on_the_cpu(name, kind="llama"):
 def test_the_result_is_that_of_the_cpu_and_no_block_waits(name, placement):
     expected, model = on_the_cpu(name), placed(placement)
     wb.describe(model)  # the check of a model's first use reads every layer
+    summands_of(model)  # and so does that of its first graph
     with rules_of(placement), stand_in.host_waits(inside=type(model.model.layers[0])) as waits:
         assert_same(CALLS[name](model), expected)
     # Edits that need the samples' numbers fetch them once in a pass. `check_waits.py` counts that.

@@ -1,8 +1,11 @@
 """Edges and circuits against a literal version in plain torch, and against the laws that they must obey."""
 
+import copy
 import functools
+import gc
 
 import numpy as np
+import peft
 import pytest
 import torch
 from hypothesis import given, settings
@@ -12,10 +15,12 @@ import workbench as wb
 from tests.by_hand import close
 from tests.experiments.circuits import literal
 from tests.tiny import random_ids, tiny_model
+from workbench.weights.offload import streamer_of
 
 METRIC = wb.logit_diff(5, 9)
-# Of three lengths, and alike for none, some or all but the last of their tokens.
+# The pairs have three lengths, and are alike for none, some or all but one of their tokens. Two pairs begin alike.
 CLEAN = [random_ids(1, length, seed=length)[0] for length in (5, 9, 7)]
+CLEAN[2][:3] = CLEAN[1][:3]
 CORRUPT = [torch.cat([ids[:k], ids[k:] + 1]) for ids, k in zip(CLEAN, (0, 4, 6), strict=True)]
 PAIRS = list(zip(CLEAN, CORRUPT, strict=True))
 OPTIONS = {
@@ -205,6 +210,40 @@ def test_a_16_bit_model_gives_the_results_of_its_float32_copy():
     close(rough, edges, 0.1)
     score = wb.circuit_score(narrow, CLEAN, CORRUPT, edges, metric=METRIC, precision="model")
     close(score, score.clean, 0.1)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+def test_an_offloaded_model_gives_the_same(family):
+    model = wb.offload(tiny_model(family, num_hidden_layers=2), 250_000, device="cpu", progress=False)
+    assert streamer_of(model) is not None
+    close(edges := wb.edge_attribution(model, CLEAN, CORRUPT, metric=METRIC), edges_of(family))
+    one_by_one = functools.partial(wb.edge_attribution, method="exact", edges=edges[:40:13])
+    for call in (one_by_one, functools.partial(wb.circuit_score, edges=edges[::2])):
+        close(call(model, CLEAN, CORRUPT, metric=METRIC), call(model_of(family), CLEAN, CORRUPT, metric=METRIC))
+
+
+def test_an_adapter_counts_as_part_of_its_projection():
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj", "o_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(tiny_model("llama", num_hidden_layers=2), config).eval()
+    merged, adapted = wb.load(copy.deepcopy(adapted).merge_and_unload()), wb.load(adapted)
+    close(edges := check_laws(adapted), wb.edge_attribution(merged, CLEAN, CORRUPT, metric=METRIC))
+    close(*(wb.circuit_score(each, CLEAN, CORRUPT, edges[::2], metric=METRIC) for each in (adapted, merged)))
+
+
+def test_each_group_of_pairs_is_freed_before_the_next():
+    model, (clean, corrupt), alive = model_of("gpt2"), random_ids(12, 4).chunk(2), []
+
+    def count_tensors(_):
+        alive.append(sum(type(x) is torch.Tensor for x in gc.get_objects(generation=0) + gc.get_objects(generation=1)))
+
+    gc.collect(1)
+    gc.disable()
+    try:
+        wb.edge_attribution(model, clean, corrupt, metric=METRIC, batch_tokens=4, progress=count_tensors)
+    finally:
+        gc.enable()
+    assert len(alive) == 6
+    assert alive[1] == alive[-1] > 0
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch import nn
 
 from ...anatomy import anatomy_with
 from ...anatomy.matrices import read_from
-from ...anatomy.readout import plain_matrix, read_epsilon, read_norm
+from ...anatomy.readout import plain_matrix, read_whole_norm
 from ...anatomy.sites import Anatomy, HeadOutputs, NotFoundError
 from ...anatomy.sums import Summand, summands_of
 from ...execution.session import Session
@@ -73,8 +73,7 @@ def _head_inputs(model: nn.Module, summand: Summand, hidden: int) -> HeadInputs 
     norm, epsilon = None, 0.0
     if summand.norm is not None:
         try:
-            norm = read_from(module := model.get_submodule(summand.norm), read_norm, hidden)
-            epsilon = read_from(module, read_epsilon, norm)
+            norm, epsilon = read_from(model.get_submodule(summand.norm), read_whole_norm, hidden)
         except NotFoundError:
             return None
     counts = zip("qkv", (len(part.index) for part in summand.columns), strict=True)

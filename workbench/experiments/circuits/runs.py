@@ -4,6 +4,7 @@ Before a pair's first difference every run has the clean run's values. So in a p
 there, with the earlier keys and values of the clean run, and those tokens have no backward pass either.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,12 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...engine.batches import plain_batch
+from ...engine.batches import Batch, plain_batch
 from ...engine.engine import Engine
 from ...engine.packing import Bank
 from ...engine.pairs import Pair, first_difference, sharing_repeats
 from ...engine.reruns import FirstRuns
 from ...engine.scoring import Outcome
+from ...inputs.rows import Row, common_prefix
 from ...transfers import to_device
 from ...variables.names import V
 from ...variables.variable import Point
@@ -41,11 +43,14 @@ class Runs:
     """
 
     def __init__(self, first: FirstRuns, graph: Graph, pairs: Sequence[Pair], packed: bool, whole_rows: bool) -> None:
+        pairs = sorted(pairs, key=lambda pair: pair.clean.ids.tolist())  # neighbours then share most
         self.engine, self.scorer, self.graph, self.pairs = first.engine, first.scorer, graph, pairs
+        # The last MLP has an edge to nothing but the logits.
+        self._trimming = {"last_mlp": packed and not whole_rows, "needs_read_only": True}
         clean_engine, device = first.clean_engine.plain() if self.engine.is_plain else first.clean_engine, self.device
         clean_rows, rows = [pair.clean for pair in pairs], [pair.corrupt for pair in pairs]
         if packed:
-            clean = self.engine.pack(sharing_repeats(clean_rows, clean_engine.wiring, self.scorer.reads), Bank())
+            clean = self.engine.pack(self._sharing(clean_rows, clean_engine), Bank())
             counts = [0 if whole_rows else self._shared(pair, clean_engine) for pair in pairs]
             known = [slots[:count] for slots, count in zip(clean.slots, counts, strict=True)]
             assert clean.packing is not None
@@ -67,7 +72,7 @@ class Runs:
         tapping = self.tapping()
         for stage, senders in graph.senders.items():
             senders.watch(tapping, partial(keep, stage))
-        logits = self.scorer.logits(clean_engine, clean, *tapping.wirings(), wrappers=tapping.wrappers)
+        logits = self._run(clean_engine, clean, tapping)
         self._clean_outcome = self.scorer.outcome(logits, clean)
         self._corrupt_outcome: Outcome | None = None
         self._entering: dict[int, Tensor] = {}  # the corrupt stream at each block, before any hook
@@ -75,6 +80,18 @@ class Runs:
     @property
     def device(self) -> torch.device:
         return self.engine.device
+
+    def _sharing(self, rows: list[Row], engine: Engine) -> list[Row]:
+        """Each row leaves out the beginning that it has in common with the one before it, as a chat's template is."""
+        if not engine.demands.allows_shared_tokens:
+            return sharing_repeats(rows, engine.wiring, self.scorer.reads)
+        shared, slots, size = rows[:1], np.arange(len(rows[0].ids)), len(rows[0].ids)
+        for before, row in itertools.pairwise(rows):
+            count = min(common_prefix(before.ids[: before.prompt_length], row.ids), self.scorer.reads(row)[0])
+            shared.append(replace(row, known=slots[:count]))
+            slots = np.concatenate([slots[:count], size + np.arange(len(row.ids) - count)])
+            size += len(row.ids) - count
+        return shared
 
     def _shared(self, pair: Pair, clean_engine: Engine) -> int:
         """A token that the metric reads is never left out, since it may be asked for another answer in each run."""
@@ -131,7 +148,11 @@ class Runs:
     def _logits(self, tapping: Tapping, start: int) -> Tensor:
         if start := start * (start in self._entering):
             tapping.before(Point(V.PRE_BLOCK, start), lambda _: self._entering[start].clone())
-        return self.scorer.logits(self.engine, self.batch, *tapping.wirings(), wrappers=tapping.wrappers, start=start)
+        return self._run(self.engine, self.batch, tapping, start)
+
+    def _run(self, engine: Engine, batch: Batch, tapping: Tapping, start: int = 0) -> Tensor:
+        first, last = tapping.wirings()
+        return self.scorer.logits(engine, batch, first, last, wrappers=tapping.wrappers, start=start, **self._trimming)
 
     @property
     def unpatched(self) -> Tensor:

@@ -109,7 +109,7 @@ def _by_group(
             return None
         scores = [runs.unpatched, *([found["scores"].view(-1, stop - start)] if "scores" in found else [])]
         sums = {key: x.double().numpy() for key, x in to_host(found | {"scores": torch.cat(scores)}).items()}
-        return Measured(sums, [pair.sample for pair in runs.pairs], list(sums.pop("scores").T))
+        return Measured(sums, [pair.sample for pair in runs.pairs], list(sums.pop("scores").T.copy()))
 
     def step(start: int) -> tuple[int, Callable[[], Measured | None]]:
         return (stop := end_of(start)), partial(take, start, stop)
