@@ -1,7 +1,8 @@
 """Run each library in a process of its own, take turns, and report medians.
 
 The peers cap the version of transformers, so they get their own environment: `.venv-peers`, made on first use, or the
-one whose Python `WORKBENCH_PEERS` names. Run as a script, this file is such a process.
+one whose Python `WORKBENCH_PEERS` names. sae-dashboard needs older ones still, and has `.venv-peers-dashboard` or
+`WORKBENCH_DASHBOARD_PEERS`. Run as a script, this file is such a process.
 """
 
 import importlib
@@ -29,15 +30,21 @@ OTHERS |= {"SAELens": "with_sae_lens", "sparsify": "with_sparsify"}
 OURS |= {"train_features": "with_train_features"}
 OTHERS |= {"SAELens on TransformerLens": "with_sae_bridge"}
 OURS |= {"feature capture": "with_feature_capture"}
+DASHBOARD = {"sae-dashboard": "with_sae_dashboard"}
 
 
-def peers_python() -> str:
-    if chosen := os.environ.get("WORKBENCH_PEERS"):
+def peers_python(library: str = "") -> str:
+    is_dashboard = library in DASHBOARD
+    if chosen := os.environ.get("WORKBENCH_DASHBOARD_PEERS" if is_dashboard else "WORKBENCH_PEERS"):
         return chosen
-    folder = HERE.parent / ".venv-peers"
+    name = "peers-dashboard" if is_dashboard else "peers"
+    folder = HERE.parent / f".venv-{name}"
     if not (folder / "ready").exists():
         venv.create(folder, with_pip=True)
-        subprocess.run([folder / "bin/python", "-m", "pip", "install", "-r", HERE / "peers.txt"], check=True)
+        install = [folder / "bin/python", "-m", "pip", "install"]
+        subprocess.run([*install, "-r", HERE / f"{name}.txt"], check=True)
+        if is_dashboard:
+            subprocess.run([*install, "--no-deps", "sae-dashboard==0.8.0"], check=True)
         (folder / "ready").touch()
     return str(folder / "bin/python")
 
@@ -52,8 +59,8 @@ class Worker:
     """A process that holds one model in one library. `worker.method(...)` is a call that `race` can time."""
 
     def __init__(self, library: str, *arguments: Any) -> None:
-        python = sys.executable if library in OURS else peers_python()
-        command = [python, __file__, (OURS | PEERS | OTHERS)[library], *map(str, arguments)]
+        python = sys.executable if library in OURS else peers_python(library)
+        command = [python, __file__, (OURS | PEERS | OTHERS | DASHBOARD)[library], *map(str, arguments)]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def __enter__(self) -> Worker:

@@ -18,12 +18,13 @@ from tests.browser.lab import PATIENCE, open_notebook, run_cell, running_lab
 IMAGES = Path(__file__).parent / "images"
 SET_UP = """
 import functools, pathlib, shutil
+from pydoc_data.topics import topics
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import workbench as wb
-from workbench_widgets import ArtifactBrowser, Dashboard, Workbench
+from workbench_widgets import ArtifactBrowser, Dashboard, FeatureBrowser, Workbench
 
 model = wb.load("openai-community/gpt2")
 prose = pathlib.Path(shutil.copy("notebooks/prose.csv", "."))
@@ -47,6 +48,18 @@ def train(run):
 @functools.cache
 def swept():
     return wb.sweep(train, {"name": "bytes"}, {"lr": [0.001, 0.01], "width": [16, 32]}, progress=False)
+
+@functools.cache
+def trained():
+    blocks = {" ".join(block.split()) for topic in topics.values() for block in topic.split("\\n\\n")}
+    texts = sorted(block for block in blocks if block[:1].isupper() and block.endswith("."))[::3]
+    stream = wb.capture(model, texts, "post_mlp", layers=3, progress=False)
+    sae = wb.train_features(stream, "post_mlp", 3, width=1024, k=16, steps=200, name="python", progress=False)
+    acts = wb.capture(model, texts, sae, to="features", progress=False)
+    found = wb.top_examples(acts, progress=False).sel(layer=3)
+    number = int(found["value"].where(found["token_text"] == " raised").sum("example").argmax("feature"))
+    wb.feature_labels(sae)[number] = "raising an exception"
+    return sae, acts, number
 """
 # Each cell leaves its panel in `panel`. `act` does what a click does.
 CELLS = {
@@ -97,6 +110,19 @@ panel.viewer.choose(size=500)
 panel.viewer.view.act("node", "head 9.9")
 panel.wait()
 """,
+    "feature-panel": """
+sae, acts, number = trained()
+panel = FeatureBrowser(acts, sae, model, feature=number)
+panel.wait()
+""",
+    "panel-features": """
+sae, acts, number = trained()
+panel = Workbench(model, prompt="If the key is missing, an error is raised", capture=[], features={sae: acts})
+panel.generate()
+panel.wait()
+panel.generating.texts.act("steer", sae.name, number, 40)
+panel.wait()
+""",
     "browser": """
 paths = swept()["path"]
 panel = ArtifactBrowser("runs")
@@ -109,12 +135,12 @@ panel = Dashboard("runs", ["loss", "activations/std", "gradients/norm", "weights
 panel.smoothing.value, panel.log_scale = 0.8, {"activations/std", "gradients/norm"}
 """,
 }
-DARK = {"dashboard"}
+DARK = {"dashboard", "panel-features"}
 
 
 def settled(panel: Locator) -> bytes:
-    """Its picture, once it has a plot and has stopped changing."""
-    expect(panel.locator(".wb-plot").first).to_be_attached()
+    """Its picture, once it has a plot or a list, and has stopped changing."""
+    expect(panel.locator(".wb-plot, .wb-entry").first).to_be_attached()
     before = None
     while (picture := panel.screenshot()) != before:
         before = picture

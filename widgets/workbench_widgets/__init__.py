@@ -2,6 +2,7 @@
 
 from .browser import ArtifactBrowser
 from .dashboard import Dashboard
+from .feature_browser import FeatureBrowser
 from .panel import Workbench
 
-__all__ = ["ArtifactBrowser", "Dashboard", "Workbench"]
+__all__ = ["ArtifactBrowser", "Dashboard", "FeatureBrowser", "Workbench"]

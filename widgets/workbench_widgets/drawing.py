@@ -58,12 +58,15 @@ def strip(
         tip, style = f"{visible(name)}  (position {positions[at]})", None
         if values is not None and not np.isnan(value := float(values[at])):
             tip += f"\n{label}: {value:.4g}"
-            style = (
-                f"background:rgba({_RED if signed and value > 0 else _BLUE},{0.75 * min(1, abs(value) / limit):.2f})"
-            )
+            style = tint(value, limit, signed)
         kind = "span" + ".wb-generated" * bool(generated[at] and values is None) + ".wb-chosen" * (at == chosen)
         spans.append(node(kind, text.replace("\n", "↵\n"), action=["token", at], tip=tip, style=style))
     return node("div.wb-output.wb-tokens.wb-scroll", *spans)
+
+
+def tint(value: float, limit: float, signed: bool) -> str:
+    """The style of a token with this value."""
+    return f"background:rgba({_RED if signed and value > 0 else _BLUE},{0.75 * min(1, abs(value) / limit):.2f})"
 
 
 def grid(sketch: wb.views.Sketch, marked: Mapping[str, int], height: int = 420) -> list[Node]:

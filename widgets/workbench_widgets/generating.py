@@ -12,6 +12,7 @@ import xarray as xr
 
 import workbench as wb
 
+from .active_features import active_features, steer_by
 from .background import StoppedError
 from .calls import Call, Given, literal
 from .hook_list import Entry
@@ -38,6 +39,7 @@ _REMEDIES = {
 
 class Generating(Tab):
     result: wb.Generation | None = None
+    uses_features = True
 
     def __init__(self, bench: Bench, prompt: str | None) -> None:
         super().__init__(
@@ -61,7 +63,9 @@ class Generating(Tab):
         self.temperature.observe(self._show_sampling, "value")
         self._show_sampling()
         self.output = PlainText(style="wb-output").add_class("wb-streaming")
-        self.texts = Markup(self.errors, token=self.viewer.choose_token, fold=self._fold)
+        on_features = {"feature": bench.features.show, "steer": self._steer, "more": self._show_more_features}
+        self.texts = Markup(self.errors, token=self.viewer.choose_token, fold=self._fold, **on_features)
+        self._shows_all_features, bench.features.on_label = False, self._show_texts
         self.reply_box = field(ipywidgets.Textarea(description="Reply", placeholder="Your next message", rows=1), 0)
         self.send_button = ipywidgets.Button(description="Send", button_style="primary")
         self.new_chat_button = ipywidgets.Button(description="New chat")
@@ -152,8 +156,9 @@ class Generating(Tab):
             raise ValueError("The prompt is empty. Type some text for the model to go on from.")
         options = self._options()
         prompt = self._as_chat() if self.chat.value else text
+        dictionaries = map(self.bench.features.given, self.bench.features.dictionaries)
         capturing = {
-            "capture": [entry.variable for entry in captures] or None,
+            "capture": [*(entry.variable for entry in captures), *dictionaries] or None,
             "layers": self.bench.layers_of(captures),
         }
         arguments = self.bench.model, Given(prompt, "prompt")
@@ -237,11 +242,19 @@ class Generating(Tab):
     def _show_texts(self) -> None:
         if (transcript := self._transcript) is not None:
             acts = None if transcript.result is None else transcript.result.activations
-            self.texts.show(*transcript.nodes(self.viewer.token), self._token_card(acts))
+            self.texts.show(*transcript.nodes(self.viewer.token), *self._token_cards(acts))
 
-    def _token_card(self, acts: xr.Dataset | None) -> Node | None:
+    def _show_more_features(self) -> None:
+        self._shows_all_features = not self._shows_all_features
+        self._show_texts()
+
+    def _steer(self, dictionary: wb.Features, number: int, value: float) -> None:
+        steer_by(self.bench.features, self.bench.hooks, dictionary, number, value)
+        self.start()
+
+    def _token_cards(self, acts: xr.Dataset | None) -> list[Node]:
         if acts is None or (at := self.viewer.token) is None or at >= acts.sizes["token"]:
-            return None
+            return []
         text, token_id = wb.views.readable_tokens(acts["token_id"])[at], acts["token_id"].values[at]
         parts = [node("span.wb-chip", visible(text)), node("span.wb-muted", f"position {at}, id {token_id}")]
         if self._lens is not None and self._lens.is_loaded:
@@ -249,7 +262,8 @@ class Generating(Tab):
             parts.append(node("span.wb-muted", f"· next, by the lens at layer {int(lens['layer'])}:"))
             pairs = zip(lens["top_text"].values, lens["top_prob"].values, strict=True)
             parts += [node("span", node("span.wb-chip", visible(word)), f" {p:.0%}") for word, p in pairs]
-        return node("div.wb-wrap.wb-card", *parts)
+        features = active_features(self.bench.features, acts, at, self._shows_all_features)
+        return [node("div.wb-wrap.wb-card", *parts), *features]
 
     def artifacts(self) -> dict[str, Any]:
         return {"generation": self.result} | ({} if self.baseline is None else {"baseline": self.baseline})

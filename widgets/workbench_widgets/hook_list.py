@@ -29,13 +29,14 @@ class Entry:
 
     @property
     def strength(self) -> float | None:
-        """None unless the form made it to steer."""
+        """None unless the panel made it to steer."""
         return self.call.kwargs.get("strength") if isinstance(self.call, Call) else None
 
     @strength.setter
     def strength(self, strength: float) -> None:
         assert isinstance(self.call, Call)
-        self.call.kwargs["strength"], self.form = strength, (self.form or {}) | {"strength": strength}
+        self.call.kwargs["strength"] = strength
+        self.form = None if self.form is None else self.form | {"strength": strength}
 
     @property
     def description(self) -> str:

@@ -13,8 +13,8 @@ from .parts import STATIC, ErrorBox, sendable
 
 Node = dict[str, Any]
 _CELL, _MOST_SENT = 300, 100_000  # characters
-_OWN = ("action", "drag", "tip", "copy", "plot")
-_SCRIPTS = ("plots.js", "graph.js", "presses.js", "drags.js", "markup.js")
+_OWN = ("action", "drag", "tip", "copy", "plot", "typed")
+_SCRIPTS = ("plots.js", "graph.js", "presses.js", "drags.js", "keys.js", "markup.js")
 
 
 def node(tag: str, /, *children: Any, **options: Any) -> Node:
@@ -22,6 +22,7 @@ def node(tag: str, /, *children: Any, **options: Any) -> Node:
 
     Children are nodes or texts; None is left out. The options in `_OWN` are ours, the rest attributes.
     `drag` is an action that also gets the first and the last index of the children that a pointer was dragged over.
+    `typed` is the action of a text field, which also gets its text when typing pauses for `data_pause` milliseconds.
     """
     name, *classes = tag.split(".")
     own = {key: value for key in _OWN if (value := options.pop(key, None)) is not None}
@@ -96,6 +97,10 @@ class Markup(anywidget.AnyWidget):
 
     def download(self, name: str, content: bytes) -> None:
         self.send({"name": name}, [content])
+
+    def reveal(self) -> None:
+        """Scroll the notebook so that this is in sight."""
+        self.send({"reveals": True})
 
     def close(self) -> None:
         super().close()

@@ -9,6 +9,7 @@ import workbench as wb
 from .background import Worker
 from .calls import Given, evaluated
 from .circuit_tab import CircuitTab
+from .feature_shelf import FeatureShelf, dictionaries_in
 from .from_file import FromFile
 from .generating import Generating
 from .hook_form import HookForm, ablation_of
@@ -44,6 +45,11 @@ class Workbench(Part):
         Directions to steer with, by name, besides those in the notebook.
     run
         The `Run` to save results in, or a folder in which each gets a new run.
+    features
+        A `wb.Features` or a list of them, whose active features a click on a token lists. A mapping from each to a
+        store of its activations gives their pages examples too.
+    labels
+        The folder of `wb.feature_labels`, in which the features' labels are saved.
 
     Examples
     --------
@@ -72,6 +78,8 @@ class Workbench(Part):
         capture: str | Iterable[str] | None = None,
         vectors: Mapping[str, Any] | None = None,
         run: wb.Run | str | os.PathLike[str] = "runs",
+        features: Any = (),
+        labels: str | os.PathLike[str] = "feature_labels",
     ) -> None:
         super().__init__()
         if model is not None and getattr(model, "tokenizer", None) is None:
@@ -79,7 +87,15 @@ class Workbench(Part):
         if not isinstance(vectors, Mapping | None):
             raise TypeError('vectors maps names to vectors, as in vectors={"cheerful": direction}.')
         self.model, self._tab = model, ""
-        self._start = prompt, list(map(_entry_of, hooks)), capture, vectors or {}, run
+        self._start = (
+            prompt,
+            list(map(_entry_of, hooks)),
+            capture,
+            vectors or {},
+            run,
+            dictionaries_in(features),
+            labels,
+        )
         self._title, self.errors = Title("Workbench"), ErrorBox()
         self._worker = Worker(self.errors)
         self.add_class("wb-panel")
@@ -263,7 +279,7 @@ class Workbench(Part):
 
     def _lay_out(self) -> None:
         model = Given(self.model, "model")
-        prompt, entries, capture, vectors, run = self._start
+        prompt, entries, capture, vectors, run, features, labels = self._start
         description, name = wb.describe(self.model), self.model.name_or_path or type(self.model).__name__
         budget = f", in {self.model.offloading.budget / 1e6:,.0f} MB" if hasattr(self.model, "offloading") else ""
         where = "" if self.model.device.type == "cpu" else f", on {self.model.device}"
@@ -271,7 +287,7 @@ class Workbench(Part):
             f"{name}  ·  {description.parts['parameters'].sum() / 1e6:,.0f}M parameters{budget}{where}"
         )
         self.hook_form = HookForm(model, description, vectors, self._hooks_changed, self._prompt_text)
-        bench = Bench(model, description, self.hook_form.list, self._ablate, run)
+        bench = Bench(model, description, self.hook_form.list, self._ablate, run, FeatureShelf(model, features, labels))
         self.generating, self.from_file, self.patching = Generating(bench, prompt), FromFile(bench), Patching(bench)
         self.circuit = CircuitTab(bench)
         for tab in self._named_tabs.values():
@@ -287,7 +303,14 @@ class Workbench(Part):
             bench.hooks.add(entry)
         self._tabs, self._tab = Markup(self.errors, tab=self.show_tab), "Generate"
         self.show_tab(self._tab)
-        self.children = [self._title, self.hook_form, self.errors, self._tabs, *self._named_tabs.values()]
+        self.children = [
+            self._title,
+            self.hook_form,
+            self.errors,
+            self._tabs,
+            *self._named_tabs.values(),
+            bench.features,
+        ]
         self._stop_following = after_each_cell(self._cell_has_run)
 
     def _prompt_text(self) -> str:

@@ -20,6 +20,7 @@ import workbench as wb
 from .background import StoppedError, Worker
 from .calls import Given
 from .definitions import Definitions
+from .feature_shelf import FeatureShelf
 from .hook_list import Entry, HookList
 from .inputs import file_version, model_digest, records_among
 from .markup import Markup, button, code_box, node
@@ -39,15 +40,17 @@ class Bench:
     hooks: HookList
     ablate: Callable[[Heads], None]
     run: Any
+    features: FeatureShelf
     digests: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._first_digest = model_digest(self.model.value)
 
-    def definitions(self) -> Definitions:
-        """For the code of a result that is started now."""
+    def definitions(self, with_features: bool = False) -> Definitions:
+        """For the code of a result that is started now, which may use the dictionaries."""
         self.read_inputs()
-        return Definitions.of(self.model.value, self.digests["model"] != self._first_digest, self.hooks.inputs())
+        inputs = (self.features.inputs() if with_features else {}) | self.hooks.inputs()
+        return Definitions.of(self.model.value, self.digests["model"] != self._first_digest, inputs)
 
     def read_inputs(self) -> None:
         """They change only with the hooks or in a cell, and may be large, so they are not read at every keystroke."""
@@ -83,6 +86,7 @@ class Tab(Part):
     """
 
     result: Any = None
+    uses_features = False  # whether its code names the dictionaries
 
     def __init__(self, bench: Bench, verb: str, viewer: Viewer) -> None:
         super().__init__()
@@ -141,7 +145,7 @@ class Tab(Part):
     def submit(self, work: Callable[[], object]) -> None:
         """Work under way is stopped first."""
         self.stop()
-        definitions = self.bench.definitions()
+        definitions = self.bench.definitions(self.uses_features)
         self.worker.submit(partial(self._run, work, self._request_now(), definitions))
 
     def show_busy(self, is_busy: bool) -> None:

@@ -49,7 +49,7 @@ def example_tokens(examples: xr.Dataset) -> xr.DataArray:
         "token_text": examples["vocab_text"].variable[np.searchsorted(examples["vocab"].values, ids)].values,
     }
     coords = {name: xr.Variable("token", values, fastpath=True) for name, values in along.items()}
-    values, name = examples["context_value"].values[rows, columns], examples.attrs.get("variable")
+    values, name = examples["context_value"].values[rows, columns], examples.attrs.get("examples_of")
     return xr.DataArray(values, {**examples["density"].coords, **coords}, "token", name)
 
 

@@ -10,8 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
+from tests.store.pieces import sparse_of
 from tests.tiny import random_ids
 from workbench.experiments.features import examples_blocks
+from workbench.features.dictionary import Dictionary
 from workbench.store import StoreWriter
 
 
@@ -99,6 +101,9 @@ def test_it_follows_its_definition_wherever_the_blocks_end(seed, selection, leve
         check_feature(acts["post_act"].sel(neuron=neuron), found.sel(neuron=neuron), sizes["context"])
     with in_blocks_of(rows):
         xr.testing.assert_identical(wb.top_examples(acts, **sizes), found)
+        held_sparse = acts.assign(post_act=acts["post_act"].copy(data=sparse_of(acts["post_act"].values)))
+        assert held_sparse["post_act"].wb.is_sparse
+        xr.testing.assert_identical(wb.top_examples(held_sparse, **sizes), found)
 
 
 def test_the_weaker_examples_cover_the_range_below_the_strongest():
@@ -123,6 +128,17 @@ def test_layers_and_features_are_chosen_by_their_numbers():
     chosen = wb.top_examples(acts.isel(neuron=[1, 2, 3]), "post_act", layers=5, features=[3, 1])
     xr.testing.assert_identical(chosen, whole.sel(layer=[5], neuron=[3, 1]))
     xr.testing.assert_identical(wb.top_examples(acts["post_act"].sel(neuron=2)), whole.sel(neuron=2))
+
+
+def test_a_dictionary_in_a_store_beside_a_wider_one(llama, tmp_path):
+    narrow, wide = (wb.Features(Dictionary.random(64, 9 * layer, k=3), "post_mlp", layer) for layer in (1, 2))
+    acts = wb.capture(llama, [random_ids(1, length)[0].tolist() for length in (30, 4, 17)], [narrow, wide], to=tmp_path)
+    found = wb.top_examples(acts.wb.select(sample=[2, 0], position=slice(1, None)), narrow, context=3)
+    assert found["density"].shape == (1, 9)
+    own = acts[narrow.name].wb.select(sample=[0, 2], position=slice(1, None)).sel(layer=1, feature=4)
+    check_feature(own.copy(data=own.values), found.sel(layer=1, feature=4), 3)
+    with pytest.raises(ValueError, match="another dictionary"):
+        wb.top_examples(acts, wb.Features(wide.module, "post_mlp", 1, name=narrow.name))
 
 
 def test_a_result_comes_back_from_a_run_and_is_drawn(tmp_path):

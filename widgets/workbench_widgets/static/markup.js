@@ -60,7 +60,8 @@ function render({ model, el }) {
   const show = () => {
     if (press) return void (press.isOverdue = true);
     const key = (element) => JSON.stringify(element.node?.action);
-    const focused = el.contains(document.activeElement) && key(document.activeElement);
+    const hadFocus = el.contains(document.activeElement);
+    const [focused, goOnTyping] = [hadFocus && key(document.activeElement), keepTyping(el)];
     const scrolled = new Map(scrollers(el).map(([name, box]) => [name, [box.scrollLeft, box.scrollTop]]));
     const opened = new Map(openers(el).map(([name, button]) => [name, button.ariaExpanded]));
     el.style.minHeight = `${el.offsetHeight}px`; // so that the notebook does not scroll while the plots are empty
@@ -70,6 +71,9 @@ function render({ model, el }) {
     el.style.minHeight = "";
     for (const [name, box] of scrollers(el)) if (scrolled.has(name)) box.scrollTo(...scrolled.get(name));
     if (focused) [...el.querySelectorAll("button, input")].find((each) => key(each) === focused)?.focus({ preventScroll: true });
+    goOnTyping();
+    // A key that is meant for the panel must not reach the notebook, where it could delete a cell.
+    if (hadFocus && !el.contains(document.activeElement)) el.closest(".wb-keyed")?.focus({ preventScroll: true });
     point(pointer);
   };
   const cellUnder = (event) => {
@@ -98,6 +102,10 @@ function render({ model, el }) {
     setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
   };
 
+  // The parts around it may not be in the page yet.
+  const reveal = () => setTimeout(() => el.scrollIntoView({ behavior: "smooth", block: "start" }), 300);
+  const receive = (message, buffers) => (message.reveals ? reveal() : download(message, buffers));
+
   el.classList.add("wb-markup", "mathjax_ignore");
   keepClicks();
   el.addEventListener("pointerdown", hold);
@@ -106,8 +114,12 @@ function render({ model, el }) {
   el.addEventListener("pointermove", point);
   el.addEventListener("pointerleave", () => point(null));
   model.on("change:tree", show);
-  model.on("msg:custom", download);
-  const sizes = new ResizeObserver(() => el.clientWidth !== drawnAt && (press ? show() : draw()));
+  model.on("msg:custom", receive);
+  const sendTyped = followTyping(el, (action) => model.send(action));
+  const sizes = new ResizeObserver(() => {
+    takeKeys(el.closest(".wb-keyed")); // only now is it in the page
+    if (el.clientWidth !== drawnAt) press ? show() : draw();
+  });
   sizes.observe(el);
   show();
   model.send(["viewed", 1]);
@@ -115,8 +127,9 @@ function render({ model, el }) {
     sizes.disconnect();
     tip.remove();
     model.off("change:tree", show);
-    model.off("msg:custom", download);
+    model.off("msg:custom", receive);
     try {
+      sendTyped();
       model.send(["viewed", -1]);
     } catch {
       // The widget is closed already.

@@ -44,7 +44,7 @@ def top_examples(
 
     It reads the activations once, in memory that does not grow with their number. A feature is active where it is
     above 0. An example is a token at which it is larger than anywhere else in that token's context, and tokens that
-    follow the same text count as one example.
+    follow the same text count as one example. See docs/feature-panel.md.
 
     Parameters
     ----------
@@ -103,7 +103,7 @@ def top_examples(
 
 def variable_of(acts: Any, variable: Any) -> xr.DataArray:
     """One variable of a capture, with the capture's origin among its attributes."""
-    name = variable if variable is None or isinstance(variable, str) else variable.name
+    name = None if variable is None else str(variable)
     if not isinstance(acts, xr.Dataset | xr.DataArray):
         raise TypeError(f"Expected a capture or the path of a store, not a {type(acts).__name__}.")
     arrays = {acts.name: acts} if isinstance(acts, xr.DataArray) else dict(acts.data_vars)
@@ -116,6 +116,10 @@ def variable_of(acts: Any, variable: Any) -> xr.DataArray:
     array = arrays[next(iter(arrays)) if name is None else name]
     if hasattr(variable, "digest") and array.attrs.get("dictionary") != variable.digest:
         raise ValueError(f"The activations of {name!r} were captured with another dictionary than this one.")
+    if "dictionary" in array.attrs:  # beside other variables, it is padded to their layers and their width
+        own = {"layer": lambda x: x == array.attrs.get("layer"), "feature": lambda x: x < array.attrs["width"]}
+        masks = {dim: is_own(array[dim].values) for dim, is_own in own.items() if dim in array.dims}
+        array = array.isel({dim: mask for dim, mask in masks.items() if not mask.all()})
     return array.assign_attrs(acts.attrs | array.attrs)
 
 
@@ -186,7 +190,7 @@ def _gathered(array: xr.DataArray, top: int, spread: int, context: int, progress
     coords = {dim: np.arange(size) for dim, size in sizes.items()}
     coords |= {name: coord.variable for name, coord in array.coords.items() if "token" not in coord.dims}
     coords |= {"example": np.arange(top + spread), "offset": np.arange(-context, context + 1), "vocab": vocab}
-    examples = xr.Dataset(data, coords, array.attrs | {"variable": str(array.name or ""), "tokens_read": tokens})
+    examples = xr.Dataset(data, coords, array.attrs | {"examples_of": str(array.name or ""), "tokens_read": tokens})
     return examples.assign_coords(is_top=examples["example"] < top)
 
 

@@ -3,7 +3,7 @@
 import json
 import operator
 import os
-from collections.abc import Iterator, MutableMapping
+from collections.abc import ItemsView, Iterator, MutableMapping
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +49,8 @@ def _owner(features: Any) -> str:
         if not hasattr(features, "digest"):
             raise TypeError(f"Expected a wb.Features, a capture or its examples, not a {type(features).__name__}.")
         return f"dictionary-{features.digest}"
-    if "tokens_read" in features.attrs and "density" in features:
-        array = features["density"].assign_attrs(features.attrs).rename(features.attrs["variable"])
+    if "examples_of" in features.attrs and "density" in features:
+        array = features["density"].assign_attrs(features.attrs).rename(features.attrs["examples_of"])
     else:
         array = variable_of(features, None)
     if "dictionary" in array.attrs:
@@ -111,6 +111,10 @@ class Labels(MutableMapping[int, str]):
 
     def __iter__(self) -> Iterator[int]:
         return iter(sorted(self._current()))
+
+    def items(self) -> ItemsView[int, str]:
+        """The file is looked at once, and not for each label."""
+        return dict(sorted(self._current().items())).items()
 
     def __len__(self) -> int:
         return len(self._current())
