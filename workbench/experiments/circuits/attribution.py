@@ -22,7 +22,7 @@ from .tapping import Tapping
 # Of all senders' outputs at once. An offloaded model brings its attention's weights again for each such part.
 _MOST_VALUES, _MOST_VALUES_OFFLOADED = 1 << 24, 1 << 28
 
-type _Slopes = dict[int, tuple[dict[Hashable, Tensor], dict[Hashable, Tensor]]]  # by stage: kept values, gradients
+type Slopes = dict[int, tuple[dict[Hashable, Tensor], dict[Hashable, Tensor]]]  # by stage: kept values, gradients
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,7 @@ class Attribution:
             advance(1 / (self.steps or 1))
         return {stage: total / (self.steps or 1) for stage, total in sums.items()}
 
-    def _add_scores(
-        self, runs: Runs, corrupt: dict[int, Tensor], slopes: _Slopes, sums: dict[Hashable, Tensor]
-    ) -> None:
+    def _add_scores(self, runs: Runs, corrupt: dict[int, Tensor], slopes: Slopes, sums: dict[Hashable, Tensor]) -> None:
         graph, model = runs.graph, runs.engine.model
         dtype, width = torch.promote_types(corrupt[0].dtype, torch.float32), len(graph.stage_of) * graph.hidden
         for stage, receivers in graph.receivers.items():
@@ -95,6 +93,6 @@ def _watching(runs: Runs, tapping: Tapping) -> dict[int, Watched]:
     return watched
 
 
-def _slopes(scores: Tensor, watched: dict[int, Watched]) -> _Slopes:
+def _slopes(scores: Tensor, watched: dict[int, Watched]) -> Slopes:
     found = iter(gradients_of(scores, [leaf for own in watched.values() for leaf in own.leaves.values()]))
     return {stage: (own.values, {key: next(found) for key in own.leaves}) for stage, own in watched.items()}

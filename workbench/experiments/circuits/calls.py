@@ -21,6 +21,7 @@ from ..patching.positions import PositionChoice, position_axis
 from .attribution import Attribution
 from .building import graph_of
 from .exact import Circuits, OneByOne
+from .features import Dictionaries, with_features_of, with_strongest_features
 from .graph import Edges
 from .means import Means
 from .task import Measure, Task
@@ -44,6 +45,8 @@ def edge_attribution(
     by_position: bool = False,
     method: Literal["attribution", "exact"] = "attribution",
     edges: Any = None,
+    features: Dictionaries = None,
+    keep: int | None = None,
     align: Align = None,
     precision: Precision = "float32",
     hooks: Hooks = None,
@@ -77,6 +80,11 @@ def edge_attribution(
         "exact" patches each of `edges` in a run of its own, at all positions, and gives the true change.
     edges : DataArray, table or list, optional
         With "exact", the edges to patch, as for `circuit_score`.
+    features : Features, list or dict, optional
+        Dictionaries whose features and errors are nodes too (docs/feature-circuits.md). A dict such as
+        `{sae: [7, 12]}` names the features, which are otherwise those with the largest attribution.
+    keep : int, optional
+        How many features of each dictionary are nodes, by default 32. All others together are one node.
     align : None or "end"
         With "end", the two prompts of a pair may differ in length, and their tokens are matched from the end.
     precision : "float32" or "model"
@@ -111,16 +119,21 @@ def edge_attribution(
     (1,)
     """
     _require_method(method, steps, edges, positions is not None or by_position)
+    if method == "exact" and keep is not None:
+        raise ValueError("With method='exact', the features that are nodes are those of `edges`. Leave out `keep`.")
     with Session(model, corrupt_hooks, client, batch_tokens, progress, precision, outer_hooks=hooks) as session:
         task = Task(session, metric, Pairing.of(session, clean, corrupt, metric, align), graph_of(session))
-        graph, pairs, is_swept = task.graph, task.pairing.pairs, by_position or isinstance(positions, Mapping)
+        pairs, is_swept = task.pairing.pairs, by_position or isinstance(positions, Mapping)
         axis = position_axis(positions, pairs, task.pairing.texts, is_swept, from_end=align is not None)
         if method == "exact":
+            graph = (task := with_features_of(task, features, edges)).graph
             chosen = graph.find(edges)
             measured = task.measure(Measure("edges", OneByOne(chosen), 2 * len(graph.receivers) * graph.hidden))
             sums = measured.sums["effects"][None]
         else:
-            attribution = Measure("edges", Attribution(axis.targets, steps), backward=True)
+            how = Attribution(axis.targets, steps)
+            graph = (task := with_strongest_features(task, features, keep, how)).graph
+            attribution = Measure("edges", how, backward=True)
             chosen, measured = graph.edges(), task.measure(attribution, 32 * len(axis.targets) * graph.size)
             sums = np.concatenate([measured.sums[at].reshape(len(axis.targets), -1) for at in graph.receivers], 1)
         coords = graph.coords(chosen) | dict(zip(("clean", "corrupt"), measured.scores.mean(1), strict=True))
@@ -138,6 +151,7 @@ def circuit_score(
     *,
     metric: AnyMetric,
     rest: Rest = "corrupt",
+    features: Dictionaries = None,
     align: Align = None,
     precision: Precision = "float32",
     hooks: Hooks = None,
@@ -165,6 +179,8 @@ def circuit_score(
     rest : "corrupt" or "mean"
         What the other edges carry: their value in the pair's corrupt run, or its mean over all corrupt prompts at the
         same position.
+    features : Features, list or dict, optional
+        The dictionaries that the edges were scored with (docs/feature-circuits.md).
     align : None or "end"
         With "end", the two prompts of a pair may differ in length, and their tokens are matched from the end.
     precision : "float32" or "model"
@@ -196,6 +212,7 @@ def circuit_score(
     """
     with Session(model, corrupt_hooks, client, batch_tokens, progress, precision, outer_hooks=hooks) as session:
         task = Task(session, metric, Pairing.of(session, clean, corrupt, metric, align), graph_of(session))
+        task = with_features_of(task, features, edges)
         of_clean, of_corrupt, scores = _circuit_scores(task, [task.graph.find(edges)], rest, align)
         coords = {"sample": np.arange(len(scores)), "clean": ("sample", of_clean), "corrupt": ("sample", of_corrupt)}
         return _marked(task, xr.DataArray(scores, coords | task.pairing.labels, "sample"), rest=rest, align=align)
@@ -210,6 +227,7 @@ def faithfulness(
     metric: AnyMetric,
     sizes: Indices = None,
     rest: Rest = "corrupt",
+    features: Dictionaries = None,
     align: Align = None,
     precision: Precision = "float32",
     hooks: Hooks = None,
@@ -238,6 +256,8 @@ def faithfulness(
     rest : "corrupt" or "mean"
         What the other edges carry: their value in the pair's corrupt run, or its mean over all corrupt prompts at the
         same position.
+    features : Features, list or dict, optional
+        The dictionaries that the edges were scored with (docs/feature-circuits.md).
     align : None or "end"
         With "end", the two prompts of a pair may differ in length, and their tokens are matched from the end.
     precision : "float32" or "model"
@@ -275,6 +295,7 @@ def faithfulness(
     chosen = [top_edges(edges, size).coords.to_dataset().drop_dims("position", errors="ignore") for size in listed]
     with Session(model, corrupt_hooks, client, batch_tokens, progress, precision, outer_hooks=hooks) as session:
         task = Task(session, metric, Pairing.of(session, clean, corrupt, metric, align), graph_of(session))
+        task = with_features_of(task, features, edges)
         means = _circuit_scores(task, list(map(task.graph.find, chosen)), rest, align).mean(1, dtype=np.float64)
         of_clean, of_corrupt, scores = means[0], means[1], means[2:]
         if np.isclose(of_clean, of_corrupt, rtol=1e-5, atol=0):

@@ -12,6 +12,7 @@ from ...progress import Advance
 from ...transfers import to_device
 from .graph import Edges, Graph
 from .means import Means
+from .receivers import Changes
 from .runs import Runs, Values
 
 
@@ -29,7 +30,8 @@ class OneByOne:
             change, base, unit = _table(corrupt, 1), corrupt.read[stage], sender - graph.sent_by(source).start
             value = runs.clean(source, corrupt.sent[source]) - corrupt.sent[source]
             graph.senders[source].write_outputs(tapping.model, value, slice(unit, unit + 1), change)
-            receivers.feed(tapping, base, np.array([receiver]), lambda: to_device(change, base.device))
+            changes = Changes(lambda: to_device(change, base.device), np.zeros(1, int))
+            receivers.feed(tapping, base, np.array([receiver]), changes)
             scores = runs.scores(tapping, start=receivers.stream.layer or 0)
             advance(1 / len(self.edges))
             return (scores - before).sum()
@@ -69,7 +71,8 @@ def _scores(runs: Runs, circuit: Edges, rest: Values) -> Tensor:
         graph.senders[stage].write_outputs(tapping.model, change, units, changes[own])
 
     def arriving(is_edge: np.ndarray, device: torch.device) -> Tensor:
-        sums = to_device(is_edge, changes.device, changes.dtype) @ changes[: is_edge.shape[1]].flatten(1)
+        used = slice(is_edge.any(0).argmax(), is_edge.shape[1])  # a parallel branch may have filled in no row yet
+        sums = to_device(is_edge[:, used], changes.device, changes.dtype) @ changes[used].flatten(1)
         return to_device(sums.view(-1, *changes.shape[1:]), device)
 
     for at, stage in enumerate(graph.stages):
@@ -79,7 +82,10 @@ def _scores(runs: Runs, circuit: Edges, rest: Values) -> Tensor:
             units, targets = np.unique(circuit.receivers[is_here := circuit.stages == at], return_inverse=True)
             is_edge = np.zeros((len(units), rows[is_here].max(initial=-1) + 1), bool)
             is_edge[targets, rows[is_here]] = True
-            stage.receivers.feed(tapping, rest.read[at], units, partial(arriving, is_edge, rest.read[at].device))
+            seen: dict[bytes, int] = {}
+            firsts = np.array([seen.setdefault(row.tobytes(), unit) for unit, row in enumerate(is_edge)], int)
+            base = rest.read[at]
+            stage.receivers.feed(tapping, base, units, Changes(partial(arriving, is_edge, base.device), firsts))
         if stage.senders is not None and is_heard:
             stage.senders.watch(tapping, partial(note, at, own))
     return runs.scores(tapping)

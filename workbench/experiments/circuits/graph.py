@@ -92,7 +92,7 @@ class Graph:
 
     def find(self, given: Any) -> Edges:
         """The edges that the user names, in their order."""
-        ends = _ends_of(given)
+        ends = ends_of(given)
         senders, places = (names.get_indexer(own) for names, own in zip(self._names, ends, strict=True))
         for end, names, own, found in zip(_ENDS, self._names, ends, (senders, places), strict=True):
             if (found < 0).any():
@@ -122,7 +122,7 @@ class Graph:
         return [pd.Index([name for group in groups for name in group.names], dtype=object) for groups in sides]
 
 
-def _ends_of(given: Any) -> list[np.ndarray]:
+def ends_of(given: Any) -> list[np.ndarray]:
     """The names of the senders, and of the receivers."""
     if isinstance(given, xr.DataArray | xr.Dataset):
         if "position" in given.dims:

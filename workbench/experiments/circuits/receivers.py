@@ -17,7 +17,16 @@ from ...variables.variable import Point
 from .senders import Keep, matrix_of
 from .tapping import Tapping
 
-type Changes = Callable[[], Tensor]  # (unit, token, hidden). It is called when the pass has come so far.
+
+@dataclass(frozen=True)
+class Changes:
+    """It is called when the pass has come so far, and gives (unit, token, hidden)."""
+
+    make: Callable[[], Tensor]
+    firsts: np.ndarray  # for each unit, the index of the first one whose change is known to be the same
+
+    def __call__(self) -> Tensor:
+        return self.make()
 
 
 @dataclass

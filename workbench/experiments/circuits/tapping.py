@@ -22,6 +22,8 @@ class Tapping:
     def __init__(self, model: nn.Module, anatomy: Anatomy) -> None:
         self.model, self._anatomy = model, anatomy
         self.wrappers: dict[str, Wrapper] = {}
+        # By their names, the senders whose value comes from their receivers' `feed`, with the functions that want it.
+        self.listeners: dict[tuple[str, ...], list[Callable[[Tensor], None]]] = {}
         self._before: dict[Point, list[Visit]] = {}
         self._after: dict[Point, list[Visit]] = {}
 

@@ -1,0 +1,165 @@
+"""Put dictionaries into a model's graph (docs/feature-circuits.md).
+
+Each is one more stage, which takes the place of the senders that its variable is the sum of. They send to its nodes
+and to nothing later. A transcoder's stage replaces that of its MLP.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...anatomy.places import sites_of
+from ...features.variable import Features
+from ...variables.names import IN_BLOCKS, V
+from ...variables.selection import Indices, in_range, integers
+from ...variables.variable import Point
+from .attribution import Attribution
+from .feature_nodes import FeatureInputs, FeatureOutputs, TranscoderInputs
+from .feature_pruning import strongest_features
+from .feature_split import Split
+from .graph import Stage, ends_of
+from .receivers import BranchInput, EditsInput
+from .task import Task
+
+type Dictionaries = Features | Iterable[Features] | Mapping[Features, Indices] | None
+type _Kept = dict[Features, list[int] | None]  # the features that are nodes, or None where that is still open
+
+_USUALLY_KEPT = 32
+_RECORD = "features"  # the attribute of a result that has each dictionary's kept features, as JSON
+_STREAMS = (V.PRE_BLOCK, V.POST_ATTN, V.POST_MLP)
+_ENTRIES: dict[str, V] = {V.ATTN_RESIDUAL: V.PRE_ATTN, V.MLP_RESIDUAL: V.PRE_MLP}
+
+
+def with_strongest_features(task: Task, features: Dictionaries, keep: int | None, how: Attribution) -> Task:
+    """The task on a graph with these dictionaries. Those whose features are not listed are pruned by attribution."""
+    kept = _listed(task, features)
+    pruned = {sae: _point(task, sae) for sae, own in kept.items() if own is None}
+    if keep is not None and (isinstance(keep, bool) or not isinstance(keep, int | np.integer) or keep < 1):
+        raise ValueError(f"`keep` is how many features of each dictionary become nodes, from 1, and not {keep!r}.")
+    if keep is not None and not pruned:
+        raise ValueError("`keep` prunes the dictionaries in features=[...], and there is none to prune.")
+    if pruned:
+        _with(task, kept)  # what cannot be a node is refused before any pass
+        kept |= zip(pruned, strongest_features(task, pruned, how, keep or _USUALLY_KEPT), strict=True)
+    return _with(task, kept)
+
+
+def with_features_of(task: Task, features: Dictionaries, edges: Any) -> Task:
+    """The task on the graph that these edges were scored on."""
+    kept, recorded = _listed(task, features), json.loads(getattr(edges, "attrs", {}).get(_RECORD, "{}"))
+    if lacking := [name for name in recorded if name not in kept]:
+        raise ValueError(f"These edges were scored with the dictionary {lacking[0]}. Pass it in features=[...].")
+    names = set() if recorded.keys() >= set(kept) else set(np.concatenate(ends_of(edges)))
+    for sae, own in kept.items():
+        if own is not None and sorted(own) != sorted(recorded.get(sae, own)):
+            raise ValueError(f"These edges were scored with other features of {sae} as nodes. Pass features=[...].")
+        if own is not None or sae in recorded:
+            kept[sae] = recorded.get(sae, own)
+        elif f"rest {sae}" in names:
+            raise ValueError(
+                f"These edges do not tell which features 'rest {sae}' stands for. Pass a selection from the result of "
+                "wb.edge_attribution, or list those that are nodes of their own, as in features={sae: [7, 12]}."
+            )
+        else:
+            found = (re.fullmatch(rf"feature {re.escape(sae)} (\d+)", name) for name in names)
+            kept[sae] = in_range(sorted(int(each[1]) for each in found if each), sae.width, "feature")
+    return _with(task, kept)
+
+
+def _listed(task: Task, features: Dictionaries) -> _Kept:
+    given: list[Any] = [] if features is None else [features]
+    given = list(features) if isinstance(features, Iterable) and not isinstance(features, str) else given
+    kept: _Kept = {}
+    for sae in given:
+        if not isinstance(sae, Features):
+            raise TypeError(f"`features` takes dictionaries, such as those of wb.load_features, and not {sae!r}.")
+        for other in kept:
+            if other.name == sae.name or _point(task, other).written == _point(task, sae).written:
+                raise ValueError(f"Each dictionary needs a name and a place of its own, unlike {other!r} and {sae!r}.")
+        _point(task, sae)
+        own = integers(features[sae], "features") if isinstance(features, Mapping) else None
+        kept[sae] = None if own is None else in_range(own, sae.width, "feature")
+    return kept
+
+
+def _point(task: Task, sae: Features) -> Point:
+    (point,) = sites_of(task.session.model, sae)
+    return point
+
+
+def _with(task: Task, kept: _Kept) -> Task:
+    if not kept:
+        return task
+    stages = list(task.graph.stages)
+    for sae, own in kept.items():
+        split, point = Split.of(sae, own or []), _point(task, sae)
+        _require_unedited(task, point)
+        senders = FeatureOutputs(split.names, sum(split.sizes), split, point)
+        stages = (_with_transcoder if sae.writes else _with_autoencoder)(stages, senders)
+    attrs = {**task.graph.attrs, _RECORD: json.dumps({sae.name: own for sae, own in kept.items()})}
+    return replace(task, graph=replace(task.graph, stages=tuple(stages), attrs=attrs))
+
+
+def _with_autoencoder(stages: list[Stage], senders: FeatureOutputs) -> list[Stage]:
+    point = senders.point.source
+    if point.variable in _STREAMS:
+        at = next(at for at, stage in enumerate(stages) if _reads_on_from(stage, point))
+        replaced = stages[at].reads
+    elif point.variable in _ENTRIES:
+        replaced = (branch := _branch(stages, point)[0],)
+        at = branch + 1
+    else:
+        raise ValueError(
+            f"{senders.split.sae} is an autoencoder of {point.variable}, which is neither the stream nor what a branch "
+            f"adds to it, so its features are no nodes. Those of {', '.join([*_STREAMS, *_ENTRIES])} are. wb.patch "
+            "attributes to any dictionary."
+        )
+
+    def moved(stage: Stage) -> Stage:
+        others = {read + (read >= at) for read in stage.reads if read not in replaced}
+        return replace(stage, reads=tuple(sorted(others | ({at} if len(others) < len(stage.reads) else set()))))
+
+    stage = Stage(FeatureInputs(senders.names, point, senders.split), senders, replaced)
+    return [*stages[:at], stage, *map(moved, stages[at:])]
+
+
+def _with_transcoder(stages: list[Stage], senders: FeatureOutputs) -> list[Stage]:
+    source, written = senders.point.source, senders.point.written
+    at, mlp = _branch(stages, written) if written.variable == V.MLP_RESIDUAL else (0, None)
+    if mlp is None or source not in (mlp.entry, mlp.stream):
+        raise ValueError(
+            f"{senders.split.sae} goes from {source.variable} to {written.variable}. To take an MLP's place in the "
+            "graph, a transcoder reads pre_mlp or the stream that this is made of, and writes mlp_residual."
+        )
+    norm = mlp.norm if source == mlp.entry else None
+    receivers = TranscoderInputs(senders.names, mlp.stream, senders.split, mlp, norm)
+    return [*stages[:at], Stage(receivers, senders, stages[at].reads), *stages[at + 1 :]]
+
+
+def _branch(stages: list[Stage], residual: Point) -> tuple[int, BranchInput]:
+    entry = Point(_ENTRIES[residual.variable], residual.layer)
+    inputs = ((at, stage.receivers) for at, stage in enumerate(stages))
+    return next((at, own) for at, own in inputs if isinstance(own, BranchInput) and own.entry == entry)
+
+
+def _reads_on_from(stage: Stage, point: Point) -> bool:
+    """Whether it reads the stream as that leaves this point, after any hooks there, or later."""
+    if stage.receivers is None or (isinstance(stage.receivers, EditsInput) and stage.receivers.stream == point):
+        return False
+    own, other = ((each.layer, IN_BLOCKS.index(each.variable)) for each in (stage.receivers.stream, point))
+    return own >= other
+
+
+def _require_unedited(task: Task, point: Point) -> None:
+    """Each node encodes an input of its own, which no hook is run on."""
+    for where, hook in task.session.engine.wiring.hooks():
+        if hook.variable == point.variable or (where == point.source and where.variable == V.PRE_MLP):
+            raise ValueError(
+                f"{hook} acts on the features of {point.variable} or on their input, and a graph's nodes are features "
+                "as the dictionary encodes them. Leave out the hook or the dictionary. To take a feature out of a "
+                "circuit, leave out its edges."
+            )
