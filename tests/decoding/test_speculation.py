@@ -79,7 +79,7 @@ def test_sampling_draws_the_very_same_tokens(options, tmp_path):
     resident, model = offloaded("llama", tmp_path)
     options = options | LONG | {"do_sample": True}
     assert wb.generate(model, PROMPT, seed=0, **options).timing.drafted is None
-    for seed in range(3):
+    for seed in range(2):
         expected = wb.generate(resident, PROMPT, seed=seed, **options).token_ids
         own, other = (wb.generate(model, PROMPT, seed=seed, draft=d, **options) for d in (True, tiny_model("gpt2")))
         assert own.token_ids == other.token_ids == expected

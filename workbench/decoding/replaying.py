@@ -40,6 +40,8 @@ class Replays:
 
     def run(self, steps: Sequence[Piece]) -> tuple[Tensor, Recording | None] | None:
         """What `SharedPasses.run` gives for the newest token of every text, or None if that must run them."""
+        if not self._suits.has_graphs:
+            return None
         cache, (rows, _) = self._cache, self._cache.room
         while rows // _ROWS_FACTOR >= max(len(steps), _FEWEST_ROWS):
             rows //= _ROWS_FACTOR

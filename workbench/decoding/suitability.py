@@ -117,13 +117,13 @@ class Suitability:
 
     def may_replay(self, texts: Collection[Continuation]) -> bool:
         """Whether it is worth making a graph of a step for these texts, and nothing could tell."""
-        if not self._has_graphs or max(text.most - len(text.new) for text in texts) < FEWEST_REPLAYS:
+        if max(text.most - len(text.new) for text in texts) < FEWEST_REPLAYS:
             return False
         points = (*self.engine.wiring.sites, *self._recorded(texts))
         return not any(point.variable.has_keys for point in points) and self.replays_alike()
 
     @cached_property
-    def _has_graphs(self) -> bool:
+    def has_graphs(self) -> bool:
         engine, device = self.engine, self.engine.device
         if not graphs.are_available(device) or torch.is_autocast_enabled(device.type):
             return False

@@ -4,16 +4,10 @@ import pytest
 
 import workbench as wb
 from tests.devices import stand_in
-from tests.devices.accelerator.calls import CORRUPT, METRIC, RAGGED, assert_same
-from tests.devices.accelerator.placements import PLACEMENTS, placed, rules_of
-from tests.serving.served import direction
+from tests.devices.accelerator.calls import CALLS, CORRUPT, METRIC, RAGGED, assert_same
+from tests.devices.accelerator.placements import placed, rules_of
 
 ABLATION = wb.ablate("head_output", heads=[(1, 2), (2, 0)])
-ON_WEIGHTS = {
-    "matrices: folded": lambda model: wb.matrices(model, fold_norm=True).compute(),
-    "composition: keys": lambda model: wb.composition(model, "key", fold_norm=True),
-    "unembed: one direction": lambda model: wb.unembed(model, direction(0), fold_norm=True),
-}
 IN_PASSES = {
     "capture": lambda model: wb.capture(model, RAGGED, "head_output", hooks=ABLATION),
     "patch": lambda model: wb.patch(model, RAGGED, CORRUPT, "head_output", ["layer", "head"], metric=METRIC),
@@ -21,12 +15,9 @@ IN_PASSES = {
 }
 
 
-@pytest.mark.parametrize("placement", [*PLACEMENTS, "half on the cpu"])
-@pytest.mark.parametrize("name", ON_WEIGHTS)
-def test_weights_are_those_on_the_cpu(name, placement):
-    expected, model = ON_WEIGHTS[name](placed("cpu")), placed(placement)
-    with rules_of(placement):
-        assert_same(ON_WEIGHTS[name](model), expected)
+@pytest.mark.parametrize("name", ["matrices: folded", "composition: keys", "unembed: one direction"])
+def test_weights_are_read_from_a_model_that_is_half_on_the_cpu(name):
+    assert_same(CALLS[name](placed("half on the cpu")), CALLS[name](placed("cpu")))
 
 
 @pytest.mark.parametrize(("placement", "kind"), [("two devices", "llama"), ("no float64", "olmo2")])

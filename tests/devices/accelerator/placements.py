@@ -9,13 +9,13 @@ import torch
 import workbench as wb
 from tests.serving.served import small_model, small_tokenizer
 
-PLACEMENTS = ("one device", "two devices", "no float64")
+PLACEMENTS = ("two devices", "no float64")  # the latter is one device with a further rule
 _TOKENIZER = small_tokenizer()
 
 
 @functools.cache
 def placed(placement, kind="llama", dtype=None):
-    """Besides `PLACEMENTS` there are "cpu", and "half on the cpu", where accelerate brings weights as they are used."""
+    """Besides `PLACEMENTS` there are "cpu", "one device", and "half on the cpu", where accelerate brings weights."""
     if placement == "cpu":
         return wb.load(small_model(kind), dtype=dtype)
     with tempfile.TemporaryDirectory() as folder, rules_of(placement):

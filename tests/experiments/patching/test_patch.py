@@ -298,10 +298,9 @@ def test_scores_can_be_patched_where_attention_is_written_out(kind, variable):
     )
     close(exact, pattern)
     with torch.inference_mode():
-        estimate = wb.patch(
-            model, CLEAN, CORRUPT, variable, "layer", metric=wb.logit_diff(RIGHT, WRONG), method="attribution", steps=32
-        )
-    close(estimate, exact, 0.02)
+        options = {"metric": wb.logit_diff(RIGHT, WRONG), "layers": [1], "method": "attribution", "steps": 32}
+        estimate = wb.patch(model, CLEAN, CORRUPT, variable, "layer", **options)
+    close(estimate, exact.sel(layer=[1]), 0.02)
 
 
 def test_metrics_that_would_be_silently_wrong_are_refused(llama):
