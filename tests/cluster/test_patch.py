@@ -46,6 +46,14 @@ def test_unequal_pairs_on_workers_equal_one_process(client, model):
     assert_same(wb.patch(*arguments, **options, client=client), wb.patch(*arguments, **options))
 
 
+def test_a_circuit_of_features_on_workers_equals_one_process(client, model):
+    arguments, options = (model, CLEAN, CORRUPT), {"metric": METRIC, "features": SAE}
+    edges = wb.edge_attribution(*arguments, keep=3, **options, client=client)
+    assert_same(edges, wb.edge_attribution(*arguments, keep=3, **options))
+    some = edges[edges.edge % 5 > 0]
+    assert_same(*(wb.circuit_score(*arguments, some, **options, client=where) for where in (client, None)))
+
+
 def test_a_users_metric_gets_all_its_rows_together(client, model):
     answers, arguments = torch.arange(4, 10), (model, random_ids(6, 5), random_ids(6, 5, 1), "pre_block")
     options = {"metric": lambda logits: logits[range(6), -1, answers], "batch_tokens": 10}

@@ -134,8 +134,15 @@ def edges_of(model, **options):
     return wb.edge_attribution(model, RAGGED, CORRUPT, metric=METRIC, **options)
 
 
+def feature_circuit(model):
+    features = [TRANSCODER, wb.Features(Dictionary.random(64, 8, k=3), "post_mlp", layer=0)]
+    edges = edges_of(model, features=features, keep=2)
+    return edges, wb.circuit_score(model, RAGGED, CORRUPT, edges[edges.edge % 9 > 0], metric=METRIC, features=features)
+
+
 use(
     "edge_attribution",
+    feature_nodes=feature_circuit,
     by_position=lambda model: edges_of(model, steps=1, by_position=True, hooks=STEER),
     one_by_one=lambda model: edges_of(model, method="exact", edges=EDGES[1:3]),
 )

@@ -46,13 +46,13 @@ EVERY_KIND = (MLP, STREAM, TRANSCODER, ATTENTION)
 class Run(literal.Run):
     """`kept` has the features of each dictionary that are nodes."""
 
-    def __init__(self, model, ids, kept, *more, **options):
+    def __init__(self, model, ids, kept, *more, ablated=None, **options):
         self.kept, self.replaced, self.blocks = (
             kept,
             set(),
             model.get_submodule(literal.FAMILIES[model.config.model_type].blocks),
         )
-        self.sums = {}
+        self.ablated = ablated or {}
         super().__init__(model, ids, *more, **options)
 
     def read(self, receiver, senders, bias):
@@ -67,7 +67,8 @@ class Run(literal.Run):
     def split(self, sae, senders, bias, normed=lambda x: x, whole=lambda x: x):
         """Add the nodes, each of which reads its own sum of the senders."""
         columns = {f"feature {sae} {number}": [number] for number in self.kept[sae]}
-        columns |= {f"rest {sae}": sorted({*range(WIDTH)} - {*self.kept[sae]}), f"error {sae}": range(WIDTH)}
+        others = {*range(WIDTH)} - {*self.kept[sae], *self.ablated.get(sae, ())}
+        columns |= {f"rest {sae}": sorted(others), f"error {sae}": range(WIDTH)}
         for name, own in columns.items():
             stream = self.read(name, senders, bias)
             x = normed(stream) - sae.centre * normed(stream).mean(-1, keepdim=True)
@@ -182,6 +183,27 @@ def test_the_laws_hold_for_any_dictionaries(dictionaries, keep, rest, options):
     close(curve.score, wb.faithfulness(*arguments, plain, sizes=[0, len(plain)], rest=rest, **options).score)
 
 
+def test_an_ablated_feature_is_in_no_node(monkeypatch):
+    model, pair, strongest = model_of("gpt2"), PAIRS[1], kept_of(edges_of("gpt2", EVERY_KIND), EVERY_KIND)
+    ablated = {sae: own[:2] for sae, own in strongest.items()}
+    options = {
+        "metric": METRIC,
+        "features": EVERY_KIND,
+        "hooks": [wb.ablate(sae, features=ablated[sae]) for sae in ablated],
+    }
+    edges = wb.edge_attribution(model, *pair, keep=3, **options)
+    kept = kept_of(edges, EVERY_KIND)
+    assert all(set(kept[sae]).isdisjoint(ablated[sae]) for sae in kept)
+    monkeypatch.setattr(
+        literal, "Run", lambda *first, **more: Run(*first[:2], kept, *first[2:], ablated=ablated, **more)
+    )
+    expected = literal.attribution(model, *pair, by_hand)
+    close(edges, [expected[edge].sum() for edge in names(edges)])
+    some = edges[edges.edge % 7 > 0]
+    expected = literal.circuit(model, pair[0], literal.Run(model, pair[1]).outputs, set(names(some)), by_hand)
+    close(wb.circuit_score(model, *pair, some, **options), [expected])
+
+
 def test_positions_and_unequal_pairs_decide_what_is_kept():
     arguments, options = (model_of("gpt2"), CLEAN, CORRUPT[::-1]), {"metric": METRIC, "align": "end", "positions": -2}
     edges = wb.edge_attribution(*arguments, features=STREAM, keep=100, **options)
@@ -234,8 +256,10 @@ def test_edges_as_names_need_to_say_what_the_rest_is():
         ({"features": wb.Features(module(), "pre_attn", 1)}, "neither the stream nor what a branch adds"),
         ({"features": wb.Features(module(), "pre_block", 1, "mlp_residual")}, "To take an MLP's place"),
         ({"features": wb.Features(module(), "pre_attn", 1, "attn_residual")}, "To take an MLP's place"),
-        ({"features": STREAM, "hooks": wb.ablate(STREAM, features=1)}, "acts on the features of stream"),
-        ({"features": TRANSCODER, "hooks": wb.steer("pre_mlp", torch.ones(64))}, "on their input"),
+        ({"features": STREAM, "hooks": wb.ablate(STREAM, features=1, positions=1)}, "acts on the features of stream"),
+        ({"features": STREAM, "hooks": wb.clamp(STREAM, features=1, value=2.0)}, "only be ablated"),
+        ({"features": EMBEDDING, "hooks": wb.ablate(EMBEDDING, features=1)}, "not at the embedding"),
+        ({"features": TRANSCODER, "hooks": wb.steer("pre_mlp", torch.ones(64))}, "beside them"),
     ],
 )
 def test_what_cannot_be_a_node_is_refused(options, message):

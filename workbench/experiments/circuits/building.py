@@ -23,14 +23,15 @@ from .senders import AtPoint, EditsChange, Heads, Senders
 EMBEDDING = Point(V.PRE_BLOCK, 0)
 
 
-def graph_of(session: Session) -> Graph:
+def graph_of(session: Session, left_out: Collection[Point] = ()) -> Graph:
+    """The hooks at the points `left_out` get no node, since a dictionary's nodes will account for them."""
     model = session.model
     try:
         summands = summands_of(model)
     except NotFoundError as reason:
         raise ValueError(f"This model has no graph of edges: {reason}. wb.patch works without one.") from None
     anatomy = anatomy_with(model, [V.HEAD_OUTPUT])
-    (hidden,), hooked = anatomy.widths[EMBEDDING], _hooked(session, anatomy, summands)
+    (hidden,), hooked = anatomy.widths[EMBEDDING], _hooked(session, anatomy, summands) - set(left_out)
     stages, layers = [Stage(None, AtPoint(("embed",), hidden, EMBEDDING))], range(len(anatomy.blocks))
     heads, group_sizes = [0 for _ in layers], [1 for _ in layers]
     for layer in layers:

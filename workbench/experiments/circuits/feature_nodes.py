@@ -15,8 +15,16 @@ from ...transfers import to_device
 from ...variables.variable import Point
 from .feature_split import Split, wide
 from .receivers import BranchInput, Changes, Receivers, Watched
-from .senders import Keep, Senders, Units, on
+from .senders import AtPoint, Keep, Senders, Units, on
 from .tapping import Tapping
+
+
+@dataclass(frozen=True)
+class BeforeHooks(AtPoint):
+    """For a variable whose features the hooks ablate."""
+
+    def watch(self, tapping: Tapping, keep: Keep) -> None:
+        tapping.before(self.point, lambda x: keep(x.detach().clone()))
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,8 @@ class FeatureOutputs(Senders):
             tapping.listeners[self.names].append(keep)
             return
         read: list[Tensor] = []
-        tapping.after(self.point.source, lambda x: read.append(wide(x.detach()).clone()))
+        tap = tapping.before if self.split.is_ablated else tapping.after
+        tap(self.point.source, lambda x: read.append(wide(x.detach()).clone()))
         tapping.after(self.point.written, lambda y: keep(torch.no_grad()(self.split.value)(read.pop(), y)))
 
     def write_outputs(self, model: nn.Module, value: Tensor, units: Units, out: Tensor) -> None:
@@ -44,15 +53,21 @@ class FeatureInputs(Receivers):
 
     split: Split
 
+    def read(self, tapping: Tapping, keep: Keep) -> None:
+        is_edited = self.split.is_ablated and self._written == self.stream
+        (tapping.before if is_edited else tapping.after)(self.stream, lambda x: keep(x.clone()))
+
     def watch(self, tapping: Tapping, watched: Watched) -> None:
         self.read(tapping, lambda x: watched.values.update(stream=x.detach()))
         tapping.after(self._written, lambda y: watched.leaf(y, "written"))
 
+    @torch.enable_grad()
     def gradients(self, model: nn.Module, values: dict[Any, Tensor], slopes: dict[Any, Tensor]) -> Tensor:
-        return _with_error(self.split.gradients(values["stream"], slopes["written"]), slopes["written"])
+        x, slope = values["stream"].detach().requires_grad_(), slopes["written"]
+        return _with_error(self.split.gradients(x, slope), *gradients_of(self.split.left_of(x) * slope, [x]))
 
     def feed(self, tapping: Tapping, base: Tensor, units: np.ndarray, changes: Changes) -> None:
-        self._respond(tapping, base, units, changes, lambda inputs, _: self.split.value(inputs, inputs))
+        self._respond(tapping, base, units, changes, lambda x, _: self.split.value(x, self.split.left_of(x)))
 
     @property
     def _written(self) -> Point:

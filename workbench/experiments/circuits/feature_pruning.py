@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from ...features.variable import Features
 from ...transfers import to_device
 from ...variables.variable import Point
 from .attribution import Attribution, Slopes
+from .feature_nodes import BeforeHooks
 from .feature_split import wide
 from .graph import Stage
 from .receivers import Receivers
@@ -21,14 +23,20 @@ from .senders import AtPoint
 from .task import Measure, Task
 
 
-def strongest_features(task: Task, points: dict[Features, Point], how: Attribution, count: int) -> list[list[int]]:
-    """For each dictionary, up to `count` features by the magnitude of their mean attribution, which is not zero."""
-    stages = [task.graph.stages[0]]
-    for sae, point in points.items():
-        stages.append(Stage(Receivers((sae,), point.written), AtPoint((sae,), sae.input_width, point.source)))
-    measure = Measure("features", _OfFeatures(how.targets, how.steps, list(points)), backward=True)
+def strongest_features(task: Task, ablated: dict[Point, list[int]], how: Attribution, count: int) -> list[list[int]]:
+    """For each dictionary's point, up to `count` features by the magnitude of their mean attribution.
+
+    Those whose attribution is zero are left out, and so are the `ablated` ones.
+    """
+    stages, dictionaries = [task.graph.stages[0]], [cast(Features, point.variable) for point in ablated]
+    for sae, (point, own) in zip(dictionaries, ablated.items(), strict=True):
+        source = (BeforeHooks if own else AtPoint)((sae,), sae.input_width, point.source)
+        stages.append(Stage(Receivers((sae,), point.written), source))
+    measure = Measure("features", _OfFeatures(how.targets, how.steps, dictionaries), backward=True)
     sums = replace(task, graph=replace(task.graph, stages=tuple(stages))).measure(measure).sums
-    sizes = (np.abs(sums[stage]) for stage in range(1, len(stages)))
+    sizes = [np.abs(sums[stage]) for stage in range(1, len(stages))]
+    for size, own in zip(sizes, ablated.values(), strict=True):
+        size[own] = 0
     return [sorted(np.argsort(-own, kind="stable")[: min(count, np.count_nonzero(own))].tolist()) for own in sizes]
 
 

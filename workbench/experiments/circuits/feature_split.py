@@ -22,19 +22,22 @@ class Split:
 
     sae: Features
     kept: tuple[int, ...]
-    node_of: Tensor  # for each of the dictionary's features
+    is_ablated: bool  # whether hooks set some features to zero, which then belong to no node
+    node_of: Tensor  # for each of the dictionary's features. The ablated ones have the error's index.
     directions: Tensor  # (kept, hidden)
     encoder: Tensor | None  # (kept, hidden), if each feature has one gradient wherever it is active
 
     @classmethod
-    def of(cls, sae: Features, kept: list[int]) -> Self:
+    def of(cls, sae: Features, kept: list[int], ablated: list[int]) -> Self:
         module, index, encoder = sae.module, torch.tensor(kept, dtype=torch.long, device="cpu"), None
         node_of = torch.full((sae.width,), len(kept), device="cpu")
         node_of[index] = torch.arange(len(kept), device="cpu")
+        node_of[ablated] = len(kept) + 1
         if type(module) is Dictionary and module.normalise == "none":
             encoder = wide(module.W_enc.T[to_device(index, module.W_enc.device)].cpu())
             encoder = encoder - encoder.mean(1, keepdim=True) if sae.centre else encoder
-        return cls(sae, tuple(kept), node_of, wide(sae.directions_of(kept or 0)[: len(kept)].cpu()), encoder)
+        directions = wide(sae.directions_of(kept or 0)[: len(kept)].cpu())
+        return cls(sae, tuple(kept), bool(ablated), node_of, directions, encoder)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -49,6 +52,14 @@ class Split:
         activations, rest = self._encoded(x)
         error = to_device(written, x.device) - rest - activations @ to_device(self.directions, x.device, x.dtype)
         return torch.cat([activations, rest, error], -1)
+
+    def left_of(self, x: Tensor) -> Tensor:
+        """What the hooks leave of an autoencoder's variable."""
+        if not self.is_ablated:
+            return x.clone()
+        indices, values = self.sae.encode_sparse(x)
+        is_ablated = to_device(self.node_of, indices.device)[indices] > len(self.kept)
+        return x - self.sae.added(x, indices, values * is_ablated).to(x.dtype)
 
     def total(self, value: Tensor) -> Tensor:
         """The sum of the nodes' outputs."""
@@ -88,7 +99,7 @@ class Split:
         """The kept features' activations, and what all others add."""
         (indices, values), count = self.sae.encode_sparse(x), len(self.kept)
         nodes = to_device(self.node_of, indices.device)[indices]
-        activations = values.new_zeros(*x.shape[:-1], count + 1).scatter_add(-1, nodes, values)[..., :count].to(x.dtype)
+        activations = values.new_zeros(*x.shape[:-1], count + 2).scatter_add(-1, nodes, values)[..., :count].to(x.dtype)
         rest = self.sae.added(x, indices, values * (nodes == count)).to(x.dtype)
         return activations if self.sae.is_linear or not count else activations * self._scale(x), rest
 

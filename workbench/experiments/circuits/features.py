@@ -14,15 +14,18 @@ import numpy as np
 
 from ...anatomy.places import sites_of
 from ...features.variable import Features
+from ...hooks.edits.ablation import Ablation
 from ...variables.names import IN_BLOCKS, V
 from ...variables.selection import Indices, in_range, integers
 from ...variables.variable import Point
 from .attribution import Attribution
-from .feature_nodes import FeatureInputs, FeatureOutputs, TranscoderInputs
+from .building import EMBEDDING, graph_of
+from .feature_nodes import BeforeHooks, FeatureInputs, FeatureOutputs, TranscoderInputs
 from .feature_pruning import strongest_features
 from .feature_split import Split
 from .graph import Stage, ends_of
 from .receivers import BranchInput, EditsInput
+from .senders import AtPoint
 from .task import Task
 
 type Dictionaries = Features | Iterable[Features] | Mapping[Features, Indices] | None
@@ -37,14 +40,15 @@ _ENTRIES: dict[str, V] = {V.ATTN_RESIDUAL: V.PRE_ATTN, V.MLP_RESIDUAL: V.PRE_MLP
 def with_strongest_features(task: Task, features: Dictionaries, keep: int | None, how: Attribution) -> Task:
     """The task on a graph with these dictionaries. Those whose features are not listed are pruned by attribution."""
     kept = _listed(task, features)
-    pruned = {sae: _point(task, sae) for sae, own in kept.items() if own is None}
+    pruned = [sae for sae, own in kept.items() if own is None]
     if keep is not None and (isinstance(keep, bool) or not isinstance(keep, int | np.integer) or keep < 1):
         raise ValueError(f"`keep` is how many features of each dictionary become nodes, from 1, and not {keep!r}.")
     if keep is not None and not pruned:
         raise ValueError("`keep` prunes the dictionaries in features=[...], and there is none to prune.")
     if pruned:
         _with(task, kept)  # what cannot be a node is refused before any pass
-        kept |= zip(pruned, strongest_features(task, pruned, how, keep or _USUALLY_KEPT), strict=True)
+        ablated = {_point(task, sae): _ablated(task, sae) for sae in pruned}
+        kept |= zip(pruned, strongest_features(task, ablated, how, keep or _USUALLY_KEPT), strict=True)
     return _with(task, kept)
 
 
@@ -94,14 +98,22 @@ def _point(task: Task, sae: Features) -> Point:
 def _with(task: Task, kept: _Kept) -> Task:
     if not kept:
         return task
-    stages = list(task.graph.stages)
+    ablated = {sae: _ablated(task, sae) for sae in kept}
+    edited = [_point(task, sae).source for sae, own in ablated.items() if own]
+    graph = graph_of(task.session, edited)
+    stages = [_before_hooks(stage, edited) for stage in graph.stages]
     for sae, own in kept.items():
-        split, point = Split.of(sae, own or []), _point(task, sae)
-        _require_unedited(task, point)
+        split, point = Split.of(sae, own or [], ablated[sae]), _point(task, sae)
         senders = FeatureOutputs(split.names, sum(split.sizes), split, point)
         stages = (_with_transcoder if sae.writes else _with_autoencoder)(stages, senders)
-    attrs = {**task.graph.attrs, _RECORD: json.dumps({sae.name: own for sae, own in kept.items()})}
-    return replace(task, graph=replace(task.graph, stages=tuple(stages), attrs=attrs))
+    attrs = {**graph.attrs, _RECORD: json.dumps({sae.name: own for sae, own in kept.items()})}
+    return replace(task, graph=replace(graph, stages=tuple(stages), attrs=attrs))
+
+
+def _before_hooks(stage: Stage, edited: list[Point]) -> Stage:
+    if isinstance(own := stage.senders, AtPoint) and own.point in edited:
+        return replace(stage, senders=BeforeHooks(own.names, own.width, own.point))
+    return stage
 
 
 def _with_autoencoder(stages: list[Stage], senders: FeatureOutputs) -> list[Stage]:
@@ -154,12 +166,20 @@ def _reads_on_from(stage: Stage, point: Point) -> bool:
     return own >= other
 
 
-def _require_unedited(task: Task, point: Point) -> None:
-    """Each node encodes an input of its own, which no hook is run on."""
-    for where, hook in task.session.engine.wiring.hooks():
-        if hook.variable == point.variable or (where == point.source and where.variable == V.PRE_MLP):
+def _ablated(task: Task, sae: Features) -> list[int]:
+    """The features that hooks set to zero. Each node encodes an input of its own, on which no hook can be run."""
+    source = _point(task, sae).source
+    hooks = [hook for point, hook in task.session.engine.wiring.hooks() if point == source]
+    if source.variable != V.PRE_MLP and not any(hook.variable == sae for hook in hooks):
+        return []  # they come before the dictionary
+    ablated, is_in_place = set[int](), source != EMBEDDING and (sae.writes is None or source.variable == V.PRE_MLP)
+    for hook in hooks:
+        is_zero = isinstance(hook, Ablation) and hook.method == "zero" and hook.selection.positions.given is None
+        if not (isinstance(hook, Ablation) and is_zero and hook.variable == sae and is_in_place):
             raise ValueError(
-                f"{hook} acts on the features of {point.variable} or on their input, and a graph's nodes are features "
-                "as the dictionary encodes them. Leave out the hook or the dictionary. To take a feature out of a "
-                "circuit, leave out its edges."
+                f"{hook} acts on the features of {sae} or beside them, where a graph has no node for it. Features that "
+                "are nodes can only be ablated to zero at all positions, with no other hook at that place, and not at "
+                "the embedding or in a transcoder of the stream. Leave out the hook or the dictionary."
             )
+        ablated.update(hook.selection.units_at(source.layer, sae.width))
+    return sorted(ablated)
