@@ -22,7 +22,9 @@ class Contender:
 
     def take(self, weights: dict[str, np.ndarray], k: int, layer: int) -> None:
         hidden, width = weights["W_enc"].shape
-        self.sae, self.hook = TopKSAE(TopKSAEConfig(d_in=hidden, d_sae=width, k=k)), f"blocks.{layer}.hook_resid_post"
+        # It takes no top-k dictionary without this option, which changes nothing for directions of length 1.
+        config = TopKSAEConfig(d_in=hidden, d_sae=width, k=k, rescale_acts_by_decoder_norm=True)
+        self.sae, self.hook = TopKSAE(config), f"blocks.{layer}.hook_resid_post"
         self.sae.load_state_dict({name: torch.from_numpy(values) for name, values in weights.items()})
 
     def examples(self, ids: np.ndarray, count: int, cache: str | None = None, **options: Any) -> Callable[[], Any]:

@@ -156,10 +156,11 @@ class Generating(Tab):
             raise ValueError("The prompt is empty. Type some text for the model to go on from.")
         options = self._options()
         prompt = self._as_chat() if self.chat.value else text
-        dictionaries = map(self.bench.features.given, self.bench.features.dictionaries)
+        dictionaries, layers = self.bench.features.dictionaries, self.bench.layers_of(captures)
         capturing = {
-            "capture": [*(entry.variable for entry in captures), *dictionaries] or None,
-            "layers": self.bench.layers_of(captures),
+            "capture": [*(entry.variable for entry in captures), *map(self.bench.features.given, dictionaries)] or None,
+            # The result has the dictionaries' layers anyway, and the lens would find NaN in them.
+            "layers": layers and sorted({*layers, *(each.layer for each in dictionaries if each.layer is not None)}),
         }
         arguments = self.bench.model, Given(prompt, "prompt")
         call = Call("generate", *arguments, hooks=edits or None, **capturing, **options)

@@ -172,7 +172,7 @@ def test_a_kept_result_is_used_until_the_store_changes(tmp_path):
 
     acts = made_up()
     write(tmp_path, acts.wb.select(sample=slice(0, 8)))
-    assert [kept(), kept(), kept(top=3), kept()] == [False, True, False, True]
+    assert [kept(), kept(), kept(top=3), kept(layers=[3, 5])] == [False, True, False, True]
     write(tmp_path, acts, resume=True)
     assert [kept(), kept()] == [False, True]
     write(tmp_path, acts.assign(post_act=-acts["post_act"]), overwrite=True)

@@ -96,7 +96,8 @@ def top_examples(
     array = _selected(variable_of(acts if folder is None else open_store(folder), variable), **chosen)
     if folder is None or not keep:
         return _gathered(array, *sizes, progress)
-    request = checksum(json.dumps([array.name, chosen, sizes]).encode())
+    held = [array[dim].values.tolist() for dim in array.dims if dim != "token"]
+    request = checksum(json.dumps([array.name, held, sizes]).encode())
     file = folder / "examples" / f"{request}-{generation}-{array.sizes['token']}-{_KEPT_FORMAT}.h5"
     return _kept(file, f"{request}-*.h5", lambda: _gathered(array, *sizes, progress))
 
