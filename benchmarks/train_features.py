@@ -1,7 +1,7 @@
 """Training a top-k dictionary on GPT-2's stream, against SAELens and sparsify: `python benchmarks/train_features.py`.
 
 All get the same rows in memory, without the first tokens, and are timed from nothing to a trained dictionary. The
-peers' learning rates are the best of a search by factors of about three, and they run no auxiliary loss.
+peers' learning rates are the best of a search at a width of 1,536, and they run no auxiliary loss.
 """
 
 import argparse

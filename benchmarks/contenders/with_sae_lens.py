@@ -9,7 +9,7 @@ from .dictionaries import Trainee, unexplained
 
 class Contender(Trainee):
     def train(
-        self, width: int, k: int, steps: int, batch_size: int, rate: float = 1e-3, is_sparse: bool = False
+        self, width: int, k: int, steps: int, batch_size: int, rate: float = 5e-3, is_sparse: bool = False
     ) -> Callable[[], float]:
         torch.manual_seed(0)
         config = TopKTrainingSAEConfig(d_in=self.rows.shape[1], d_sae=width, k=k, use_sparse_activations=is_sparse)

@@ -11,7 +11,7 @@ from sparsify import SparseCoder, SparseCoderConfig
 
 
 class Contender(Trainee):
-    def train(self, width: int, k: int, steps: int, batch_size: int, rate: float = 3e-3) -> Callable[[], float]:
+    def train(self, width: int, k: int, steps: int, batch_size: int, rate: float = 1e-2) -> Callable[[], float]:
         torch.manual_seed(0)
         coder = SparseCoder(self.rows.shape[1], SparseCoderConfig(num_latents=width, k=k))
         for x in self.steps(coder.parameters(), rate, steps, batch_size):

@@ -5,9 +5,11 @@ import torch
 import xarray as xr
 
 import workbench as wb
+from workbench.features.dictionary import Dictionary
 
 HOOK = wb.steer("post_mlp", torch.ones(64), 0, positions=-1)
 EDGES = [("embed", "head 0.1 v"), ("head 0.1", "mlp 1"), ("mlp 1", "logits")]
+FEATURES = wb.Features(Dictionary.random(64, 32, k=4), "post_mlp", 2)
 CALLS = {
     "capture": lambda model, rows, **more: wb.capture(model, rows, "post_mlp", **more),
     "score": lambda model, rows, **more: wb.score(model, rows, wb.kl_divergence(), **more),
@@ -23,6 +25,7 @@ CALLS = {
     "circuit_score": lambda model, rows, **more: wb.circuit_score(
         model, rows, others(rows), EDGES, metric=wb.logit(5), rest="mean", **more
     ),
+    "evaluate_features": lambda model, rows, **more: wb.evaluate_features(model, FEATURES, rows, **more),
     "generate": lambda model, rows, **more: wb.generate(
         model, rows, capture="post_mlp", max_new_tokens=2, **more
     ).to_xarray(),

@@ -6,6 +6,7 @@ import xarray as xr
 
 import workbench as wb
 from tests.tiny import random_ids, tiny_model
+from tests.weights.test_offload import offloaded
 from workbench.features.dictionary import Dictionary
 
 ROWS = [[9, 8, *ids[: 2 * row].tolist()] for row, ids in enumerate(random_ids(4, 6))] + [[5]]
@@ -40,6 +41,7 @@ def by_hand(model, path, module, is_transcoder=False, centre=False):
     spliced, ablated = loss(lambda y, guess: guess), loss(lambda y, guess: 0 * y)
     return {
         "variance_explained": 1 - (guess - y).square().sum() / (y - y.mean(0)).square().sum(),
+        "cosine_similarity": (F.normalize(guess) * F.normalize(y)).sum(1).mean(),
         "active_features": (f > 0).sum(1).float().mean(),
         "dead_features": (f == 0).all(0).float().mean(),
         "density": (f > 0).float().mean(0),
@@ -86,6 +88,13 @@ def test_hooks_hold_in_every_pass_and_sixteen_bits_are_widened():
     xr.testing.assert_allclose(found, wb.evaluate_features(model, sae, ROWS), rtol=1e-3)
     assert fractions == sorted(fractions)
     assert fractions[-1] == pytest.approx(1)
+
+
+def test_an_offloaded_model(tmp_path):
+    model, sae = tiny_model("llama"), wb.Features(Dictionary.random(64, 32, k=4), "pre_mlp", 1, "mlp_residual")
+    model.save_pretrained(tmp_path)
+    found = wb.evaluate_features(offloaded(tmp_path), sae, ROWS)
+    xr.testing.assert_allclose(found, wb.evaluate_features(model, sae, ROWS), rtol=1e-3)
 
 
 def test_a_model_without_logits_and_bad_input(llama):

@@ -101,6 +101,9 @@ def test_a_store_and_a_selection_train_as_memory_does_and_seeds_matter(llama, tm
         first, *others = (wb.train_features(each, names[0], 2, **options) for each in given)
     assert [other.digest for other in others] == [first.digest] * 2
     assert wb.train_features(acts, names[0], 2, seed=1, **options).digest != first.digest
+    numbers = {name: np.int32(x) for name, x in options.items() if name != "progress"}
+    assert wb.train_features(acts, names[0], np.int64(2), to=tmp_path / "sae", **numbers) == first
+    assert wb.train_features(acts, names[0], -1, **options) == first
     assert wb.train_features(acts, names[1], **options).layer is None
     assert torch.equal(state, torch.get_rng_state())
     assert wb.capture(llama, [1, 2, 3], first)[first.name].shape == (1, 3, 48)

@@ -79,10 +79,11 @@ def evaluate_features(
     Returns
     -------
     Dataset
-        `variance_explained`, the mean number of `active_features` on a token, the fraction of `dead_features`, which
-        are active on none, and each feature's `density`. `loss_recovered` is 1 if `loss_spliced` equals `loss`, and 0
-        if it equals `loss_ablated`, for which the variable is zero. `first_token_error` is the squared error over the
-        squared length, beside `first_token_active_features`, and `loss_spliced_with_first_token` splices everywhere.
+        `variance_explained`, a token's mean `cosine_similarity` with its reconstruction and its mean number of
+        `active_features`, the fraction of `dead_features`, which are active on no token, and each feature's `density`.
+        `loss_recovered` is 1 if `loss_spliced` equals `loss`, and 0 if it equals `loss_ablated`, for which the
+        variable is zero. `first_token_error` is the squared error over the squared length, beside
+        `first_token_active_features`, and `loss_spliced_with_first_token` splices everywhere.
 
     Examples
     --------
@@ -191,7 +192,8 @@ def _of_tokens(point: Point, reading: Reading, slots: np.ndarray) -> Sums:
         # Squares are summed about the block's own mean, since float32 would lose a small spread beside a large mean.
         mean = y.mean(0)
         on_device = {"mean": mean, "spread": (y - mean).square().sum(), "error": (guess - y).square().sum()}
-        own = {name: x.double().numpy() for name, x in to_host(on_device | {"active": (values != 0).sum(0)}).items()}
+        on_device |= {"cosine": torch.cosine_similarity(guess, y).sum(), "active": (values != 0).sum(0)}
+        own = {name: x.double().numpy() for name, x in to_host(on_device).items()}
         squares = own.pop("spread") + len(y) * np.square(own["mean"]).sum()
         total = _sum(total, {"sum": len(y) * own.pop("mean"), "squares": squares, "tokens": np.array(len(y)), **own})
     return total
@@ -218,6 +220,7 @@ def _measures(first: Sums, later: Sums) -> dict[str, Any]:
     variance = later["squares"] - np.square(later["sum"]).sum() / later["tokens"]
     return {
         "variance_explained": 1 - _ratio(later["error"], variance),
+        "cosine_similarity": later["cosine"] / later["tokens"],
         "active_features": density.sum(),
         "dead_features": (density == 0).mean(),
         "density": density,

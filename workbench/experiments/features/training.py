@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
@@ -62,7 +63,7 @@ def train_features(
     variable
         The variable to encode. Heads are put end to end.
     layer
-        Its layer, if the capture holds several.
+        Its layer, if the capture holds several. A negative one counts from the last that it holds.
     width
         The number of features.
     k
@@ -117,7 +118,7 @@ def train_features(
     placed(Dictionary.random(1, 1))  # a wrong place or name is refused before the work
     device = torch.device(device)
     require_memory(
-        4 * width * sum(rows.widths) * 4,  # the weights, Adam's two moments, and a gradient or the result
+        4 * plan.width * sum(rows.widths) * 4,  # the weights, Adam's two moments, and a gradient or the result
         f"Training {width:,} features",
         "Choose a smaller width.",
         free_memory_on(device),
@@ -125,7 +126,7 @@ def train_features(
     if to is None and run is not None:
         to = run.path / "dictionaries" / (name or "_".join(map(str, [*rows.names, rows.layer])))
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        sample = next(rows.batches(min(max(width, _SAMPLE_ROWS[0]), _SAMPLE_ROWS[1], rows.count), seed))
+        sample = next(rows.batches(min(max(width, _SAMPLE_ROWS[0]), _SAMPLE_ROWS[1], rows.count), plan.seed))
         source = {
             "variables": rows.names,
             "layer": rows.layer,
@@ -134,7 +135,7 @@ def train_features(
         folder = TrainingFolder(to, source | asdict(plan), resume)
         if (finished := folder.finished()) is not None:
             return placed(finished.to(device))
-        fit = TopKFit(*sample, width, k, seed)
+        fit = TopKFit(*sample, plan.width, plan.k, plan.seed)
         del sample
         with folder.keeping(fit.to(device)) as keep:
             _train(fit, rows, plan, run, progress, keep)
@@ -182,8 +183,11 @@ class _Rows:
             return cls(acts, names, layer)
         held = acts["layer"].values.ravel().tolist() if "layer" in acts.coords else [layer]
         layer = held[0] if layer is None and len(held) == 1 else layer
+        if isinstance(layer, int) and -len(held) <= layer < 0:
+            layer = held[layer]
         if layer not in held:
             raise ValueError(f"The capture has layers {held}. Pass one of them as layer=, not {layer!r}.")
+        layer = None if layer is None else operator.index(layer)
         return cls(acts.sel(layer=layer) if "layer" in acts.dims else acts, names, layer)
 
     @property

@@ -16,6 +16,7 @@ from ...features.dictionary import Dictionary
 from ...features.formats import saelens
 from ...features.loading import load_features
 from ...features.variable import Features
+from ...room import require_disk
 from ...store.interrupts import InterruptGuard
 from .training_steps import TopKFit
 
@@ -60,6 +61,8 @@ class TrainingFolder:
         with _alone_in(self._path):
             if file.exists():
                 self._restore(fit, file)
+            size = sum(x.nbytes for x in fit.buffers())
+            require_disk(size, self._path, "A checkpoint of this training", "Choose another folder with to=.")
             guard.install()
             try:
                 yield after_step

@@ -47,6 +47,8 @@ def hook_of_place(variable: str, layer: int | None) -> str | None:
     """TransformerLens's name, if it has one."""
     if variable == V.POST_TOK_EMBEDDINGS:
         return _EMBEDDINGS[0]
+    if layer is None or layer < 0:
+        return None
     return next((f"blocks.{layer}.{hook}" for hook, ours in _IN_BLOCK.items() if ours == variable), None)
 
 
