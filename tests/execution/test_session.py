@@ -9,7 +9,7 @@ from workbench.features.dictionary import Dictionary
 
 HOOK = wb.steer("post_mlp", torch.ones(64), 0, positions=-1)
 EDGES = [("embed", "head 0.1 v"), ("head 0.1", "mlp 1"), ("mlp 1", "logits")]
-FEATURES = wb.Features(Dictionary.random(64, 32, k=4), "post_mlp", 2)
+FEATURES = wb.Features(Dictionary.random(64, 32, k=4), "post_mlp", 1)
 CALLS = {
     "capture": lambda model, rows, **more: wb.capture(model, rows, "post_mlp", **more),
     "score": lambda model, rows, **more: wb.score(model, rows, wb.kl_divergence(), **more),

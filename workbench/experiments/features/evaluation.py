@@ -98,7 +98,7 @@ def evaluate_features(
     with Session(model, hooks, client, batch_tokens, precision=precision) as session:
         (point,) = sites_of(model, features)
         rows = [sample.row for sample in Inputs(model, inputs)]
-        require_fit(session.own_hooks, rows)
+        require_fit(session.hooks, rows)
         if not (predicting := [row for row in rows if len(row.ids) > 1]):
             raise ValueError("The first token of each text is measured apart, so some text must have a second.")
         edits = _edits(point) if loss else {}
