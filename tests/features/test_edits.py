@@ -168,8 +168,19 @@ def test_ablation_from_a_reference(method):
         donors = [next(j for j in range(3) if torch.allclose(put[i], theirs[j], atol=1e-4)) for i in range(3)]
         assert (donors == [0, 1, 2]) == (method == "paired")
     close(logits(MODEL, hook), logits_by_hand(MODEL, IDS, sae, with_values(slice(20), put)))
-    with pytest.raises(ValueError, match="The reference holds"):
-        wb.ablate(features_at("stream", seed=1), method=method, reference=reference)
+    for whole_or_array in (reference, reference[sae.name]):
+        with pytest.raises(ValueError, match="The reference holds"):
+            wb.ablate(features_at("stream", seed=1), method=method, reference=whole_or_array)
+
+
+@torch.no_grad()
+def test_means_by_position_and_rows_from_a_sparse_store(tmp_path):
+    sae, other = wb.Features(Dictionary.random(64, WIDTH, k=9), "post_mlp", 1), random_ids(3, 6, seed=1)
+    stored = wb.capture(MODEL, other, sae, to=tmp_path / "acts")
+    theirs = sae.encode(wb.capture(MODEL, other, "post_mlp", 1).post_mlp).view(3, 6, WIDTH)
+    means = wb.ablate(sae, method="mean", by="position", reference=stored)
+    for hook, put in ((means, theirs.mean(0).expand(3, 6, WIDTH)), (wb.replace(sae, stored), theirs)):
+        close(wb.capture(MODEL, IDS, sae, hooks=hook)[sae.name], put.reshape(1, 18, WIDTH))
 
 
 def test_steering_does_not_encode_and_is_steering_by_the_direction(monkeypatch):

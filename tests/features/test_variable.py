@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import xarray as xr
 from transformers import T5Config, T5ForConditionalGeneration
 
 import workbench as wb
@@ -107,6 +108,7 @@ def test_a_dictionary_that_does_not_fit_is_refused(make, words):
         (lambda sae: wb.steer(sae, features=WIDTH), "no feature 80"),
         (lambda sae: wb.steer(sae, [1.0], features=[1, 2]), "one entry for each"),
         (lambda sae: wb.steer(sae, torch.ones(64)), "one token of features_"),
+        (lambda sae: wb.steer(sae, xr.DataArray([1, 2], {"feature": [2, 1]}), features=[1, 2]), "is labelled"),
         (wb.steer, "a `vector`, or"),
         (lambda sae: wb.ablate(sae, neurons=3), "has no neurons"),
         (lambda sae: wb.ablate("post_mlp", features=3), "has no features"),

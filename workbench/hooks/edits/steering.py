@@ -115,6 +115,9 @@ def steer(
             raise TypeError("steer takes a `vector`, or a dictionary's `features`.")
         return FeatureSteering(selection, {}, numbers(strength, "strength"))
     if isinstance(vector, xr.DataArray):
+        listed = [index for _, index in selection.units]
+        if listed and "feature" in vector.coords and vector["feature"].values.ravel().tolist() != listed:
+            raise ValueError(f"`vector` is labelled with other features than {listed}. Select those, in order.")
         vector = vector.squeeze([dim for dim in ("token", "sample") if vector.sizes.get(dim) == 1])
     parts, selection = by_layer(vector, selection)
     vectors = {layer: own_tensor(part, "vector") for layer, part in parts.items()}
