@@ -58,7 +58,7 @@ def trained():
     acts = wb.capture(model, texts, sae, to="features", progress=False)
     found = wb.top_examples(acts, progress=False).sel(layer=3)
     number = int(found["value"].where(found["token_text"] == " raised").sum("example").argmax("feature"))
-    wb.feature_labels(sae)[number] = "raising an exception"
+    wb.feature_labels(sae)[number] = "a verb in the passive"
     return sae, acts, number
 """
 # Each cell leaves its panel in `panel`. `act` does what a click does.

@@ -15,6 +15,7 @@ from tests.tiny import tiny_model
 from tests.widgets.trees import click, eventually, find, nodes, run_code, text_of
 from workbench.features.dictionary import Dictionary
 from workbench_widgets import FeatureBrowser, Workbench, feature_source
+from workbench_widgets.parts import visible
 
 TEXTS = ["The cat sat on the mat.", "A dog ran after the <b>$ball$</b>.", "My dog sleeps\nall day, 日本."]
 
@@ -184,8 +185,12 @@ def test_a_token_lists_its_features_and_a_slider_steers_by_one(model, opened):
     assert [name for name, _ in listed[9:]] == [other.name] * 2
     assert f"{number}cats" in text_of(texts)
 
+    shelf = panel.tab.bench.features
+    shelf.show(other, unlabelled := listed[9][1])
+    assert visible(shelf.browser.wait()["token_text"].values[0]) in text_of([shelf.summary(other, unlabelled)])
+
     click(texts, f"Open {number}")
-    page = panel.tab.bench.features.browser
+    page = shelf.browser
     assert page.wait()["maximum"] == acts["words"].sel(layer=1, feature=number).values.max()
     type_label(page, "felines")
     assert f"{number}felines" in text_of(texts)

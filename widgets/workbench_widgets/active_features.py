@@ -24,8 +24,8 @@ def active_features(shelf: FeatureShelf, acts: xr.Dataset, at: int, shows_all: b
         values = (array.sel(layer=dictionary.layer) if "layer" in array.dims else array).values
         active, rows = np.argsort(-np.nan_to_num(values), kind="stable")[: (values > 0).sum()], []
         for number in active[: _MOST if shows_all else _AT_FIRST].tolist():
-            value, label = float(values[number]), shelf.label(dictionary, number)
-            entry = feature_row(number, node("span", label, tip=label), f"{value:.3g}")
+            value = float(values[number])
+            entry = feature_row(number, shelf.summary(dictionary, number), f"{value:.3g}")
             steer = button("Steer", "steer", dictionary.name, number, value, aria_label=f"Steer by {number}")
             rows.append(node("div", entry | {"action": ["feature", dictionary.name, number]}, steer))
         more = button("Show fewer" if shows_all else "Show more", "more") if len(active) > _AT_FIRST else None

@@ -11,7 +11,8 @@ import ipywidgets
 
 from . import feature_cards as cards
 from .background import Worker
-from .feature_list import FeatureList, summary
+from .feature_index import FeatureIndex
+from .feature_list import FeatureList
 from .feature_source import FeatureSet, FeatureSource
 from .inputs import after_each_cell
 from .markup import Markup, Node, button, code_box, node
@@ -69,7 +70,7 @@ class FeatureBrowser(Part):
         self._label_files: dict[str, Any] = {}  # a field saves to those that it was drawn for, whatever is on show
         self._history, self._at = [self._checked(feature, variable, layer)], 0
         self._shows_code = self._is_offering = False
-        self.on_label: Callable[[], None] = lambda: None
+        self.on_summary: Callable[[], None] = lambda: None  # hears that labels or examples have changed
         self._being_read: FeatureSet | None = None
         self._drawn: tuple[FeatureSet, Any, int] | None = None
         self.errors, *boxes = (ErrorBox() for _ in range(4))
@@ -106,7 +107,12 @@ class FeatureBrowser(Part):
     @property
     def examples(self) -> Any:
         """The part of `wb.top_examples` that is on show, or None."""
-        return None if (index := self._features.index) is None else index.of(self.feature)
+        return None if (index := self.index) is None else index.of(self.feature)
+
+    @property
+    def index(self) -> FeatureIndex | None:
+        """What the search and the list know of the examples, once there are any."""
+        return self._features.index
 
     @property
     def code(self) -> str:
@@ -157,6 +163,7 @@ class FeatureBrowser(Part):
             if hasattr(self, name):
                 getattr(self, name).close()
         super().close()
+        self.__dict__.pop("_source", None)
         self._sets, self._being_read, self._drawn = {}, None, None
 
     @property
@@ -206,6 +213,7 @@ class FeatureBrowser(Part):
         finally:
             self.status.text = ""
         self._redraw()
+        self.on_summary()
 
     def _on_control(self, change: Any) -> None:
         if not self._is_offering:
@@ -238,7 +246,7 @@ class FeatureBrowser(Part):
             error.add_note(f"The label of {number} is not saved: {text}")
             raise
         self.errors.clear()
-        self.on_label()
+        self.on_summary()
         self._redraw()
 
     def _switch_code(self) -> None:
@@ -284,7 +292,7 @@ class FeatureBrowser(Part):
         nodes = [] if tokens is None else cards.tokens_at_ends(tokens)
         title = "Closest directions" if features.has_directions else "On the same tokens"
         if self._drawn == drawn:
-            named = partial(summary, features, labels)
+            named = partial(cards.summary, features.index, labels)
             self.effects.show(*nodes, cards.neighbours(title, neighbours, named) if neighbours else None)
 
     def _notice(self, features: FeatureSet) -> Node | None:

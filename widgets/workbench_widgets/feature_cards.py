@@ -1,6 +1,6 @@
 """The parts of a feature's page, as trees for the browser. A click on a token has the action "search"."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import xarray as xr
@@ -8,6 +8,7 @@ import xarray as xr
 import workbench as wb
 
 from .drawing import tint
+from .feature_index import FeatureIndex
 from .markup import Node, button, node
 from .parts import visible
 
@@ -31,7 +32,7 @@ def histogram(feature: xr.Dataset) -> Node:
     for at, (count, height) in enumerate(zip(counts.tolist(), heights, strict=True)):
         tip = f"{at * width:.4g} to {(at + 1) * width:.4g}: {count:,} token{'s' * (count != 1)}"
         bars.append(node("span", node("i", style=f"height:{height:.0%}"), tip=tip))
-    density, ends = float(feature["density"]), ("0", "values, counted on a log scale", f"{len(counts) * width:.3g}")
+    density, ends = float(feature["density"]), ("0", "log counts", f"{len(counts) * width:.3g}")
     return card(
         "Activity",
         node("div", node("span.wb-strong", share(density)), f" of tokens, or {counts.sum():,}"),
@@ -51,12 +52,19 @@ def tokens_at_ends(tokens: xr.Dataset) -> list[Node]:
     return cards
 
 
-def neighbours(title: str, found: Iterable[tuple[int, float]], summary: Callable[[int], Node]) -> Node:
-    return card(title, *(feature_row(number, summary(number), f"{cosine:.2f}") for number, cosine in found))
+def summary(index: FeatureIndex | None, labels: Mapping[int, str], number: int) -> Node:
+    """A feature's label, or else the tokens of its examples."""
+    if label := labels.get(number):
+        return node("span", label, tip=label)
+    return node("span.wb-word.wb-muted", " ".join(map(visible, [] if index is None else index.tokens_of(number, 3))))
 
 
-def feature_row(number: int, summary: Node, figure: str, is_chosen: bool = False) -> Node:
-    name = node("span", node("span.wb-number", number), summary)
+def neighbours(title: str, found: Iterable[tuple[int, float]], named: Callable[[int], Node]) -> Node:
+    return card(title, *(feature_row(number, named(number), f"{cosine:.2f}") for number, cosine in found))
+
+
+def feature_row(number: int, about: Node, figure: str, is_chosen: bool = False) -> Node:
+    name = node("span", node("span.wb-number", number), about)
     return _row(name, figure, "open", number, aria_label=f"Open {number}", aria_current=is_chosen)
 
 

@@ -26,7 +26,9 @@ class FeatureIndex:
         return self.examples.isel({self._unit: self.row_of(number)}).compute()
 
     def tokens_of(self, number: int, count: int) -> list[str]:
-        """The tokens that weigh most among a feature's examples."""
+        """The tokens that weigh most among a feature's examples. A feature that was not read has none."""
+        if number not in self._rows:
+            return []
         row, totals = self.row_of(number), dict[int, float]()
         for word, weight in zip(self._words[row].tolist(), self._weights[row].tolist(), strict=True):
             totals[word] = totals.get(word, 0) + weight

@@ -7,10 +7,10 @@ import numpy as np
 
 from . import feature_cards as cards
 from .feature_source import FeatureSet
-from .markup import Markup, Node, button, node
-from .parts import ErrorBox, visible
+from .markup import Markup, button, node
+from .parts import ErrorBox
 
-_ORDERS = ("Number", "Density", "Maximum", "Labelled")
+_ORDERS = ("Number", "Density", "Max", "Labelled")
 _PAGE = 36
 
 
@@ -46,7 +46,9 @@ class FeatureList(Markup):
         self._page_shown = page = max(0, min(page, (len(numbers) - 1) // _PAGE))
         shown, first = numbers[page * _PAGE : (page + 1) * _PAGE], page * _PAGE
         rows = (
-            cards.feature_row(each, summary(features, labels, each), self._figure(features, each), each == chosen)
+            cards.feature_row(
+                each, cards.summary(features.index, labels, each), self._figure(features, each), each == chosen
+            )
             for each in shown
         )
         orders = (button(each, "order", each, aria_pressed=each == self._order and not self.query) for each in _ORDERS)
@@ -55,7 +57,7 @@ class FeatureList(Markup):
             last = first + len(shown)
             foot = [
                 cards.key_button("\u2039", "Previous page", "PageUp", "page", -1, disabled=first == 0),
-                node("span.wb-muted", f"{first + 1:,} to {last:,} of {len(numbers):,}"),
+                node("span.wb-muted", f"{len(numbers):,} · page {page + 1:,} of {(len(numbers) - 1) // _PAGE + 1:,}"),
                 cards.key_button("\u203a", "Next page", "PageDown", "page", 1, disabled=last == len(numbers)),
             ]
         self.show(node("div.wb-orders", *orders), node("div", *rows), node("div.wb-ends", *foot))
@@ -64,7 +66,7 @@ class FeatureList(Markup):
         if (index := features.index) is None:
             return ""
         row = index.row_of(number)
-        return f"{index.maximum[row]:.3g}" if self._order == "Maximum" else cards.share(index.density[row])
+        return f"{index.maximum[row]:.3g}" if self._order == "Max" else cards.share(index.density[row])
 
     def _sort(self, order: str) -> None:
         self._order, self.query, self._page = order, "", 0
@@ -93,11 +95,3 @@ def _listed(features: FeatureSet, query: str, order: str, labels: dict[int, str]
     if order == "Number" or index is None:
         return numbers.tolist()
     return numbers[np.argsort(-(index.density if order == "Density" else index.maximum), kind="stable")].tolist()
-
-
-def summary(features: FeatureSet, labels: dict[int, str], number: int) -> Node:
-    """A feature's label, or else the tokens of its examples."""
-    if number in labels:
-        return node("span", labels[number], tip=labels[number])
-    words = [] if (index := features.index) is None else index.tokens_of(number, 3)
-    return node("span.wb-word.wb-muted", " ".join(map(visible, words)))

@@ -13,8 +13,9 @@ import workbench as wb
 from .calls import Given
 from .definitions import free_name
 from .feature_browser import FeatureBrowser
+from .feature_cards import summary
 from .inputs import Input, name_in_notebook
-from .markup import Markup, button, node
+from .markup import Markup, Node, button, node
 from .parts import ErrorBox, Part, set_visible
 
 
@@ -41,7 +42,7 @@ def dictionaries_in(features: Any) -> dict[wb.Features, Any]:
 
 
 class FeatureShelf(Part):
-    """It is hidden until `show` is called. `on_label` hears that a label was saved in its feature panel."""
+    """It is hidden until `show` is called. `on_summary` hears that what `summary` gives may have changed."""
 
     def __init__(self, model: Given, features: Any, labels: str | os.PathLike[str]) -> None:
         self._model, self._folder = model, Path(labels).expanduser().absolute()
@@ -50,13 +51,16 @@ class FeatureShelf(Part):
             name = free_name(name_in_notebook(dictionary) or "sae", self.inputs())
             labelled = wb.feature_labels(dictionary, self._folder)
             self._shelved[dictionary] = _Shelved(Input(name, _constant(dictionary)), acts, labelled)
-        self.on_label: Callable[[], None] = lambda: None
+        self.on_summary: Callable[[], None] = lambda: None
         self.browser: FeatureBrowser | None = None
         self._browsers: dict[wb.Features, FeatureBrowser] = {}
         self._tools = Markup(ErrorBox(), hide=lambda: set_visible(self, False))
         super().__init__([self._tools])
         self.add_class("wb-section").add_class("wb-shelf")
         set_visible(self, False)
+        for dictionary, shelved in self._shelved.items():
+            if shelved.acts is not None:  # they are checked now, and read in the background
+                self._browser_of(dictionary)
 
     @property
     def dictionaries(self) -> list[wb.Features]:
@@ -77,19 +81,27 @@ class FeatureShelf(Part):
     def label(self, dictionary: wb.Features, number: int) -> str:
         return self._shelved[dictionary].labels.get(number, "")
 
+    def summary(self, dictionary: wb.Features, number: int) -> Node:
+        """Its label, or else the tokens of its examples."""
+        browser = self._browsers.get(dictionary)
+        return summary(None if browser is None else browser.index, self._shelved[dictionary].labels, number)
+
     def show(self, dictionary: wb.Features, number: int) -> None:
         """Show the page of this feature. A dictionary's name can stand for it."""
-        shelved = self._shelved[dictionary]
-        if dictionary not in self._browsers:
-            arguments = shelved.acts, shelved.input.read(), self._model.value
-            self._browsers[dictionary] = FeatureBrowser(*arguments, feature=number, labels=self._folder)
-            self._browsers[dictionary].on_label = lambda: self.on_label()
-        self.browser = self._browsers[dictionary]
+        self.browser = self._browser_of(dictionary, number)
         self.browser.show(number)
         self.children = [self._tools, self.browser]
         self._tools.show(node("div.wb-wrap", node("span.wb-spacer"), button("Close the feature", "hide")))
         set_visible(self, True)
         self._tools.reveal()
+
+    def _browser_of(self, dictionary: wb.Features, first: int | None = None) -> FeatureBrowser:
+        if dictionary not in self._browsers:
+            shelved = self._shelved[dictionary]
+            arguments = shelved.acts, shelved.input.read(), self._model.value
+            self._browsers[dictionary] = FeatureBrowser(*arguments, feature=first, labels=self._folder)
+            self._browsers[dictionary].on_summary = lambda: self.on_summary()
+        return self._browsers[dictionary]
 
     def close(self) -> None:
         for browser in getattr(self, "_browsers", {}).values():

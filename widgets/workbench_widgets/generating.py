@@ -65,7 +65,7 @@ class Generating(Tab):
         self.output = PlainText(style="wb-output").add_class("wb-streaming")
         on_features = {"feature": bench.features.show, "steer": self._steer, "more": self._show_more_features}
         self.texts = Markup(self.errors, token=self.viewer.choose_token, fold=self._fold, **on_features)
-        self._shows_all_features, bench.features.on_label = False, self._show_texts
+        self._shows_all_features, bench.features.on_summary = False, self._show_texts
         self.reply_box = field(ipywidgets.Textarea(description="Reply", placeholder="Your next message", rows=1), 0)
         self.send_button = ipywidgets.Button(description="Send", button_style="primary")
         self.new_chat_button = ipywidgets.Button(description="New chat")
@@ -194,7 +194,8 @@ class Generating(Tab):
         if acts is not None and (self.viewer.token is None or self.viewer.token >= acts.sizes["token"]):
             first_new = int((~acts["generated"]).sum())
             self.viewer.token = first_new - 1 if isinstance(prompt, str) else first_new  # the one before is folded away
-        self.viewer.show(self._sources(acts, captures), "Nothing was captured. Add a hook that captures a variable.")
+        what = "Nothing" if acts is None else "Nothing else"
+        self.viewer.show(self._sources(acts, captures), f"{what} was captured. Add a hook that captures a variable.")
         self._show_texts()
         tokens, speed = f"{count} token{'s' * (count > 1)}", result.timing.tokens_per_second
         status = f"Stopped after {tokens}" if was_stopped else f"{tokens}, {speed:.3g} a second"

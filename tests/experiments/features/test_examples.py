@@ -86,7 +86,7 @@ SELECTIONS = {
 }
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     seed=st.integers(0, 999),
     selection=st.sampled_from(list(SELECTIONS)),

@@ -1,5 +1,6 @@
 // Typing in a Markup's text fields, and the keys of a panel.
 const isField = (element) => Boolean(element?.node?.typed);
+const markUnheard = (field) => field.classList.toggle("wb-unheard", field.value.trim() !== field.defaultValue);
 
 // Sends a field's action with its text, once typing pauses or the field is left. The action is that of the field that
 // was typed in, even if a redraw has replaced it since.
@@ -13,6 +14,7 @@ function followTyping(el, send) {
   };
   const typed = ({ target, isComposing }) => {
     if (!isField(target)) return;
+    markUnheard(target);
     if (unsent && JSON.stringify(unsent.slice(0, -1)) !== JSON.stringify(target.node.typed)) flush();
     clearTimeout(timer);
     unsent = [...target.node.typed, target.value];
@@ -40,6 +42,7 @@ function keepTyping(el) {
     const field = [...el.querySelectorAll("input")].find(same);
     if (!field) return;
     field.value = value;
+    markUnheard(field);
     field.focus({ preventScroll: true });
     field.setSelectionRange(selectionStart, selectionEnd);
   };
