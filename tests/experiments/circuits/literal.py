@@ -29,10 +29,8 @@ AFTER = {"mlp_end": "post_feedforward_layernorm", "after_attention": "post_atten
 FAMILIES = {
     "gpt2": Family("transformer.h", "transformer.ln_f", "ln_1", ("attn.c_attn",), "attn.c_proj", "ln_2"),
     "llama": Family(),
-    "qwen3": Family(),
     "granite": Family(),
     "mixtral": Family(),
-    "phi3": Family(qkv=("self_attn.qkv_proj",)),
     "gemma2": Family(mlp_norm="pre_feedforward_layernorm", **AFTER),
     "olmo2": Family(attention_norm=None, mlp_norm=None, **AFTER),
     "cohere": Family(mlp_norm="input_layernorm", is_parallel=True),

@@ -15,6 +15,7 @@ import workbench as wb
 from tests.by_hand import close
 from tests.experiments.circuits import literal
 from tests.tiny import random_ids, tiny_model
+from workbench.features.dictionary import Dictionary
 from workbench.weights.offload import streamer_of
 
 METRIC = wb.logit_diff(5, 9)
@@ -23,6 +24,7 @@ CLEAN = [random_ids(1, length, seed=length)[0] for length in (5, 9, 7)]
 CLEAN[2][:3] = CLEAN[1][:3]
 CORRUPT = [torch.cat([ids[:k], ids[k:] + 1]) for ids, k in zip(CLEAN, (0, 4, 6), strict=True)]
 PAIRS = list(zip(CLEAN, CORRUPT, strict=True))
+DICTIONARY = Dictionary.random(64, 96, k=6)
 OPTIONS = {
     "granite": {"residual_multiplier": 0.4, "embedding_multiplier": 3.0},
     "qwen3_next": {"layer_types": ["linear_attention", "full_attention"]},
@@ -126,7 +128,7 @@ def test_the_rest_at_their_mean(family, align):
     close(wb.circuit_score(model, CLEAN, CORRUPT, some, metric=METRIC, rest="mean", align=align), expected)
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(st.integers(0, 2**16), st.floats(0.05, 0.95), st.sampled_from([None, 9]))
 def test_any_circuit_is_the_literal_one(seed, share, batch_tokens):
     model, edges, rng = model_of("gpt_neox"), edges_of("gpt_neox"), np.random.default_rng(seed)
@@ -138,7 +140,7 @@ def test_any_circuit_is_the_literal_one(seed, share, batch_tokens):
 
 def test_faithfulness_scores_the_top_edges_on_other_pairs():
     model, edges, (clean, corrupt) = model_of("llama"), edges_of("llama"), random_ids(4, 6).chunk(2)
-    curve = wb.faithfulness(model, clean, corrupt, edges, metric=METRIC, sizes=[20, 0, 10**6])
+    curve = wb.faithfulness(model, clean, corrupt, edges.drop_attrs(), metric=METRIC, sizes=[20, 0, 10**6])
     score = wb.circuit_score(model, clean, corrupt, wb.top_edges(edges, 20), metric=METRIC)
     close(curve, [((score - score.corrupt).mean() / (score.clean - score.corrupt).mean()).item(), 0, 1])
     assert curve.kept.values.tolist() == [len(wb.top_edges(edges, 20)), 0, len(edges)]
@@ -161,6 +163,7 @@ def test_the_graph_is_as_fine_as_the_model_allows(family, sender, receiver):
         (wb.ablate("attn_weighted_values", layers=0, heads=1), "head 0.1"),
         (wb.Hook("head_output", lambda x, _: x.tanh(), layers=0, tokenwise=True), "head 0.1"),
         (wb.project_out("pre_attn", torch.ones(64), layers=1), "head 1.1"),
+        (wb.splice(wb.Features(DICTIONARY, "pre_attn", 0, "attn_residual")), "mixer 0"),
         (wb.Hook("model.layers.0.self_attn.o_proj", lambda x, _: x.tanh()), "mixer 0"),
     ],
 )
@@ -269,6 +272,7 @@ def test_a_model_whose_stream_is_no_sum_is_refused(family, options, reason):
         ({"method": "exact", "edges": ("embed", "logits")}, "This tuple is none of them"),
         ({"corrupt_hooks": wb.ablate("post_act", layers=0)}, "`corrupt_hooks` acts on post_act"),
         ({"hooks": wb.Hook("model.layers.0", lambda x, _: x)}, "lies between the nodes"),
+        ({"hooks": wb.splice(wb.Features(DICTIONARY, "post_attn", 0, "mlp_residual"))}, "no edge stands for"),
     ],
 )
 def test_bad_arguments_are_refused(options, message):

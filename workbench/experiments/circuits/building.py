@@ -96,10 +96,21 @@ def _hooked(session: Session, anatomy: Anatomy, summands: Collection[Summand]) -
                 f"`corrupt_hooks` acts on {point}. Edges carry the difference between two inputs, so corrupt "
                 "'post_tok_embeddings' or 'post_pos_embeddings', or give the hook as `hooks` to have it in every run."
             )
-        hooked.add(point)
+        hooked |= {point, written := Point(hook.variable.written, point.layer)}
+        is_in_branch = any(each.residual == written and _is_inside(point, each) for each in summands)
+        if written != point and not is_in_branch:
+            raise ValueError(
+                f"{hook} reads {point} and changes {written}, which is a path that no edge stands for. A transcoder "
+                "can be edited here only if it reads and writes one branch, as from 'pre_mlp' to 'mlp_residual'."
+            )
         if point.variable.dims is None:
             hooked |= _around_module(str(point.variable), anatomy, summands)
     return hooked
+
+
+def _is_inside(point: Point, summand: Summand) -> bool:
+    order: list[str] = list(V)
+    return order.index(summand.entry.variable) <= order.index(point.variable) < order.index(summand.residual.variable)
 
 
 def _around_module(path: str, anatomy: Anatomy, summands: Collection[Summand]) -> set[Point]:

@@ -292,10 +292,12 @@ def faithfulness(
     total = max(1, edges.sizes["edge"])
     usual = np.unique(np.geomspace(min(10, total), total, _USUAL_SIZES).round().astype(int))
     listed = list(integers(sizes, "sizes") or usual)
-    chosen = [top_edges(edges, size).coords.to_dataset().drop_dims("position", errors="ignore") for size in listed]
     with Session(model, corrupt_hooks, client, batch_tokens, progress, precision, outer_hooks=hooks) as session:
         task = Task(session, metric, Pairing.of(session, clean, corrupt, metric, align), graph_of(session))
         task = with_features_of(task, features, edges)
+        ranked = edges.sum("position", min_count=1) if "position" in edges.dims else edges
+        # Which heads a receiver feeds is in the attributes, which the user's arithmetic may have dropped.
+        chosen = [top_edges(ranked.assign_attrs(task.graph.attrs), size) for size in listed]
         means = _circuit_scores(task, list(map(task.graph.find, chosen)), rest, align).mean(1, dtype=np.float64)
         of_clean, of_corrupt, scores = means[0], means[1], means[2:]
         if np.isclose(of_clean, of_corrupt, rtol=1e-5, atol=0):
