@@ -149,6 +149,7 @@ def test_a_store_gives_back_what_it_got(forms, tmp_path):
     thirds = sparse / 3
     assert_same(open_store(write(tmp_path / "thirds", [thirds], dtype="bfloat16")), narrow(dense / 3, "bfloat16"))
     assert_same(narrow(thirds, "float16"), narrow(dense / 3, "float16"))
+    assert_same(concat([sparse.isel(token=[]), sparse]), dense)
     with pytest.raises(ValueError, match=r"'sae' is sparse, of the widths .* and dense in later ones"):
         concat([sparse, dense])
 

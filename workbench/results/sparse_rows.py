@@ -50,11 +50,16 @@ class SparseRows:
 
         parts = np.array_split(distinct, -(-len(distinct) // step))
         for part in parts:
-            block = values.index_select(0, to_device(part, values.device)).flatten(1)
-            indices, amounts = self._variable.encode_sparse(block) if is_source else nonzero_entries(block)
+            block = values.index_select(0, to_device(part, values.device))
+            indices, amounts = self._encoded(block) if is_source else nonzero_entries(block)
             self._arrivals.add(indices, waiting.append)
             amounts = amounts.to(torch.promote_types(amounts.dtype, torch.float32))
             self._arrivals.add(amounts, partial(arrive, part is parts[-1]))
+
+    def _encoded(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The variable reads them as a hook's tensor of one row."""
+        indices, amounts = self._variable.read_sparse(rows[None].movedim(1, self._variable.source.token_axis))
+        return indices[0], amounts[0]
 
     def _compressed(self, indices: np.ndarray, amounts: np.ndarray) -> csr_array:
         is_active, width = amounts != 0, self._variable.width

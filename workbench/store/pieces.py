@@ -13,7 +13,7 @@ import xarray as xr
 
 from ..room import require_memory
 from .precision import check_dtype, round_to, widen
-from .schema import RAGGED_DIM, Schema
+from .schema import RAGGED_DIM, Schema, row_dim
 from .sparse import SparseArray
 
 
@@ -40,6 +40,7 @@ def concat(pieces: Sequence[xr.Dataset]) -> xr.Dataset:
     """
     if not pieces:
         raise ValueError("There is nothing to join: no pieces were given.")
+    pieces = [piece for piece in pieces if piece.sizes[row_dim(piece)]] or pieces[:1]  # a store skips them too
     schema = reduce(Schema.merged, map(Schema.of, pieces))
     if len(pieces) > 1:
         rows = sum(piece.sizes[schema.row_dim] for piece in pieces)

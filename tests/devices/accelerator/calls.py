@@ -90,6 +90,7 @@ use(
     edits=lambda model: wb.capture(model, RAGGED, "post_mlp", hooks=every_edit()),
     gradients=lambda model: wb.capture(model, RAGGED, ["post_act", "attn_probs"], metric=METRIC),
     stored=stored,
+    features=lambda model: [wb.capture(model, PREFIXED, dictionaries(), tokens=kept) for kept in ("all", "mean")],
 )
 use(
     "score",

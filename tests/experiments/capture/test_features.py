@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 
 import workbench as wb
 from tests.tiny import random_ids, tiny_model
+from tests.weights.test_offload import offloaded
 from workbench.features.dictionary import Dictionary
 
 PREFIX = random_ids(1, 6)[0].tolist()
@@ -94,6 +95,14 @@ def test_dictionaries_of_other_layers_and_widths_beside_dense_variables(model, t
     assert_close(acts["heads"][0], heads.encode(acts["attn_weighted_values"][0].values.reshape(-1, 64)))
     assert acts["post_mlp"].sel(layer=1).isnull().all()
     assert_close(acts["post_mlp"].sel(layer=[0, 2]), wb.capture(model, ROWS, "post_mlp", [0, 2])["post_mlp"])
+
+
+def test_an_offloaded_model_in_16_bits(tmp_path):
+    tiny_model("llama", num_hidden_layers=3).bfloat16().save_pretrained(tmp_path)
+    sae = top_k()
+    acts = wb.capture(offloaded(tmp_path, dtype=torch.bfloat16), ROWS, [sae, "post_mlp"], [1])
+    scores = (torch.from_numpy(acts["post_mlp"].values) @ sae.module.W_enc).relu()
+    assert_close(acts["sae"], scores.where(scores >= scores.topk(4).values[..., -1:], 0))
 
 
 def test_chosen_tokens_and_means_are_those_of_the_features(model):

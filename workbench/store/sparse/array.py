@@ -95,8 +95,7 @@ class SparseArray(NDArrayOperatorsMixin):
         """
         indptr, indices = self.matrix.indptr, self.matrix.indices
         cuts = np.searchsorted(indptr, np.arange(0, self.matrix.nnz, BLOCK), "right") - 1
-        cuts = np.union1d(cuts, [len(indptr) - 1]).tolist()
-        for first, last in itertools.pairwise(cuts):
+        for first, last in itertools.pairwise(np.union1d(cuts, [len(indptr) - 1]).tolist()):
             block, counts = slice(indptr[first], indptr[last]), np.diff(indptr[first : last + 1])
             rows, found = np.unravel_index(np.arange(first, last), self.row_shape), []
             for shape in shapes:

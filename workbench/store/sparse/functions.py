@@ -91,7 +91,15 @@ def _of_layout(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **options: function(*map(stand_in, args), **options)
 
 
-_OPERANDS = {np.where: 3, np.clip: 3, np.isclose: 2, np.round: 1, np.around: 1, np.nan_to_num: 1, np.real: 1}
+_OPERANDS: dict[Any, int] = {
+    np.where: 3,
+    np.clip: 3,
+    np.isclose: 2,
+    np.round: 1,
+    np.around: 1,
+    np.nan_to_num: 1,
+    np.real: 1,
+}
 
 SparseArray.functions |= {
     np.concatenate: _concatenate,

@@ -139,7 +139,7 @@ _BY_ENTRIES: dict[Any, Callable[..., np.ndarray]] = {
     np.all: lambda groups: groups.total(lambda x, _: x == 0) == 0,
     np.count_nonzero: lambda groups: groups.total(lambda x, _: x != 0),
 }
-_PLACES = {np.argmax: np.maximum, np.nanargmax: np.fmax, np.argmin: np.minimum, np.nanargmin: np.fmin}
+_PLACES: dict[Any, Any] = {np.argmax: np.maximum, np.nanargmax: np.fmax, np.argmin: np.minimum, np.nanargmin: np.fmin}
 _QUANTILES = (np.quantile, np.nanquantile)
 REDUCTIONS = (*_BY_ENTRIES, *_PLACES, *_QUANTILES, np.median, np.nanmedian, np.prod, np.nanprod)
 
