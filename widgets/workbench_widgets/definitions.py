@@ -30,6 +30,7 @@ from .inputs import (
     edits_of_weights,
     globals_read,
     is_capture,
+    is_dictionary,
     is_notebook_function,
     model_digest,
     name_in_notebook,
@@ -113,6 +114,8 @@ class Definitions:
             return f"{name} = {value!r}"
         if array_kind(value) and not is_capture(value) and getattr(value.dtype, "kind", "f") in "biufc":
             return self._array(name, value)
+        if is_dictionary(value) and _has_a_format(value.module):
+            return _dictionary(name, value)
         source, needed = _source_of(name, value)
         if source and all(self._is_free(other, each) for other, each in needed.items()):
             for other, each in needed.items():
@@ -215,6 +218,24 @@ def _loading(model: Any, has_changed: bool) -> str | _Stored:
 
     is_small = sum(weight.nbytes for weight in model.parameters()) <= SMALL
     return _Stored("model", write, lambda path: repr(Call("load", path, **options)), is_small, name_in_notebook(model))
+
+
+def _has_a_format(module: Any) -> bool:
+    """Whether `Features.save` can write it, as it can our own dictionaries and those of SAELens."""
+    return type(module).__module__.startswith("workbench.") or hasattr(module, "save_model")
+
+
+def _dictionary(name: str, features: Any) -> _Stored:
+    before = digest(features)
+
+    def write(folder: Path) -> Path:
+        if digest(features) != before:
+            raise _ChangedError
+        features.save(path := folder / f"{name}-{before}-{features.digest[:10]}")
+        return path
+
+    is_small = sum(weight.nbytes for weight in features.module.parameters()) <= SMALL
+    return _Stored(name, write, lambda path: repr(Call("load_features", path)), is_small, name_in_notebook(features))
 
 
 def _import_of(name: str, value: Any) -> str | None:

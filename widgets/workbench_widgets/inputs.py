@@ -72,6 +72,11 @@ def is_capture(value: Any) -> bool:
     )
 
 
+def is_dictionary(value: Any) -> bool:
+    """Whether it is a `wb.Features`, which is also the text of its own name."""
+    return isinstance(value, str) and _is_a(value, "Features")
+
+
 def as_numpy(array: Any) -> np.ndarray:
     if array_kind(array) != "Tensor":
         return np.asarray(array)
@@ -168,7 +173,10 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 def _parts(value: Any, depth: int) -> Iterator[Any]:
     """Texts and buffers to hash. Of an object that is not known here, only the type counts."""
     yield type(value).__qualname__
-    if value is None or isinstance(value, str | bytes | int | float | complex | range | slice | np.generic):
+    if is_dictionary(value):
+        yield repr(value)
+        yield from _parts(value.module, depth)
+    elif value is None or isinstance(value, str | bytes | int | float | complex | range | slice | np.generic):
         yield repr(value)
     elif (array_kind(value) or is_capture(value)) and value.nbytes > SMALL:
         size = value.shape if array_kind(value) else value.nbytes
