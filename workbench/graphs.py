@@ -42,12 +42,11 @@ def top_edges(edges: xr.DataArray, size: int | Sequence[int]) -> xr.DataArray:
     """
     if not isinstance(edges, xr.DataArray) or "edge" not in edges.dims or not {"sender", "receiver"} <= {*edges.coords}:
         raise TypeError("edges must be the result of wb.edge_attribution, or a selection from it along edge.")
-    if "size" in edges.dims:
-        raise ValueError("These are the circuits of several sizes. Pick one first, with .sel(size=...).")
+    scores = summed(edges)
     sizes = list(map(operator.index, np.atleast_1d(size)))
     if min(sizes, default=-1) < 0:
         raise ValueError(f"size is a number of edges, or a list of one or more, so it cannot be {size}.")
-    strengths = abs(edges.variable.sum([dim for dim in edges.dims if dim != "edge"], min_count=1)).values
+    strengths = abs(scores.values)
     ranked = np.argsort(-strengths, kind="stable")[: np.count_nonzero(~np.isnan(strengths))]
     circuits = [ranked[:each][_on_a_path(edges, ranked[:each])] for each in sizes]
     largest = max(circuits, key=len)  # it holds all the others
@@ -55,6 +54,13 @@ def top_edges(edges: xr.DataArray, size: int | Sequence[int]) -> xr.DataArray:
         return edges.isel(edge=largest)
     is_in = xr.DataArray([np.isin(largest, circuit) for circuit in circuits], {"size": sizes}, ["size", "edge"])
     return edges.isel(edge=largest).where(is_in).transpose("size", ...)
+
+
+def summed(edges: xr.DataArray) -> xr.DataArray:
+    """One score for each edge. Those of its positions add up, while those along any other dim do not."""
+    if others := [dim for dim in edges.dims if dim not in ("edge", "position")]:
+        raise ValueError(f"These edges have a score for each {others[0]}. Pick one first, with .sel({others[0]}=...).")
+    return edges.sum("position", min_count=1, keep_attrs=True) if "position" in edges.dims else edges
 
 
 def nodes_fed(receiver: str, attrs: Mapping[Any, Any]) -> list[str]:

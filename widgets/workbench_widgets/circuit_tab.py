@@ -74,7 +74,12 @@ class CircuitTab(PairTab):
         def experiment(task: Task, keywords: dict[str, Any], lines: list[str]) -> None:
             found_on, tested_on, splitting = split(task)
             self._find(found_on, finding | keywords, sizes, [*lines, *splitting])
-            self._test(tested_on, testing | keywords, "held-out pairs" if splitting else "the same pairs")
+            try:
+                self._test(tested_on, testing | keywords, "held-out pairs" if splitting else "the same pairs")
+            except ValueError as error:
+                if splitting:
+                    error.add_note("This is about the held-out pairs, which are counted from the first of them.")
+                raise
 
         return self.job_on_pairs(experiment)
 
@@ -129,7 +134,7 @@ class CircuitTab(PairTab):
 
     def _show_aside(self) -> None:
         """It runs on the viewer's thread, after each drawing."""
-        sketch, curve = self.viewer.sketch, self.curve
+        sketch, curve = self.viewer.sketch, None if self.result is None else self.curve
         is_graph = sketch is not None and sketch.graph is not None
         if is_graph:
             self._size = self.viewer.array["size"].item()

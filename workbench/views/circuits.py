@@ -11,7 +11,7 @@ from matplotlib.patches import FancyBboxPatch
 from matplotlib.path import Path
 from matplotlib.ticker import NullLocator
 
-from ..graphs import top_edges
+from ..graphs import summed, top_edges
 from .figures import LINE_COLOURS, new_figure
 from .graph_layout import Graph, laid_out
 from .labels import plain_text, running_text
@@ -27,20 +27,23 @@ _TITLE, _LEGEND = 26, 30  # their heights in pixels
 
 def _graph(edges: xr.DataArray, size: int | None = None) -> Sketch:
     edges = edges.expand_dims("edge") if "edge" not in edges.dims else edges
-    summed = [str(dim) for dim in edges.dims if dim != "edge"]
+    notes = ["summed over positions"] * ("position" in edges.dims)
     label = f"effect on {edges.name}" if edges.name else "effect"
-    edges = edges.compute().sum(summed, min_count=1, keep_attrs=True).dropna("edge")
+    edges = summed(edges.compute()).dropna("edge")
     given = edges.size
     if size is not None or given > _MOST_EDGES:
         edges = top_edges(edges, _MOST_EDGES if size is None else size)
     edges = edges[np.argsort(abs(edges.values), kind="stable")]  # the strongest are drawn last, on top
     count = f"{edges.size:,}" if edges.size == given else f"{edges.size:,} of {given:,}"
     title = f"{count} edge{'s' * (given != 1)}" if edges.size else "No path from the embedding to the logits"
-    notes = [f"summed over {' and '.join(summed)}"] * bool(summed)
     return Sketch("graph", edges, label, signed=True, title=" · ".join([title, *notes]), graph=laid_out(edges))
 
 
-@result_visualizer("wb.edge_attribution", xr.DataArray, ["sender", "receiver"], _graph, one_of="size")
+def _is_graph(array: xr.DataArray) -> bool:
+    return set(array.dims) <= {"edge", "position", "size"}
+
+
+@result_visualizer("wb.edge_attribution", xr.DataArray, ["sender", "receiver"], _graph, one_of="size", offered=_is_graph)
 def circuit_graph(edges: xr.DataArray, *, size: int | None = None) -> Figure:
     """Draw edges between their nodes, layer above layer. Red edges raise the metric, and wider ones are stronger.
 
@@ -108,13 +111,13 @@ def _draw_nodes(axes: Axes, graph: Graph) -> None:
 
 def _curve(curve: xr.DataArray) -> Sketch:
     """Sizes span orders of magnitude, so a panel spaces them evenly, as names."""
-    curve = curve.sortby("size")
+    curve = curve.sortby("size").transpose(..., "size")
     named = curve.assign_coords(size=[f"{size:,}" for size in curve["size"].values.tolist()])
     return Sketch("lines", named, "faithfulness")
 
 
 def _is_curve(array: xr.DataArray) -> bool:
-    return array.dims == ("size",) and array.name == "faithfulness"
+    return set(array.dims) - {"run"} == {"size"} and array.name == "faithfulness"
 
 
 @result_visualizer("wb.faithfulness", xr.DataArray, ["size"], _curve, offered=_is_curve)
