@@ -1,5 +1,6 @@
 """Progress of long work: a bar, nothing, or the caller's own function of the fraction that is done."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,7 +20,8 @@ def reporting(progress: Progress, what: str, total: float | None, **style: Any) 
 
     def advance(amount: float) -> None:
         nonlocal done
-        amount = min(amount, total - done) if total else amount  # rounding must not pass the end
+        if total and (done + amount > total or math.isclose(done + amount, total)):
+            amount = total - done  # rounding must not pass the end, nor stop short of it, where Jupyter turns a bar red
         done += amount
         bar.update(amount)
         if callable(progress) and total:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import xarray as xr
 from transformers import AutoTokenizer
 
@@ -13,6 +14,7 @@ import workbench as wb
 from tests.tiny import tiny_model
 from tests.views.made_up_edges import pairs_of
 from tests.widgets.trees import click, eventually, plots, run_code, text_of
+from workbench.features.dictionary import Dictionary
 from workbench_widgets import ArtifactBrowser, Workbench
 
 CLEAN, CORRUPT, SIZES = "One two three", "One six three", [4, 25, 60]
@@ -93,6 +95,29 @@ def test_a_click_opens_a_node_and_one_more_ablates_it(panel, model, kind):
     xr.testing.assert_allclose(edges, expected_edges(model, hooks=hook), atol=1e-6)
     assert not edges[edges.sender == node.name].any()
     assert len(panel.hooks) == 1
+
+
+def test_a_feature_opens_its_page_and_is_ablated_and_the_code_loads_its_dictionary(model):
+    sae = wb.Features(Dictionary.random(model.config.hidden_size, 20, k=6), "post_mlp", layer=0, name="<b>it's 1")
+    panel = Workbench(model, capture=[], features=sae)
+    tab = panel.circuit
+    tab.clean.value, tab.corrupt.value, tab.steps.value, tab.keep.value = CLEAN, CORRUPT, 2, 3
+    panel.find_circuit()
+    xr.testing.assert_allclose(panel.wait(), expected_edges(model, features=sae, keep=3))
+    node = next(node for node in tab.viewer.sketch.graph.nodes if node.kind == "feature")
+    tab.viewer.view.act("node", node.name)
+    panel.wait()
+    assert tab.bench.features.browser.feature == node.index
+    click(tab.aside, f"Ablate {node.name}")
+    ablated = expected_edges(model, features=sae, keep=3, hooks=wb.ablate(sae, features=[node.index]))
+    for found in (panel.wait(), run_code(panel.code)[0]["edges"]):
+        xr.testing.assert_allclose(found, ablated, atol=1e-6)
+    assert "sae = wb.load_features(" in panel.code
+    with torch.no_grad():
+        sae.module.b_dec += 1
+    tab.compare()
+    assert "dictionaries was" in tab.notice.text
+    panel.close()
 
 
 def test_the_last_pairs_of_a_file_are_held_out(panel, model, shown_errors):

@@ -12,6 +12,7 @@ from .calls import Call, Given
 from .circuit_aside import curve_nodes, edge_nodes
 from .hook_form import ablation_of
 from .hook_list import Entry
+from .inputs import digest
 from .markup import Markup
 from .numbers import parse_numbers
 from .pair_tab import PairTab, scores_of
@@ -41,14 +42,17 @@ class CircuitTab(PairTab):
         self.rest = field(ipywidgets.Dropdown(description="Other edges are", options=_RESTS), 120)
         self.held_out = field(ipywidgets.BoundedIntText(0, max=10**9, description="Hold out the last"), 100)
         self.held_out.tooltip = "So many pairs test the circuits, and take no part in finding them"
+        self.keep = field(ipywidgets.BoundedIntText(32, max=1000, description="Features (0: none)"), 105)
+        self.keep.tooltip = "So many features of each dictionary become nodes"
+        set_visible(self.keep, bool(bench.features.dictionaries))
         self.aside = Markup(self.errors, node=self.viewer.choose_node, ablate=self._ablate)
         self._size: int | None = None  # of the circuit on show
         self._node: Any = None  # the one that was clicked
         self._tested_on = ""
         self.viewer.on_cell, self.viewer.on_drawn = self._open_node, self._show_aside
         self.show_typed()
-        self.watch(self.steps, self.sizes, self.rest, self.held_out)
-        choices = self.correct, self.wrong, self.held_out, self.steps, self.sizes, self.rest, self.precision
+        self.watch(self.steps, self.sizes, self.rest, self.held_out, self.keep)
+        choices = self.correct, self.wrong, self.held_out, self.keep, self.steps, self.sizes, self.rest, self.precision
         controls = row(*choices, self.start_button, self.stop_button, self.status)
         typed = self.clean, self.corrupt, self.aligned
         self.children = [
@@ -58,16 +62,25 @@ class CircuitTab(PairTab):
             self.footer_section,
         ]
 
+    @property
+    def _dictionaries(self) -> list[Any]:
+        """Those whose features are to be nodes."""
+        return self.bench.features.dictionaries if self.keep.value else []
+
     def settings(self) -> dict[str, Any]:
         own = {name: getattr(self, name).value for name in ("steps", "sizes", "rest", *["held_out"] * self.has_file)}
+        if self._dictionaries:
+            own |= {"features": self.keep.value, "dictionaries": list(map(digest, self._dictionaries))}
         return self.pair_settings() | own | self.unusual()
 
     def job(self) -> Callable[[], None]:
         sizes = list(parse_numbers(self.sizes.value, "size", _ANY_SIZE) or ())
         if not 0 < len(sizes) <= _MOST_SIZES:
             raise ValueError(f"Give from 1 to {_MOST_SIZES} sizes, such as {_SIZES}. These are {len(sizes):,}.")
-        options = {"hooks": self.bench.hooks.edits or None} | self.unusual()
-        finding = options | {"steps": self.steps.value or None}
+        features = list(map(self.bench.features.given, self._dictionaries)) or None
+        self.uses_features = features is not None
+        options = {"features": features, "hooks": self.bench.hooks.edits or None} | self.unusual()
+        finding = options | {"steps": self.steps.value or None, "keep": self.keep.value if features else None}
         testing = options | {"sizes": sizes, "rest": None if self.rest.value == "corrupt" else self.rest.value}
         split = functools.partial(_split, self.held_out.value * self.has_file, self.path.value.strip(), self.chosen)
 
@@ -139,7 +152,7 @@ class CircuitTab(PairTab):
         if is_graph:
             self._size = self.viewer.array["size"].item()
         tested = [] if curve is None else curve_nodes(curve, self._size if is_graph else None, self._tested_on)
-        self.aside.show(*tested, *(edge_nodes(sketch, self._node, self._ablation) if sketch and is_graph else ()))
+        self.aside.show(*tested, *(edge_nodes(sketch, self._node, self._ablation, self._label) if sketch and is_graph else ()))
 
     def _open_node(self, labels: dict[str, Any]) -> None:
         graph = (sketch := self.viewer.sketch) and sketch.graph
@@ -148,6 +161,12 @@ class CircuitTab(PairTab):
         )
         if node is not None and node.kind == "head":
             self.open_head({"layer": node.layer, "head": node.index})
+        if node is not None and node.kind == "feature":
+            self.bench.features.show(node.group, node.index)
+
+    def _label(self, node: Any) -> str:
+        """What the user has called a feature."""
+        return self.bench.features.label(node.group, node.index) if node.kind == "feature" else ""
 
     def _ablation(self, node: Any) -> Entry | None:
         """The hook that takes a node out, if there is one."""
@@ -156,6 +175,9 @@ class CircuitTab(PairTab):
         if node.kind == "mlp" and "mlp_residual" in self.bench.description.variables:
             call = Call("ablate", "mlp_residual", layers=[node.layer])
             return Entry("ablate", "mlp_residual", (node.layer,), call, form={"layers": str(node.layer)})
+        if node.kind == "feature":
+            call = Call("ablate", self.bench.features.input(node.group), features=[node.index])
+            return Entry("ablate", node.group, None, call, f"feature {node.index}", form=None)
         return None
 
     def _ablate(self, name: str) -> None:
