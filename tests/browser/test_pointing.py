@@ -108,6 +108,7 @@ def test_a_graph_lights_and_names_what_is_under_the_pointer(panel, page):
     graph.get_by_text("0.1", exact=True).click()
     expect(panel.get_by_role("log")).to_have_text("{'node': 'head 0.1'}")
     expect(graph.locator(".wb-chosen")).to_have_text("0.1")
+    graph.locator(".wb-chosen").hover()  # the log may have pushed the graph down
     expect(page.locator(".wb-tip")).to_have_text("head 0.1\n1 in, together 1\n1 out, together 3")
     expect(graph.locator(".wb-lit > .wb-positive")).to_have_count(2)
     page.mouse.move(*middle(graph.locator(".wb-edges > path").last))

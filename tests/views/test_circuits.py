@@ -75,7 +75,8 @@ def test_the_figure_colours_the_circuit_of_a_size_by_sign():
     assert "No path" in circuit_graph(edges, size=0).axes[0].texts[0].get_text()
     with pytest.raises(ValueError, match=r"one size at a time.*sel\(size=50\)"):
         circuit_graph(wb.top_edges(edges, [50, 200]))
-    assert not circuit_graph.fits(of_runs := xr.concat([edges, edges], "run"))
+    of_runs = xr.concat([edges, edges], "run")
+    assert not circuit_graph.fits(of_runs)
     with pytest.raises(ValueError, match=r"sel\(run="):
         circuit_graph(of_runs)
 

@@ -28,7 +28,9 @@ def curve_nodes(curve: xr.DataArray, size: int | None, tested_on: str) -> list[N
     return [node("div.wb-strong", heading), chart, node("div.wb-legend", scale)]
 
 
-def edge_nodes(sketch: wb.views.Sketch, chosen: Any, ablation: Callable[[Any], object], label: Callable[[Any], str]) -> list[Node]:
+def edge_nodes(
+    sketch: wb.views.Sketch, chosen: Any, ablation: Callable[[Any], object], label: Callable[[Any], str]
+) -> list[Node]:
     """`chosen` is a node of a graph, or None. It gets a button if `ablation` gives anything for it.
 
     `label` gives what the user calls a node, which may be nothing.
@@ -51,7 +53,12 @@ def edge_nodes(sketch: wb.views.Sketch, chosen: Any, ablation: Callable[[Any], o
         ablate = (
             button("Ablate", "ablate", chosen.name, aria_label=f"Ablate {chosen.name}") if ablation(chosen) else None
         )
-        heading = [node("span.wb-strong", name(chosen, chosen.name)), ablate, node("span.wb-spacer"), button("All", "node", None)]
+        heading = [
+            node("span.wb-strong", name(chosen, chosen.name)),
+            ablate,
+            node("span.wb-spacer"),
+            button("All", "node", None),
+        ]
     else:
         heading = [node("span.wb-strong", "Strongest edges")]
     rows = [

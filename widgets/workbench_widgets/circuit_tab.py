@@ -152,7 +152,9 @@ class CircuitTab(PairTab):
         if is_graph:
             self._size = self.viewer.array["size"].item()
         tested = [] if curve is None else curve_nodes(curve, self._size if is_graph else None, self._tested_on)
-        self.aside.show(*tested, *(edge_nodes(sketch, self._node, self._ablation, self._label) if sketch and is_graph else ()))
+        self.aside.show(
+            *tested, *(edge_nodes(sketch, self._node, self._ablation, self._label) if sketch and is_graph else ())
+        )
 
     def _open_node(self, labels: dict[str, Any]) -> None:
         graph = (sketch := self.viewer.sketch) and sketch.graph

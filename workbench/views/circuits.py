@@ -43,7 +43,9 @@ def _is_graph(array: xr.DataArray) -> bool:
     return set(array.dims) <= {"edge", "position", "size"}
 
 
-@result_visualizer("wb.edge_attribution", xr.DataArray, ["sender", "receiver"], _graph, one_of="size", offered=_is_graph)
+@result_visualizer(
+    "wb.edge_attribution", xr.DataArray, ["sender", "receiver"], _graph, one_of="size", offered=_is_graph
+)
 def circuit_graph(edges: xr.DataArray, *, size: int | None = None) -> Figure:
     """Draw edges between their nodes, layer above layer. Red edges raise the metric, and wider ones are stronger.
 
