@@ -22,8 +22,8 @@ def discover(model: nn.Module, trace: Trace) -> Anatomy:
     """What the trace shows. Nothing in it has been checked yet."""
     anatomy = Anatomy(token_axes=_token_axes(trace))
     for call in (call for call in trace.calls if call.path in anatomy.token_axes):
-        shape, axis = call.outputs[0][1].shape, anatomy.token_axes[call.path]
-        anatomy.token_shapes[call.path] = *shape[1:axis], *shape[axis + 1 :]
+        sizes, axis = call.outputs[0][1].shape, anatomy.token_axes[call.path]
+        anatomy.token_shapes[call.path] = *sizes[1:axis], *sizes[axis + 1 :]
     finders: dict[Point, Finder] = {Point(V.POST_TOK_EMBEDDINGS): partial(_token_embeddings, trace, model)}
     finders |= _block_finders(model, trace, anatomy) | _head_finders(trace, anatomy)
     values: dict[Point, Value] = {}

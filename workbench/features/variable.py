@@ -175,7 +175,7 @@ class Features(Derived):
             in_range(integers(features, "features") or range(self.width), self.width, "feature")
         )
 
-    def encode(self, x: Any) -> Tensor:
+    def encode(self, x: Any) -> Tensor:  # type: ignore[override]  # it hides the method of a text
         """The (..., feature) values of a (..., hidden) tensor or array, on its device and in float32 or wider."""
         return self._coder.encode(self._centred(x))
 
