@@ -197,7 +197,7 @@ def test_an_error_shows_in_the_panel_until_the_next_run(panel):
 
 def test_patching_finds_a_name_mover_and_opens_its_pattern(panel, page):
     panel.get_by_role("tab", name="Patching").click()
-    expect(panel.locator(".wb-differs")).to_have_text("␣John␣Mary")
+    expect(panel.locator(".wb-differs:visible")).to_have_text("␣John␣Mary")
     press(panel, "Patch")
     finish(panel, "logit_diff: clean")
     panel.get_by_role("img", name="change in logit_diff").scroll_into_view_if_needed()
