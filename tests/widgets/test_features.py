@@ -5,6 +5,7 @@ import sys
 import threading
 from pathlib import Path
 
+import ipywidgets
 import numpy as np
 import pytest
 import torch
@@ -32,7 +33,7 @@ def dictionary(seed=0, layer=1):
 
 @pytest.fixture
 def opened():
-    panels = []
+    panels, before = [], set(ipywidgets.widgets.widget._instances)
 
     def open_panel(*arguments, kind=FeatureBrowser, **options):
         panels.append(kind(*arguments, **options))
@@ -42,6 +43,7 @@ def opened():
     yield open_panel
     for panel in panels:
         panel.close()
+    assert set(ipywidgets.widgets.widget._instances) <= before
 
 
 def of_class(markup, name):

@@ -64,11 +64,11 @@ class FeatureBrowser(Part):
         feature: int | None = None,
         labels: str | os.PathLike[str] = "feature_labels",
     ) -> None:
-        super().__init__()
         self._source = FeatureSource(acts, dictionary, model, labels)
         self._sets: dict[tuple[str, int | None], FeatureSet] = {}
         self._label_files: dict[str, Any] = {}  # a field saves to those that it was drawn for, whatever is on show
         self._history, self._at = [self._checked(feature, variable, layer)], 0
+        super().__init__()  # only now, since a widget that is refused would never be closed
         self._shows_code = self._is_offering = False
         self.on_summary: Callable[[], None] = lambda: None  # hears that labels or examples have changed
         self._being_read: FeatureSet | None = None

@@ -54,8 +54,9 @@ class FeatureShelf(Part):
         self.on_summary: Callable[[], None] = lambda: None
         self.browser: FeatureBrowser | None = None
         self._browsers: dict[wb.Features, FeatureBrowser] = {}
-        self._tools = Markup(ErrorBox(), hide=lambda: set_visible(self, False))
-        super().__init__([self._tools])
+        self._errors = ErrorBox()
+        self._tools = Markup(self._errors, hide=lambda: set_visible(self, False))
+        super().__init__([self._tools, self._errors])
         self.add_class("wb-section").add_class("wb-shelf")
         set_visible(self, False)
         for dictionary, shelved in self._shelved.items():
@@ -90,7 +91,7 @@ class FeatureShelf(Part):
         """Show the page of this feature. A dictionary's name can stand for it."""
         self.browser = self._browser_of(dictionary, number)
         self.browser.show(number)
-        self.children = [self._tools, self.browser]
+        self.children = [self._tools, self._errors, self.browser]
         self._tools.show(node("div.wb-wrap", node("span.wb-spacer"), button("Close the feature", "hide")))
         set_visible(self, True)
         self._tools.reveal()

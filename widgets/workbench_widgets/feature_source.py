@@ -17,7 +17,7 @@ from .calls import Call, Given, program
 from .feature_index import FeatureIndex
 from .inputs import as_numpy, name_in_notebook
 
-_PREVIEW_TOKENS, _PREVIEW_VALUES = 16_384, 1 << 23  # the second bounds a dense variable
+_PREVIEW_TOKENS, _PREVIEW_VALUES = 8_192, 1 << 23  # the second bounds a dense variable
 _MANIFEST = "manifest.json"
 _SHOWN = 8  # tokens at each end, and neighbours
 
