@@ -93,8 +93,9 @@ def _checked(model: nn.Module, anatomy: Anatomy, summands: list[Summand]) -> tup
     summands = [each if _covers(each.columns, seen) else replace(each, columns=()) for each in summands]
     end, logits = Point(V.POST_MLP, len(anatomy.blocks) - 1), Point(V.LOGITS)
     while True:
-        inputs = [key for each in summands for key in [part.path for part in each.columns] or [each.entry]]
-        again = _run(model, anatomy, summands, others, {key: seen[key] for key in (*inputs, end)})
+        inputs: list[Point | str] = [end, *(each.entry for each in summands if not each.columns)]
+        inputs += [part.path for each in summands for part in each.columns]
+        again = _run(model, anatomy, summands, others, {key: seen[key] for key in inputs})
         if not agree(again[logits], seen[logits], limit):
             raise NotFoundError("its logits depend on more than the last block's output")
         leaking = [each for each in summands if not agree(again[each.residual], seen[each.residual], limit)]
