@@ -81,18 +81,17 @@ def _listed(task: Task, features: Dictionaries) -> _Kept:
     for sae in given:
         if not isinstance(sae, Features):
             raise TypeError(f"`features` takes dictionaries, such as those of wb.load_features, and not {sae!r}.")
+        sites_of(task.session.model, sae)  # it refuses a dictionary that does not fit the model
         for other in kept:
             if other.name == sae.name or _point(task, other).written == _point(task, sae).written:
                 raise ValueError(f"Each dictionary needs a name and a place of its own, unlike {other!r} and {sae!r}.")
-        _point(task, sae)
         own = integers(features[sae], "features") if isinstance(features, Mapping) else None
         kept[sae] = None if own is None else in_range(own, sae.width, "feature")
     return kept
 
 
 def _point(task: Task, sae: Features) -> Point:
-    (point,) = sites_of(task.session.model, sae)
-    return point
+    return Point(sae, None if sae.layer is None else sae.layer % len(task.session.engine.anatomy.blocks))
 
 
 def _with(task: Task, kept: _Kept) -> Task:
@@ -100,7 +99,7 @@ def _with(task: Task, kept: _Kept) -> Task:
         return task
     ablated = {sae: _ablated(task, sae) for sae in kept}
     edited = [_point(task, sae).source for sae, own in ablated.items() if own]
-    graph = graph_of(task.session, edited)
+    graph = graph_of(task.session, edited) if edited else task.graph
     stages = [_before_hooks(stage, edited) for stage in graph.stages]
     for sae, own in kept.items():
         split, point = Split.of(sae, own or [], ablated[sae]), _point(task, sae)
