@@ -146,7 +146,7 @@ def _shown_change(effect: xr.DataArray, fraction: bool, top: int) -> xr.DataArra
         return change
     change = change.transpose("feature", ...)
     sizes = np.nan_to_num(np.abs(change.values)).reshape(len(change), -1).max(1)
-    order, count = np.argsort(-sizes, kind="stable"), min(top, max(1, np.count_nonzero(sizes)))
+    order, count = np.argsort(-sizes, kind="stable"), min(top, max(1, int(np.count_nonzero(sizes))))
     rows = {str(change["feature"].values[at]): change.values[at] for at in order[:count]}
     if effect.attrs.get("method") == "attribution" and count < len(order):  # exact effects do not add up
         rows[_OTHERS] = change.values[order[count:]].sum(0)

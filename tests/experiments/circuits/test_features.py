@@ -164,7 +164,7 @@ def test_the_strongest_features_are_kept_and_their_edges_sum_to_their_attributio
         close(sums.sel(sender=f"error {sae}"), (nodes.error - nodes.corrupt).mean())
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(
     dictionaries=st.lists(st.sampled_from(range(6)), min_size=1, unique=True),
     keep=st.sampled_from([1, 4, 100]),

@@ -116,7 +116,8 @@ class TranscoderInputs(FeatureInputs):
         copies = values["stream"].repeat(len(self.names) - 1, 1, 1).requires_grad_()
         entering = normed(copies)
         through = self.split.gradients(entering[0], slopes["written"])
-        return _with_error(*gradients_of(entering * through, [copies]), self.mlp.gradients(model, values, slopes)[0])
+        (at_stream,) = gradients_of(entering * through, [copies])
+        return _with_error(at_stream, self.mlp.gradients(model, values, slopes)[0])
 
     def feed(self, tapping: Tapping, base: Tensor, units: np.ndarray, changes: Changes) -> None:
         normed, changes = self._norm_in(tapping.model), Changes(cache(changes.make), changes.firsts)

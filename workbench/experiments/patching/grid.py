@@ -156,7 +156,7 @@ def _units(model: nn.Module, sites: Sites, selection: Selection, over: Sequence[
         raise ValueError(
             f"A grid has the same {variable.unit}s in each layer. Give `layers` and plain numbers, not pairs."
         )
-    widths = {anatomy_of(model).widths_of(point)[0] for point in sites if variable.dims}
+    widths = {shape[0] for shape in map(anatomy_of(model).widths_of, sites) if shape}
     if len(widths) != 1 and min(chosen, default=-1) < 0:
         raise ValueError(
             f"The layers have different numbers of {variable.unit}s ({sorted(widths)}). Narrow `layers` to equal ones."
