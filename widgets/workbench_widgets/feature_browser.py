@@ -273,7 +273,9 @@ class FeatureBrowser(Part):
         features = self._set_of(variable, layer)
         index, labels = features.index, features.labels_now()
         where = [variable, "" if layer is None else f"layer {layer}", f"{len(features.numbers):,} {features.unit}s"]
-        self._title.describe("  ·  ".join(filter(None, [*where, features.tokens and f"{features.tokens:,} tokens"])))
+        self._title.describe(
+            "  ·  ".join(filter(None, [*where, f"{features.tokens:,} tokens" * (features.tokens > 0)]))
+        )
         self.bar.show(self._bar())
         self.header.show(self._header(features, number, labels.get(number, "")))
         if self._drawn != (features, index, number):

@@ -67,7 +67,7 @@ class FeatureSource:
         return manifest.read_bytes() if manifest is not None and manifest.is_file() else b""
 
     @property
-    def layers(self) -> dict[str, list[int | None]]:
+    def layers(self) -> dict[str, Any]:
         """Those of each variable. A variable that has no dim `layer` has the one layer None."""
         found = {name: x["layer"].values.tolist() if "layer" in x.dims else [None] for name, x in self.arrays.items()}
         return found or {self.dictionary.value.name: [self.dictionary.value.layer]}

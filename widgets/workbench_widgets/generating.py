@@ -63,7 +63,8 @@ class Generating(Tab):
         self.temperature.observe(self._show_sampling, "value")
         self._show_sampling()
         self.output = PlainText(style="wb-output").add_class("wb-streaming")
-        on_features = {"feature": bench.features.show, "steer": self._steer, "more": self._show_more_features}
+        on_features: dict[str, Any] = {"feature": bench.features.show, "steer": self._steer}
+        on_features["more"] = self._show_more_features
         self.texts = Markup(self.errors, token=self.viewer.choose_token, fold=self._fold, **on_features)
         self._shows_all_features, bench.features.on_summary = False, self._show_texts
         self.reply_box = field(ipywidgets.Textarea(description="Reply", placeholder="Your next message", rows=1), 0)
