@@ -204,7 +204,7 @@ def _rows(values: Tensor, slots: np.ndarray) -> Tensor:
 
 
 def _sum(one: Sums, other: Sums) -> Sums:
-    return {name: one.get(name, 0) + other.get(name, 0) for name in one | other}
+    return one | {name: one.get(name, 0) + value for name, value in other.items()}
 
 
 def _added(pairs: Iterable[tuple[Sums, Sums]]) -> tuple[Sums, Sums]:
