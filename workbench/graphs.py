@@ -3,7 +3,6 @@
 It needs no model, so a picture of a saved circuit shows the very edges that `faithfulness` scored.
 """
 
-import operator
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -43,9 +42,9 @@ def top_edges(edges: xr.DataArray, size: int | Sequence[int]) -> xr.DataArray:
     if not isinstance(edges, xr.DataArray) or "edge" not in edges.dims or not {"sender", "receiver"} <= {*edges.coords}:
         raise TypeError("edges must be the result of wb.edge_attribution, or a selection from it along edge.")
     scores = summed(edges)
-    sizes = list(map(operator.index, np.atleast_1d(size)))
-    if min(sizes, default=-1) < 0:
-        raise ValueError(f"size is a number of edges, or a list of one or more, so it cannot be {size}.")
+    sizes = np.ravel(size).tolist()
+    if not sizes or not all(type(each) is int and each >= 0 for each in sizes):
+        raise ValueError(f"size is a whole number of edges, or a list of one or more, so it cannot be {size!r}.")
     strengths = abs(scores.values)
     ranked = np.argsort(-strengths, kind="stable")[: np.count_nonzero(~np.isnan(strengths))]
     circuits = [ranked[:each][_on_a_path(edges, ranked[:each])] for each in sizes]
@@ -80,12 +79,9 @@ def _on_a_path(edges: xr.DataArray, chosen: np.ndarray) -> np.ndarray:
     sender_of, senders = pd.factorize(edges["sender"].values[chosen])
     receiver_of, receivers = pd.factorize(edges["receiver"].values[chosen])
     fed = [nodes_fed(receiver, edges.attrs) for receiver in receivers]
-    # A feature that receives nothing anywhere in the array reads the embedding itself.
-    sources = {"embed", *(name for name in senders if name.startswith(("feature ", "error ", "rest ")))}
-    sources -= set(edges["receiver"].values.tolist())
     kept = np.ones(len(chosen), bool)
     while True:
-        reached = sources.union(*(fed[at] for at in np.unique(receiver_of[kept])))
+        reached = {"embed"}.union(*(fed[at] for at in np.unique(receiver_of[kept])))
         heard = {"logits", *senders[np.unique(sender_of[kept])]}
         has_input = np.array([name in reached for name in senders], bool)
         has_output = np.array([not heard.isdisjoint(nodes) for nodes in fed], bool)

@@ -186,12 +186,30 @@ def test_the_laws_hold_for_long_answers_and_for_metrics_of_shared_tokens(family,
     check_laws(model_of(family), metric=metric)
 
 
-def test_a_loss_keeps_the_corrupt_prompts_tokens_as_its_targets():
-    model, metric = model_of("llama"), wb.loss()
-    whole = wb.patch(model, CLEAN, CORRUPT, "pre_block", [], layers=0, metric=metric)
-    score = wb.circuit_score(model, CLEAN, CORRUPT, edges_of("llama"), metric=metric)
-    close(score, whole)
-    close(score.corrupt, whole.corrupt)
+@pytest.mark.parametrize(("align", "last"), [(None, 10), ("end", 1)])
+def test_the_positions_of_long_answers_follow_the_prompts(align, last):
+    metric = wb.log_prob([[5, 6, 7]] * 3) - wb.log_prob([[9, 8]] * 3)
+    score = functools.partial(wb.edge_attribution, model_of("llama"), CLEAN, CORRUPT, metric=metric, align=align)
+    edges = score(by_position=True)
+    close(edges.sum("position"), score())
+    assert edges.position[-1] == last
+
+
+def test_a_circuit_needs_a_loss_on_tokens_that_both_prompts_have():
+    model, corrupt = model_of("llama"), [torch.cat([ids[:2] + 1, ids[2:]]) for ids in CLEAN]
+    edges = check_laws(model, CLEAN, corrupt, wb.loss(positions=[2, 4]))
+    with pytest.raises(ValueError, match="In pair 0, loss reads other positions or predicts"):
+        wb.circuit_score(model, CLEAN, corrupt, edges, metric=wb.loss())
+
+
+def test_edges_that_are_blanked_or_masked_are_not_in_the_circuit():
+    edges = edges_of("llama")
+    score = functools.partial(wb.circuit_score, model_of("llama"), CLEAN, CORRUPT, metric=METRIC)
+    circuits = wb.top_edges(edges, [30, 60])
+    close(score(circuits.sel(size=30)), score(wb.top_edges(edges, 30)))
+    close(score(edges > 0), score(edges[edges > 0]))
+    with pytest.raises(ValueError, match="Pick one first"):
+        score(circuits)
 
 
 def test_unequal_prompts_are_matched_from_the_end():
@@ -200,8 +218,15 @@ def test_unequal_prompts_are_matched_from_the_end():
     edges = wb.edge_attribution(model, clean, corrupt, by_position=True, **options)
     node = wb.patch(model, clean, corrupt, "mlp_residual", "position", layers=0, method="attribution", **options)
     close(edges[edges.sender == "mlp 0"].sum("edge"), (node - node.corrupt).mean("sample"))
-    whole = wb.patch(model, clean, corrupt, "pre_block", [], layers=0, **options)
-    close(wb.circuit_score(model, clean, corrupt, edges.sum("position"), **options), whole)
+    for some, prompts in ((edges.sum("position"), clean), ([], corrupt)):
+        close(wb.circuit_score(model, clean, corrupt, some, **options), wb.score(model, prompts, METRIC))
+
+    some, found = edges.sum("position")[::2], []
+    for own, other in zip(clean, corrupt, strict=True):
+        of_clean, of_corrupt, count = literal.Run(model, own).outputs, literal.Run(model, other).outputs, 5
+        rest = {name: torch.cat([x[:, :-count], of_corrupt[name][:, -count:]], 1) for name, x in of_clean.items()}
+        found.append(literal.circuit(model, own, rest, set(names(some)), by_hand))
+    close(wb.circuit_score(model, clean, corrupt, some, **options), found)
 
 
 def test_a_16_bit_model_gives_the_results_of_its_float32_copy():

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -123,14 +124,14 @@ def edges_of(family, dictionaries, steps=None):
 @pytest.mark.parametrize(
     ("family", "dictionaries", "steps"),
     [
-        ("gpt2", EVERY_KIND, None),
+        ("gpt2", EVERY_KIND, 1),
         ("llama", (LAST, UNNORMED, MIDDLE, EMBEDDING), 2),
-        ("gpt_neox", EVERY_KIND, None),
-        ("cohere", (TRANSCODER, MLP), None),
-        ("gemma2", (TRANSCODER, ATTENTION), None),
-        ("olmo2", (TRANSCODER, MLP), None),
-        ("granite", (TRANSCODER, ATTENTION), None),
-        ("mixtral", (TRANSCODER, STREAM), None),
+        ("gpt_neox", EVERY_KIND, 1),
+        ("cohere", (TRANSCODER, MLP), 1),
+        ("gemma2", (TRANSCODER, ATTENTION), 1),
+        ("olmo2", (TRANSCODER, MLP), 1),
+        ("granite", (TRANSCODER, ATTENTION), 1),
+        ("mixtral", (TRANSCODER, STREAM), 1),
     ],
     ids=lambda value: value if type(value) is str else "",
 )
@@ -164,6 +165,17 @@ def test_the_strongest_features_are_kept_and_their_edges_sum_to_their_attributio
         close(sums.sel(sender=f"error {sae}"), (nodes.error - nodes.corrupt).mean())
 
 
+@pytest.mark.parametrize("wrap", [lambda own: own, lambda own: SimpleNamespace(encode=own.encode, decode=own.decode)])
+def test_a_feature_that_is_off_in_the_corrupt_run_receives_what_it_sends(wrap):
+    model, sae = model_of("gpt2"), wb.Features(wrap(module()), "post_mlp", 0, name="relu")
+    is_on = wb.capture(model, PAIRS[0], sae, tokens="last")["relu"].values[0] > 0
+    edges = wb.edge_attribution(model, *PAIRS[0], metric=METRIC, features=sae, keep=WIDTH, positions=-1)
+    nodes = [f"feature relu {number}" for number in np.flatnonzero(is_on[0])]
+    received, sent = (edges.groupby(end).sum().sel({end: nodes}).values for end in ("receiver", "sender"))
+    assert (is_on[0] & ~is_on[1]).any()
+    close(received, sent)
+
+
 @settings(max_examples=4)
 @given(
     dictionaries=st.lists(st.sampled_from(range(6)), min_size=1, unique=True),
@@ -191,13 +203,13 @@ def test_an_ablated_feature_is_in_no_node(monkeypatch):
         "features": EVERY_KIND,
         "hooks": [wb.ablate(sae, features=ablated[sae]) for sae in ablated],
     }
-    edges = wb.edge_attribution(model, *pair, keep=3, **options)
+    edges = wb.edge_attribution(model, *pair, keep=3, steps=1, **options)
     kept = kept_of(edges, EVERY_KIND)
     assert all(set(kept[sae]).isdisjoint(ablated[sae]) for sae in kept)
     monkeypatch.setattr(
         literal, "Run", lambda *first, **more: Run(*first[:2], kept, *first[2:], ablated=ablated, **more)
     )
-    expected = literal.attribution(model, *pair, by_hand)
+    expected = literal.attribution(model, *pair, by_hand, steps=1)
     close(edges, [expected[edge].sum() for edge in names(edges)])
     some = edges[edges.edge % 7 > 0]
     expected = literal.circuit(model, pair[0], literal.Run(model, pair[1]).outputs, set(names(some)), by_hand)

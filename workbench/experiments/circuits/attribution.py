@@ -34,13 +34,13 @@ class Attribution:
         """By stage, the scores (cell, receiver, sender) summed over the pairs."""
         sums: dict[Hashable, Tensor] = {}
         if self.steps is not None:
-            corrupt, _ = runs.corrupt()
+            corrupt, _ = runs.unpatched()
         for step in range(self.steps or 1):
             tapping = runs.tapping() if self.steps is None else runs.from_embedding((step + 0.5) / self.steps)
             with torch.enable_grad():
                 watched = _watching(runs, tapping)
                 if self.steps is None:
-                    corrupt, scores = runs.corrupt(tapping)
+                    corrupt, scores = runs.unpatched(tapping)
                 else:
                     scores = runs.scores(tapping)
                 slopes = _slopes(scores, watched)
@@ -65,12 +65,12 @@ class Attribution:
             room = corrupt[0].new_empty(len(tokens) * width, dtype=dtype) if room is None else room
             changes = room[: len(tokens) * width].view(-1, len(tokens), graph.hidden)
             for stage, senders in graph.senders.items():
-                change = taken(runs.clean(stage, corrupt[stage])) - taken(corrupt[stage])
+                change = taken(runs.counterpart(stage, corrupt[stage])) - taken(corrupt[stage])
                 senders.write_outputs(model, change, slice(None), changes[graph.sent_by(stage)])
             for stage, receivers in graph.receivers.items():
                 values, own = ({key: taken(x) for key, x in side.items()} for side in slopes[stage])
-                gradients = receivers.gradients(model, values, own)
                 arriving = changes[as_index(graph.read_by(stage), changes.device)]
+                gradients = receivers.gradients(model, values | ({} if self.steps else {"arriving": arriving}), own)
                 for cell, span in cells:
                     sums[stage][cell].addmm_(gradients[:, span].flatten(1), arriving[:, span].flatten(1).T)
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from ...execution.precision import Precision
 from ...execution.session import Session
-from ...graphs import top_edges
+from ...graphs import summed, top_edges
 from ...hooks.scope import Hooks
 from ...progress import Progress
 from ...variables.selection import Indices, integers
@@ -20,10 +20,11 @@ from ..patching.pairing import Align, Pairing
 from ..patching.positions import PositionChoice, position_axis
 from .attribution import Attribution
 from .building import graph_of
-from .exact import Circuits, OneByOne
+from .exact import Circuits, OneByOne, require_one_question
 from .features import Dictionaries, with_features_of, with_strongest_features
 from .graph import Edges
 from .means import Means
+from .positions import with_answers
 from .task import Measure, Task
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def edge_attribution(
         Only these tokens count. They are looked up in each clean prompt. A dict such as
         `{"subject": span(subjects), "last": -1}` gives a score for each name.
     by_position : bool
-        Give a score for each position.
+        Give a score for each position. Those of a long answer's tokens follow the prompt's.
     method : "attribution" or "exact"
         "exact" patches each of `edges` in a run of its own, at all positions, and gives the true change.
     edges : DataArray, table or list, optional
@@ -125,6 +126,8 @@ def edge_attribution(
         task = Task(session, metric, Pairing.of(session, clean, corrupt, metric, align), graph_of(session))
         pairs, is_swept = task.pairing.pairs, by_position or isinstance(positions, Mapping)
         axis = position_axis(positions, pairs, task.pairing.texts, is_swept, from_end=align is not None)
+        if by_position and positions is None:
+            axis = with_answers(axis, pairs, from_end=align is not None)
         if method == "exact":
             graph = (task := with_features_of(task, features, edges)).graph
             chosen = graph.find(edges)
@@ -162,7 +165,7 @@ def circuit_score(
 ) -> xr.DataArray:
     """Run the model with exactly these edges clean, and all others corrupt or at their mean.
 
-    The embedding is the clean one. Each given edge carries what its sender computes in this run, so the clean prompt
+    It runs on the clean prompts. Each given edge carries what its sender computes in this run, so the clean prompt
     reaches the logits only along paths that lie wholly in the circuit.
 
     Parameters
@@ -173,7 +176,7 @@ def circuit_score(
         Inputs as for `capture`, which go in pairs. The two of a pair have equally many tokens, unless `align` is given.
     edges : DataArray, table or list
         A selection from the result of `edge_attribution`, a table with the columns `sender` and `receiver`, or a list
-        of such pairs of names.
+        of such pairs of names. An edge whose value is NaN or False is left out, as by `edges.where(edges > 0)`.
     metric : Metric or callable
         Such as `logit_diff(correct, wrong)`.
     rest : "corrupt" or "mean"
@@ -250,7 +253,7 @@ def faithfulness(
     edges : DataArray
         The result of `edge_attribution`, or a selection from it. Edges are ranked by their magnitude.
     metric : Metric or callable
-        Such as `logit_diff(correct, wrong)`.
+        Such as `logit_diff(correct, wrong)`, with the answers of the pairs that are given here.
     sizes : int or list of int, optional
         How many edges to take. By default there are ten sizes in equal ratios, from ten edges to all.
     rest : "corrupt" or "mean"
@@ -295,9 +298,9 @@ def faithfulness(
     with Session(model, corrupt_hooks, client, batch_tokens, progress, precision, outer_hooks=hooks) as session:
         task = Task(session, metric, Pairing.of(session, clean, corrupt, metric, align), graph_of(session))
         task = with_features_of(task, features, edges)
-        ranked = edges.sum("position", min_count=1) if "position" in edges.dims else edges
         # Which heads a receiver feeds is in the attributes, which the user's arithmetic may have dropped.
-        chosen = [top_edges(ranked.assign_attrs(task.graph.attrs), size) for size in listed]
+        ranked = summed(edges).assign_attrs(task.graph.attrs)
+        chosen = [top_edges(ranked, size) for size in listed]
         means = _circuit_scores(task, list(map(task.graph.find, chosen)), rest, align).mean(1, dtype=np.float64)
         of_clean, of_corrupt, scores = means[0], means[1], means[2:]
         if np.isclose(of_clean, of_corrupt, rtol=1e-5, atol=0):
@@ -326,9 +329,11 @@ def _circuit_scores(task: Task, circuits: Sequence[Edges], rest: Rest, align: Al
     """(clean and corrupt and each circuit, sample)."""
     if rest not in ("corrupt", "mean"):
         raise ValueError(f"`rest` is 'corrupt' or 'mean', not {rest!r}.")
+    require_one_question(task.pairing.pairs, task.pairing.scorer.name)
     means = Means.of(task, from_end=align is not None) if rest == "mean" else None
-    vectors = len(task.graph.receivers) + max(len(np.unique(circuit.senders)) for circuit in circuits)
-    measure = Measure("circuit", Circuits(circuits, means), vectors * task.graph.hidden, whole_rows=rest == "mean")
+    vectors = 2 * len(task.graph.receivers) + max(len(np.unique(circuit.senders)) for circuit in circuits)
+    kept = vectors * task.graph.hidden
+    measure = Measure("circuit", Circuits(circuits, means), kept, whole_rows=rest == "mean", on_clean=True)
     return task.measure(measure).scores
 
 

@@ -3,11 +3,14 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...engine.pairs import Pair
+from ...engine.terms import ScoredRow
 from ...progress import Advance
 from ...transfers import to_device
 from .graph import Edges, Graph
@@ -23,12 +26,12 @@ class OneByOne:
     edges: Edges
 
     def __call__(self, runs: Runs, advance: Advance) -> dict[Hashable, Tensor]:
-        graph, (corrupt, before) = runs.graph, runs.corrupt(runs.keeping_entries(), streams=True)
+        graph, (corrupt, before) = runs.graph, runs.unpatched(runs.keeping_entries(), streams=True)
 
         def effect(stage: int, receiver: int, sender: int) -> Tensor:
             source, receivers, tapping = int(graph.stage_of[sender]), graph.receivers[stage], runs.tapping()
             change, base, unit = _table(corrupt, 1), corrupt.read[stage], sender - graph.sent_by(source).start
-            value = runs.clean(source, corrupt.sent[source]) - corrupt.sent[source]
+            value = runs.counterpart(source, corrupt.sent[source]) - corrupt.sent[source]
             graph.senders[source].write_outputs(tapping.model, value, slice(unit, unit + 1), change)
             changes = Changes(lambda: to_device(change, base.device), np.zeros(1, int))
             receivers.feed(tapping, base, np.array([receiver]), changes)
@@ -44,24 +47,41 @@ class OneByOne:
 @dataclass(frozen=True)
 class Circuits:
     """A receiver reads the corrupt run's stream, or the mean one. Each of its edges in the circuit then swaps a
-    sender's share of that for what the sender gives in this very run, where the embedding is the clean one.
+    sender's share of that for what the sender gives in this very run, which is one of the clean prompts.
     """
 
     circuits: Sequence[Edges]
     means: Means | None
 
     def __call__(self, runs: Runs, advance: Advance) -> dict[Hashable, Tensor]:
-        rest, _ = runs.corrupt(streams=self.means is None)
-        rest = rest if self.means is None else self.means.at(runs, rest.sent[0])
-        scores = []
+        rest, scores = self._rest(runs), []
         for circuit in self.circuits:
-            scores.append(_scores(runs, _with_effect(runs.graph, circuit, self.means is None), rest))
+            scores.append(_scores(runs, _with_effect(runs.graph, circuit), rest))
             advance(1 / len(self.circuits))
         return {"scores": torch.stack(scores)}
 
+    def _rest(self, runs: Runs) -> Values:
+        """What the edges outside a circuit carry."""
+        clean, _ = runs.unpatched(streams=True)
+        rest = runs.other if self.means is None else self.means.at(runs, clean.sent[0])
+        sides = (rest.sent, clean.sent), (rest.read, clean.read)
+        return Values(*({at: runs.matched(x, own[at]) for at, x in others.items()} for others, own in sides))
+
+
+def require_one_question(pairs: Sequence[Pair], metric: str) -> None:
+    """A circuit's logits lie between the corrupt and the clean ones, so one measure must serve for both."""
+    for pair in pairs:
+        for clean, corrupt in zip(*(cast(ScoredRow, row).questions for row in (pair.clean, pair.corrupt)), strict=True):
+            if not np.array_equal([clean.places, clean.targets], [corrupt.places + pair.shift, corrupt.targets]):
+                raise ValueError(
+                    f"In pair {pair.sample}, {metric} reads other positions or predicts other tokens in the clean "
+                    "prompt than in the corrupt one, so no circuit leads from one score to the other. Score what both "
+                    "prompts share, as with wb.loss(positions=wb.span(...)) or wb.log_prob(answer)."
+                )
+
 
 def _scores(runs: Runs, circuit: Edges, rest: Values) -> Tensor:
-    graph, tapping = runs.graph, runs.from_embedding(1)
+    graph, tapping = runs.graph, runs.tapping()
     senders, rows = np.unique(circuit.senders, return_inverse=True)
     changes = _table(rest, len(senders))  # of these senders' outputs, filled in as the pass reaches them
 
@@ -91,19 +111,17 @@ def _scores(runs: Runs, circuit: Edges, rest: Values) -> Tensor:
     return runs.scores(tapping)
 
 
-def _with_effect(graph: Graph, circuit: Edges, needs_input: bool) -> Edges:
-    """Less the edges into a stage that the logits never hear from and, on request, those out of one that cannot change.
+def _with_effect(graph: Graph, circuit: Edges) -> Edges:
+    """Less the edges into a stage that the logits never hear from.
 
     It goes by stages and not by heads, since a norm around attention lets each head's input reach the others' outputs.
     """
     links = np.zeros((len(graph.stages),) * 2, bool)
-    links[circuit.stages, sources := graph.stage_of[circuit.senders]] = True
-    changes, is_heard = np.full(len(links), not needs_input), np.zeros(len(links), bool)
-    changes[0] = is_heard[-1] = True
-    for stage in range(len(links)):
-        changes[stage] |= (links[stage] & changes).any()
-        is_heard[-1 - stage] |= (links[:, -1 - stage] & is_heard).any()
-    return circuit[changes[sources] & is_heard[circuit.stages]]
+    links[circuit.stages, graph.stage_of[circuit.senders]] = True
+    is_heard = np.arange(len(links)) == len(links) - 1
+    for stage in reversed(range(len(links))):
+        is_heard[stage] |= (links[:, stage] & is_heard).any()
+    return circuit[is_heard[circuit.stages]]
 
 
 def _table(values: Values, senders: int) -> Tensor:

@@ -64,7 +64,8 @@ class FeatureInputs(Receivers):
     @torch.enable_grad()
     def gradients(self, model: nn.Module, values: dict[Any, Tensor], slopes: dict[Any, Tensor]) -> Tensor:
         x, slope = values["stream"].detach().requires_grad_(), slopes["written"]
-        return _with_error(self.split.gradients(x, slope), *gradients_of(self.split.left_of(x) * slope, [x]))
+        through = self.split.gradients(x, slope, _clean_input(values, torch.clone))
+        return _with_error(through, *gradients_of(self.split.left_of(x) * slope, [x]))
 
     def feed(self, tapping: Tapping, base: Tensor, units: np.ndarray, changes: Changes) -> None:
         self._respond(tapping, base, units, changes, lambda x, _: self.split.value(x, self.split.left_of(x)))
@@ -115,7 +116,7 @@ class TranscoderInputs(FeatureInputs):
         normed = self._norm_in(model)
         copies = values["stream"].repeat(len(self.names) - 1, 1, 1).requires_grad_()
         entering = normed(copies)
-        through = self.split.gradients(entering[0], slopes["written"])
+        through = self.split.gradients(entering[0], slopes["written"], _clean_input(values, normed))
         (at_stream,) = gradients_of(entering * through, [copies])
         return _with_error(at_stream, self.mlp.gradients(model, values, slopes)[0])
 
@@ -135,6 +136,11 @@ class TranscoderInputs(FeatureInputs):
         forward = (module := model.get_submodule(self.norm)).forward
         like = next((weight for weight in module.parameters() if not weight.is_meta), None)
         return forward if like is None else lambda x: to_device(forward(x.to(like)), x.device, x.dtype)
+
+
+@torch.no_grad()
+def _clean_input(values: dict[Any, Tensor], normed: Callable[[Tensor], Tensor]) -> Tensor | None:
+    return normed(values["stream"] + values["arriving"].sum(0, keepdim=True))[0] if "arriving" in values else None
 
 
 def _with_error(through_features: Tensor, whole: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ class _OfFeatures(Attribution):
 
     def _add_scores(self, runs: Runs, corrupt: dict[int, Tensor], slopes: Slopes, sums: dict[Hashable, Tensor]) -> None:
         for stage, sae in enumerate(self.dictionaries, 1):
-            slope, clean = wide(slopes[stage][1][None]), runs.clean(stage, corrupt[stage])
+            slope, clean = wide(slopes[stage][1][None]), runs.counterpart(stage, corrupt[stage])
             total = sums.setdefault(stage, slope.new_zeros(sae.width))
             for tokens, _ in self._parts(runs, block_rows(sae.width, slope.device)):
                 index = to_device(tokens, slope.device)

@@ -73,21 +73,29 @@ class Split:
         return torch.cat([activations.T[..., None] * directions[:, None], torch.stack(vectors)])
 
     @torch.enable_grad()
-    def gradients(self, x: Tensor, slope: Tensor) -> Tensor:
-        """(node but the error, token, hidden): the gradient at `x` through each, from the `slope` at their sum."""
+    def gradients(self, x: Tensor, slope: Tensor, clean: Tensor | None) -> Tensor:
+        """(node but the error, token, hidden): the gradient at `x` through each, from the `slope` at their sum.
+
+        Given the `clean` input too, a feature that only this activates gets a slope in place of its gradient of zero.
+        """
         activations, rest = self._encoded(x := x.detach().requires_grad_())
         if not rest.requires_grad:
             raise ValueError(f"The encoder of {self.sae} gives no gradient, so edges into its features have no score.")
-        (through_rest,), is_active = gradients_of(rest * slope, [x]), activations.T != 0
-        if self.encoder is None:
-            encoder = self._encoder_at(x.detach(), is_active)
-        else:
-            encoder = to_device(self.encoder, x.device, x.dtype)[:, None]
-        weights = to_device(self.directions, x.device, x.dtype) @ slope.T * is_active
-        return torch.cat([weights[..., None] * encoder, through_rest[None]])
+        (through_rest,), is_active, x = gradients_of(rest * slope, [x]), activations.T != 0, x.detach()
+        weights = to_device(self.directions, x.device, x.dtype) @ slope.T
+        through = (weights * is_active)[..., None] * self._encoder_at(x, is_active)
+        if clean is not None:
+            # Its gradient at the clean input counts for the share of the way there over which the feature is active.
+            gains = self._encoded(clean)[0].T.detach() * ~is_active
+            encoder = self._encoder_at(clean, gains != 0)
+            shares = (gains / torch.linalg.vecdot(encoder, clean - x)).nan_to_num().clamp(0, 1)
+            through.addcmul_((weights * shares)[..., None], encoder)
+        return torch.cat([through, through_rest[None]])
 
     def _encoder_at(self, x: Tensor, is_active: Tensor) -> Tensor:
-        """(kept, token, hidden): each active feature's gradient, from a copy of the token that is encoded for it."""
+        """(kept, token, hidden): each active feature's gradient. If it varies, the token is encoded anew for each."""
+        if self.encoder is not None:
+            return to_device(self.encoder, x.device, x.dtype)[:, None]
         gradients, pairs = x.new_zeros(*is_active.shape, x.shape[1]), to_device(is_active.cpu().nonzero(), x.device)
         for part in pairs.split(block_rows(self.sae.width, x.device)) if len(pairs) else ():
             nodes, tokens = part.T

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ...graphs import summed
 from .receivers import Receivers
 from .senders import Senders
 
@@ -128,7 +129,8 @@ def ends_of(given: Any) -> list[np.ndarray]:
         if "position" in given.dims:
             raise ValueError("An edge is patched at all positions alike. Sum the scores first: edges.sum('position').")
         if set(_ENDS) <= set(given.coords):
-            return [given[end].values.astype(object).ravel() for end in _ENDS]
+            is_in = _is_present(given) if isinstance(given, xr.DataArray) else slice(None)
+            return [given[end].values.astype(object).ravel()[is_in] for end in _ENDS]
     elif isinstance(given, pd.DataFrame):
         if set(_ENDS) <= set(given.columns):
             return [given[end].to_numpy(object) for end in _ENDS]
@@ -138,6 +140,12 @@ def ends_of(given: Any) -> list[np.ndarray]:
         "`edges` is a selection from the result of wb.edge_attribution, a table with the columns sender and receiver, "
         f"or a list such as [('embed', 'mlp 0'), ('mlp 0', 'logits')]. This {type(given).__name__} is none of them."
     )
+
+
+def _is_present(edges: xr.DataArray) -> np.ndarray:
+    """An edge is absent if `where` has blanked it, or if the array is a mask that rules it out."""
+    edges = summed(edges) if edges.ndim > 1 else edges  # it refuses several circuits in one array
+    return np.ravel(edges.values if edges.dtype == bool else edges.notnull().values)
 
 
 def _is_two_names(edge: Any) -> bool:

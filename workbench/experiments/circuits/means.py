@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...engine.forks import paths_of
 from ...progress import Advance
 from ...transfers import to_device
+from .positions import positions_in
 from .runs import Runs, Values
 from .task import Measure, Task
 
@@ -36,14 +36,14 @@ class Means:
         return cls(end, values)
 
     def at(self, runs: Runs, like: Tensor) -> Values:
-        """For each token of a batch."""
-        rows = torch.from_numpy(_rows(runs, self.end))
+        """For each token of a batch that has a counterpart in its corrupt prompt."""
+        rows = torch.from_numpy(_rows(runs, self.end).clip(min=0))
         sides = (self.values.sent, self.values.read)
         return Values(*({at: to_device(x[rows], like.device, like.dtype) for at, x in own.items()} for own in sides))
 
 
 def _sums(end: int | None, size: int, runs: Runs, advance: Advance) -> dict[Hashable, Tensor]:
-    values, _ = runs.corrupt(streams=True)
+    values, _ = runs.unpatched(streams=True)
     # A plain batch has a copy of the prompt for each long answer, and only one may count.
     tokens = np.concatenate(runs.batch.slots)
     rows = _rows(runs, end)[tokens]
@@ -58,9 +58,5 @@ def _sums(end: int | None, size: int, runs: Runs, advance: Advance) -> dict[Hash
 
 def _rows(runs: Runs, end: int | None) -> np.ndarray:
     """The row of the means for each token of the batch."""
-    found = []
-    for row in (pair.corrupt for pair in runs.pairs):
-        found.append(positions := np.empty(len(row.ids), int))
-        for path in paths_of(row):
-            positions[path] = np.arange(len(path)) + (0 if end is None else end - row.prompt_length)
+    found = [positions_in(row, end is not None) + (end or 0) for row in runs.rows]
     return np.concatenate(found)[np.cumsum([0, *map(len, found)])[runs.pair_of] + runs.places]

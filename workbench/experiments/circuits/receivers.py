@@ -57,7 +57,10 @@ class Receivers:
         tapping.after(self.stream, watched.leaf)
 
     def gradients(self, model: nn.Module, values: dict[Any, Tensor], slopes: dict[Any, Tensor]) -> Tensor:
-        """(unit, token, hidden): the gradient at each one's own copy of the stream, from those of the leaves."""
+        """(unit, token, hidden): the gradient at each one's own copy of the stream, from those of the leaves.
+
+        If the corrupt run is the only one with gradients, `values` also has the senders' changes, as "arriving".
+        """
         return slopes[None][None]
 
     def feed(self, tapping: Tapping, base: Tensor, units: np.ndarray, changes: Changes) -> None:

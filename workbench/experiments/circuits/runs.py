@@ -1,11 +1,11 @@
-"""The passes over one group of pairs: the clean run, and any number of runs of the corrupt prompts.
+"""The passes over one group of pairs: one run of one side's prompts, and any number of runs of the other side's.
 
-Before a pair's first difference every run has the clean run's values. So in a packed batch the corrupt rows start
-there, with the earlier keys and values of the clean run, and those tokens have no backward pass either.
+Before a pair's first difference every run has the same values. So in a packed batch the later runs start there, with
+the earlier keys and values of the first run, and those tokens have no backward pass either.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -37,45 +37,47 @@ class Values:
 
 
 class Runs:
-    """Values have a row for each token of `batch`, which holds the corrupt prompts.
+    """`batch` holds the prompts that are run many times: the corrupt ones, or with `on_clean` the clean ones.
 
-    With `whole_rows` it has all their tokens, for a job in which even the shared ones change.
+    Values have a row for each of its tokens, and `other` has those of the token's counterpart in the other prompt. With
+    `whole_rows` the batch has all tokens, for a job in which even the shared ones change.
     """
 
-    def __init__(self, first: FirstRuns, graph: Graph, pairs: Sequence[Pair], packed: bool, whole_rows: bool) -> None:
-        pairs = sorted(pairs, key=lambda pair: pair.clean.ids.tolist())  # neighbours then share most
-        self.engine, self.scorer, self.graph, self.pairs = first.engine, first.scorer, graph, pairs
+    def __init__(
+        self, first: FirstRuns, graph: Graph, pairs: Sequence[Pair], packed: bool, whole_rows: bool, on_clean: bool
+    ) -> None:
+        engines = first.clean_engine.plain() if first.engine.is_plain else first.clean_engine, first.engine
+        turn = slice(None, None, -1 if on_clean else 1)
+        other_engine, self.engine = engines[turn]
+        self.scorer, self.graph, self._confirm = first.scorer, graph, first.engine.confirm
+        # In this order, neighbours share most.
+        self.pairs = pairs = sorted(pairs, key=lambda pair: (pair.clean, pair.corrupt)[turn][0].ids.tolist())
+        other_rows, self.rows = ([pair.clean for pair in pairs], [pair.corrupt for pair in pairs])[turn]
         # The last MLP has an edge to nothing but the logits.
         self._trimming = {"last_mlp": packed and not whole_rows, "needs_read_only": True}
-        clean_engine, device = first.clean_engine.plain() if self.engine.is_plain else first.clean_engine, self.device
-        clean_rows, rows = [pair.clean for pair in pairs], [pair.corrupt for pair in pairs]
         if packed:
-            clean = self.engine.pack(self._sharing(clean_rows, clean_engine), Bank())
-            counts = [0 if whole_rows else self._shared(pair, clean_engine) for pair in pairs]
-            known = [slots[:count] for slots, count in zip(clean.slots, counts, strict=True)]
-            assert clean.packing is not None
-            clean.packing.keep = kept = np.unique(np.concatenate(known))
-            rows = [replace(row, known=kept.searchsorted(slots)) for row, slots in zip(rows, known, strict=True)]
-            self.batch = self.engine.pack(rows, clean.packing.kept)  # the clean run fills that bank
+            other = self.engine.pack(self._sharing(other_rows, other_engine), Bank())
+            counts = [0 if whole_rows else self._shared(pair, *engines) for pair in pairs]
+            known = [slots[:count] for slots, count in zip(other.slots, counts, strict=True)]
+            assert other.packing is not None
+            other.packing.keep = kept = np.unique(np.concatenate(known))
+            rows = [replace(row, known=kept.searchsorted(slots)) for row, slots in zip(self.rows, known, strict=True)]
+            self.batch = self.engine.pack(rows, other.packing.kept)  # the first run fills that bank
         else:
-            clean, self.batch = plain_batch(clean_rows, device), plain_batch(rows, device)
+            other, self.batch = plain_batch(other_rows, self.device), plain_batch(self.rows, self.device)
 
         self.pair_of, self.places = self.batch.origins
-        donors = [slots[pair.donors] for pair, slots in zip(pairs, clean.slots, strict=True)]
+        matches = list(map(Pair, other_rows, self.rows, strict=True))
+        donors = [slots[match.donors] for match, slots in zip(matches, other.slots, strict=True)]
         donor_of = np.concatenate(donors)[np.cumsum([0, *map(len, donors)])[self.pair_of] + self.places]
-        self._is_matched = self.places + np.array([pair.shift for pair in pairs])[self.pair_of] >= 0
-        self._clean: dict[int, Tensor] = {}
-
-        def keep(stage: int, value: Tensor) -> None:
-            self._clean[stage] = value[to_device(donor_of, value.device)]
-
+        self._is_matched = self.places + np.array([match.shift for match in matches])[self.pair_of] >= 0
         tapping = self.tapping()
-        for stage, senders in graph.senders.items():
-            senders.watch(tapping, partial(keep, stage))
-        logits = self._run(clean_engine, clean, tapping)
-        self._clean_outcome = self.scorer.outcome(logits, clean)
-        self._corrupt_outcome: Outcome | None = None
-        self._entering: dict[int, Tensor] = {}  # the corrupt stream at each block, before any hook
+        self.other = self._keeping(tapping, on_clean, lambda value: value[to_device(donor_of, value.device)])
+        # A metric may compare a run with the clean one, so the corrupt run is scored after that.
+        self._unscored = [(self._run(other_engine, other, tapping), other)]
+        self._outcomes = [] if on_clean else [self.scorer.outcome(*self._unscored.pop())]  # clean, and then corrupt
+        self._own_side = int(not on_clean)
+        self._entering: dict[int, Tensor] = {}  # the unpatched stream at each block, before any hook
 
     @property
     def device(self) -> torch.device:
@@ -93,42 +95,56 @@ class Runs:
             size += len(row.ids) - count
         return shared
 
-    def _shared(self, pair: Pair, clean_engine: Engine) -> int:
+    def _shared(self, pair: Pair, clean_engine: Engine, corrupt_engine: Engine) -> int:
         """A token that the metric reads is never left out, since it may be asked for another answer in each run."""
         first_read = self.scorer.reads(pair.corrupt)[0]
-        return min(first_difference(pair, clean_engine.wiring, self.engine.wiring), first_read)
+        return min(first_difference(pair, clean_engine.wiring, corrupt_engine.wiring), first_read)
 
     def tapping(self) -> Tapping:
         return Tapping(self.engine.model, self.engine.anatomy)
 
-    def clean(self, stage: int, corrupt: Tensor) -> Tensor:
-        """The clean value of a stage's senders. A token without a counterpart keeps its `corrupt` one."""
+    def matched(self, others: Tensor, own: Tensor) -> Tensor:
+        """Values of the other side, in which a token without a counterpart keeps its `own`."""
         if self._is_matched.all():
-            return self._clean[stage]
-        is_matched = to_device(self._is_matched, corrupt.device).view(-1, *[1] * (corrupt.ndim - 1))
-        return self._clean[stage].where(is_matched, corrupt)
+            return others
+        return others.where(to_device(self._is_matched, own.device).view(-1, *[1] * (own.ndim - 1)), own)
+
+    def counterpart(self, stage: int, own: Tensor) -> Tensor:
+        """What a stage's senders give in the other prompt's run."""
+        return self.matched(self.other.sent[stage], own)
 
     def from_embedding(self, fraction: float) -> Tapping:
-        """For a pass whose embedding is moved this fraction of the way to the clean one."""
+        """For a pass whose embedding is moved this fraction of the way to the other prompt's."""
         tapping = self.tapping()
-        tapping.after(EMBEDDING, lambda x: x.lerp(self.clean(0, x), fraction))
+        tapping.after(EMBEDDING, lambda x: x.lerp(self.counterpart(0, x), fraction))
         return tapping
 
-    def corrupt(self, tapping: Tapping | None = None, streams: bool = False) -> tuple[Values, Tensor]:
-        """Make the corrupt run, for its values and its scores. `streams` are for runs that feed receivers."""
-        tapping, values = tapping or self.tapping(), Values()
-        for at, stage in enumerate(self.graph.stages):
-            if streams and stage.receivers is not None:
-                stage.receivers.read(tapping, partial(values.read.__setitem__, at))
-            if stage.senders is not None:
-                stage.senders.watch(tapping, partial(values.sent.__setitem__, at))
+    def unpatched(self, tapping: Tapping | None = None, streams: bool = False) -> tuple[Values, Tensor]:
+        """Run the batch as it is, for its values and its scores. `streams` are for runs that feed receivers."""
+        values = self._keeping(tapping := tapping or self.tapping(), streams, lambda value: value)
         outcome = self._outcome(tapping)
         logits = None if outcome.logits is None else outcome.logits.detach()
-        self._corrupt_outcome = replace(outcome, scores=outcome.scores.detach(), values=[], logits=logits)
+        self._outcomes.append(replace(outcome, scores=outcome.scores.detach(), values=[], logits=logits))
+        if self._unscored:
+            self._outcomes.append(self.scorer.outcome(*self._unscored.pop(), self._outcomes[0]))
         return values, outcome.scores
 
+    def _keeping(self, tapping: Tapping, streams: bool, taken: Callable[[Tensor], Tensor]) -> Values:
+        """The pass fills them in."""
+
+        def keep(into: dict[int, Tensor], stage: int, value: Tensor) -> None:
+            into[stage] = taken(value)
+
+        values = Values()
+        for at, stage in enumerate(self.graph.stages):
+            if streams and stage.receivers is not None:
+                stage.receivers.read(tapping, partial(keep, values.read, at))
+            if stage.senders is not None:
+                stage.senders.watch(tapping, partial(keep, values.sent, at))
+        return values
+
     def keeping_entries(self) -> Tapping:
-        """For a corrupt run after which others may start late."""
+        """For an unpatched run after which others may start late."""
         tapping = self.tapping()
         for layer in self.engine.anatomy.layers(V.PRE_BLOCK) if self.engine.takes("late_start") else ():
             tapping.before(Point(V.PRE_BLOCK, layer), partial(self._keep_entry, layer))
@@ -138,11 +154,11 @@ class Runs:
         self._entering[layer] = x.clone()
 
     def scores(self, tapping: Tapping, start: int = 0) -> Tensor:
-        """The metric of each pair, in a pass that is the corrupt run up to the layer `start`."""
+        """The metric of each pair, in a pass that is the unpatched run up to the layer `start`."""
         return self._outcome(tapping, start).scores
 
     def _outcome(self, tapping: Tapping, start: int = 0) -> Outcome:
-        clean = self._clean_outcome if self.scorer.needs_clean else None
+        clean = self._outcomes[0] if self.scorer.needs_clean and self._outcomes else None
         return self.scorer.outcome(self._logits(tapping, start), self.batch, clean)
 
     def _logits(self, tapping: Tapping, start: int) -> Tensor:
@@ -155,19 +171,17 @@ class Runs:
         return self.scorer.logits(engine, batch, first, last, wrappers=tapping.wrappers, start=start, **self._trimming)
 
     @property
-    def unpatched(self) -> Tensor:
+    def unpatched_scores(self) -> Tensor:
         """(clean and corrupt, pair)."""
-        assert self._corrupt_outcome is not None
-        return torch.stack([self._clean_outcome.scores, self._corrupt_outcome.scores])
+        return torch.stack([outcome.scores for outcome in self._outcomes])
 
     def confirm(self) -> bool:
         """Whether the shortcuts that were taken give what the plain way does, for one of the pairs."""
-        engine, row, outcome = self.engine, self.pairs[len(self.pairs) // 2].corrupt, self._corrupt_outcome
-        assert outcome is not None
+        engine, row, outcome = self.engine, self.rows[len(self.rows) // 2], self._outcomes[self._own_side]
         results = []
         if self.batch.packing is not None:
             plainly = self.scorer.logits(engine.plain(), plain_batch([row], self.device))
             results.append((outcome.logits_of(row.sample), plainly))
         if self._entering:
             results.append((self._logits(self.tapping(), max(self._entering)), self._logits(self.tapping(), 0)))
-        return not results or engine.confirm(results)
+        return not results or self._confirm(results)

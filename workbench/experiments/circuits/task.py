@@ -25,7 +25,7 @@ from .runs import Runs
 
 @dataclass(frozen=True)
 class Measure:
-    """`take(runs, advance)` makes the corrupt run of a group of pairs, and any others. It advances by one in all.
+    """`take(runs, advance)` makes the unpatched run of a group of pairs, and any others. It advances by 1 in all.
 
     It gives scores (..., pair) under the key "scores", and under any other key a tensor to sum over the groups.
     """
@@ -35,6 +35,7 @@ class Measure:
     kept: int = 0  # values for each token, beside those of the senders
     backward: bool = False
     whole_rows: bool = False
+    on_clean: bool = False  # whether its runs have the clean prompts' tokens
 
 
 @dataclass
@@ -103,11 +104,11 @@ def _by_group(
 
     def take(start: int, stop: int) -> Measured | None:
         """None, if the shortcuts turn out wrong for these pairs."""
-        runs = Runs(first, graph, pairs[start:stop], packs[start], measure.whole_rows)
+        runs = Runs(first, graph, pairs[start:stop], packs[start], measure.whole_rows, measure.on_clean)
         found = measure.take(runs, lambda fraction: advance(fraction * (stop - start)))
         if not (engine.is_confirmed or engine.is_plain or runs.confirm()):
             return None
-        scores = [runs.unpatched, *([found["scores"].view(-1, stop - start)] if "scores" in found else [])]
+        scores = [runs.unpatched_scores, *([found["scores"].view(-1, stop - start)] if "scores" in found else [])]
         sums = {key: x.double().numpy() for key, x in to_host(found | {"scores": torch.cat(scores)}).items()}
         return Measured(sums, [pair.sample for pair in runs.pairs], list(sums.pop("scores").T.copy()))
 
