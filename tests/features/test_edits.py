@@ -78,8 +78,8 @@ def test_each_edit_and_splice_is_what_plain_torch_gives(place, kind):
         logits_by_hand(MODEL, IDS, sae, with_values(slice(9), 0), True),
     )
     close(logits(MODEL, [wb.splice(sae), ablation]), expected)
-    if not (sae.centre and sae.writes):  # there the edit's own mean stays, which only an RMS norm can tell
-        close(logits(MODEL, [ablation, wb.splice(sae)]), expected)
+    close(logits(MODEL, [ablation, wb.splice(sae)]), expected)
+    close(logits(MODEL, [wb.splice(sae), ablation, wb.splice(sae)]), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])

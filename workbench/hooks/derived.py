@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from ..transfers import to_device
-from ..variables.derived import Derived, Write, nonzero_entries
+from ..variables.derived import Derived, nonzero_entries
 from ..variables.variable import Point, Variable
 
 type _Read = Callable[[Tensor], Tensor]  # from the source's tensor to something with the axes (batch, position, ...)
 type _Reads = tuple[_Read, ...]  # for the rows that the values were derived from, and for the values
+# From the written tensor as earlier steps left it, and as it was before all of them, to what this step leaves.
+type _Step = Callable[[Tensor, Tensor], Tensor]
 
 
 class DerivedValue:
@@ -31,7 +33,7 @@ class DerivedValue:
         self.rows: Callable[[], Tensor]
         self.get: Callable[[], Tensor]
         self.rows, self.get = (cache(partial(read, source)) for read in reads or _afresh(variable))
-        self.writes: list[Write] = []
+        self.writes: list[_Step] = []
         self._is_fresh = reads is None
 
     @property
@@ -47,7 +49,8 @@ class DerivedValue:
 
     def set(self, value: Tensor, units: Sequence[int] | None = None) -> None:
         """If `units` are given, no others have changed. Padding is left alone: a dictionary may make NaN of it."""
-        self._write_at(self._mask, self.variable.write(self.rows(), self.get(), value, units))
+        write = self.variable.write(self.rows(), self.get(), value, units)
+        self._write_at(self._mask, lambda y, _: write(y))
         self.get = lambda: value
 
     def shift(self, units: Sequence[int] | Tensor, amounts: Tensor) -> None:
@@ -62,16 +65,17 @@ class DerivedValue:
         if (write := self.variable.write_shift(index, amounts)) is None:
             self.set(shifted())
         else:
-            self.writes.append(write)
+            self.writes.append(lambda y, _: write(y))
             self.get = cache(shifted)
 
     def splice(self, chosen: Tensor) -> None:
         """Have the model go on from these values alone, at the tokens of a (batch, position) mask."""
-        self._write_at(chosen, self.variable.write_whole(self.rows(), self.get()))
+        write = self.variable.write_whole(self.rows(), self.get())
+        self._write_at(chosen, lambda _, unedited: write(unedited))  # it may keep a mean, which must hold no edit
 
-    def _write_at(self, chosen: Tensor, write: Write) -> None:
+    def _write_at(self, chosen: Tensor, step: _Step) -> None:
         chosen = chosen[:, None, :, None] if self.variable.written.has_heads else chosen[..., None]
-        self.writes.append(lambda y: write(y).where(to_device(chosen, y.device), y))
+        self.writes.append(lambda y, unedited: step(y, unedited).where(to_device(chosen, y.device), y))
 
 
 class Derivations:
@@ -79,7 +83,7 @@ class Derivations:
 
     def __init__(self) -> None:
         self._reads: dict[Derived, _Reads] = {}  # for as long as the hooks of one point run
-        self.due: dict[Point, list[Write]] = defaultdict(list)  # at later points, which stay listed once it is done
+        self.due: dict[Point, list[_Step]] = defaultdict(list)  # at later points, which stay listed once it is done
 
     def value_of(self, variable: Derived, x: Tensor, mask: Tensor) -> DerivedValue:
         return DerivedValue(variable, x, mask, self._reads.get(variable))
@@ -88,7 +92,7 @@ class Derivations:
         """Take over what a hook did to `value`, and give the source's tensor as that leaves it."""
         variable, x = value.variable, value.source
         if variable.writes is None:
-            x = _written(value.writes, x)
+            x = _written(value.writes, x, x)
         else:
             self.due[Point(variable, layer).written] += value.writes
         if value.writes:
@@ -98,7 +102,7 @@ class Derivations:
     def arrive(self, point: Point, x: Tensor) -> Tensor:
         """The tensor at a point with all that earlier hooks wrote there."""
         writes, self.due[point] = self.due[point], []
-        return _written(writes, x)
+        return _written(writes, x, x)
 
     def leave_point(self) -> None:
         self._reads.clear()
@@ -133,9 +137,9 @@ class Part:
         return x.index_copy_(variable.token_axis * self._is_packed, self._index.to(x.device), values)
 
 
-def _written(writes: Sequence[Write], x: Tensor) -> Tensor:
+def _written(writes: Sequence[_Step], x: Tensor, unedited: Tensor) -> Tensor:
     for write in writes:
-        x = write(x)
+        x = write(x, unedited)
     return x
 
 
@@ -160,5 +164,5 @@ def _read_with_part(others: _Read, read: _Read, part: Part, variable: Derived, x
     return part.put(others(x).clone(), variable, read(part.of(x, variable.source)))
 
 
-def _write_part(writes: Sequence[Write], part: Part, variable: Variable, x: Tensor) -> Tensor:
-    return part.put(x.clone(), variable, _written(writes, part.of(x, variable)))
+def _write_part(writes: Sequence[_Step], part: Part, variable: Variable, x: Tensor, unedited: Tensor) -> Tensor:
+    return part.put(x.clone(), variable, _written(writes, part.of(x, variable), part.of(unedited, variable)))
