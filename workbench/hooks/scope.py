@@ -72,7 +72,7 @@ class PrecomputeContext(SharedState):
         --------
         >>> wb.PrecomputeContext().add_hooks(wb.ablate("mlp_residual", layers=3))
         """
-        added = list(hooks) if isinstance(hooks, Iterable) else [hooks]
+        added = list(hooks) if isinstance(hooks, Iterable) and not isinstance(hooks, str) else [hooks]
         for hook in added:
             if not isinstance(hook, Hook):
                 raise TypeError(f"Expected a Hook, got {hook!r}. Wrap a function as wb.Hook(variable, function).")

@@ -103,5 +103,9 @@ def test_a_model_without_logits_and_bad_input(llama):
     xr.testing.assert_allclose(found, wb.evaluate_features(llama, sae, ROWS)[list(found)])
     with pytest.raises(ValueError, match="some text must have a second"):
         wb.evaluate_features(llama, sae, [[5], [6]])
+    with pytest.raises(ValueError, match="is measured against"):
+        wb.evaluate_features(llama, sae, ROWS, hooks=wb.ablate(sae, features=3))
+    with pytest.raises(TypeError, match=r"Expected a Hook, got Features\("):
+        wb.evaluate_features(llama, sae, ROWS, hooks=sae)
     with pytest.raises(TypeError, match="Pass a dictionary"):
         wb.evaluate_features(llama, sae.module, ROWS)

@@ -97,7 +97,7 @@ def test_a_store_and_a_selection_train_as_memory_does_and_seeds_matter(llama, tm
     acts = wb.capture(llama, random_ids(6, 9), names, layers=[1, 2], to=tmp_path / "acts")
     state = torch.get_rng_state()
     with torch.inference_mode():
-        given = (tmp_path / "acts", acts.compute(), acts[names[0]].sel(layer=2))
+        given = (tmp_path / "acts", acts.compute(), acts[names[0]].sel(layer=2).transpose("head_dim", ...))
         first, *others = (wb.train_features(each, names[0], 2, **options) for each in given)
     assert [other.digest for other in others] == [first.digest] * 2
     assert wb.train_features(acts, names[0], 2, seed=1, **options).digest != first.digest
@@ -145,11 +145,19 @@ def test_a_resumed_training_ends_as_an_unbroken_one(how, tmp_path, monkeypatch):
     assert not (folder / "checkpoint.safetensors").exists()
     with pytest.raises(ValueError, match="other settings or activations: sample"):
         wb.train_features(ACTS + 1, "post_mlp", to=folder, resume=True, **options)
-    logged = run.history("features/variance_explained")["features/variance_explained"]
+    logged = run.history("mine/variance_explained")["mine/variance_explained"]
     assert logged["step"].values.tolist() == [0, 10, 20, 30, 40, 50, 59]
     assert logged[0] < logged[-1] < 1
-    assert run.history("features/revived")["step"].values.tolist() == [20, 40]
+    assert run.history("mine/revived")["step"].values.tolist() == [20, 40]
     assert not run.damage
+
+
+def test_two_trainings_in_one_run_keep_their_own_logs(tmp_path):
+    with wb.Run({}, tmp_path) as run:
+        for variable in (acts := as_capture(pre_mlp=X, post_mlp=X)):
+            wb.train_features(acts, variable, steps=1, run=run, **SMALL)
+    assert {"pre_mlp_2/learning_rate", "post_mlp_2/learning_rate"} <= set(run.history())
+    assert len({file.stat().st_mode for file in run.path.glob("dictionaries/pre_mlp_2/[cs]*")}) == 1
 
 
 def test_rows_that_are_all_alike_give_finite_weights():
@@ -168,6 +176,8 @@ def test_rows_that_are_all_alike_give_finite_weights():
         ({"learning_rate": np.nan}, ValueError, "learning_rate must be"),
         ({"layer": 3}, ValueError, r"has layers \[2\]"),
         ({"writes": "mlp_residual"}, KeyError, "mlp_residual"),
+        ({"acts": X.numpy()}, TypeError, "not a ndarray"),
+        ({"learning_rate": 1e30, "steps": 3}, ValueError, "may have diverged"),
         ({"resume": True}, ValueError, "pass to= or run="),
         ({"run": "runs"}, TypeError, "wb.Run"),
         ({"name": "post_mlp"}, ValueError, "name"),

@@ -68,7 +68,7 @@ def evaluate_features(
     precision : "float32" or "model"
         The type in which a 16-bit model computes, as in `score`.
     hooks : Hook, list of Hook or PrecomputeContext, optional
-        They hold in all passes.
+        They hold in all passes, and cannot be on the dictionary itself.
     client : distributed.Client, optional
         Its workers do the work (docs/clusters.md).
     batch_tokens : int, optional
@@ -97,6 +97,11 @@ def evaluate_features(
         raise TypeError(f"Pass a dictionary from load_features, train_features or Features, not {features!r}.")
     with Session(model, hooks, client, batch_tokens, precision=precision) as session:
         (point,) = sites_of(model, features)
+        if any(hook.variable == features for hook in session.hooks):
+            raise ValueError(
+                f"A hook on {features} would change the values that its reconstruction is measured against. For the "
+                "loss under an edit of features, use wb.score with wb.loss()."
+            )
         rows = [sample.row for sample in Inputs(model, inputs)]
         require_fit(session.hooks, rows)
         if not (predicting := [row for row in rows if len(row.ids) > 1]):

@@ -6,8 +6,10 @@ import operator
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
@@ -83,7 +85,8 @@ def train_features(
     name
         The name of the features as a variable.
     run
-        A `Run` that gets `features/variance_explained`, `features/learning_rate` and `features/revived`.
+        A `Run` that gets `variance_explained`, `learning_rate` and `revived`, each after the name of the folder below,
+        as in `post_mlp_6/revived`. So one run can hold several trainings.
     to
         A folder for the dictionary, and meanwhile for a checkpoint every five minutes and at an interrupt. With a
         `run`, the default is `run.path / "dictionaries" / name`, or the variable and layer in place of the name.
@@ -113,7 +116,7 @@ def train_features(
     plan = _Plan.of(rows, width, k, steps, epochs, batch_size, learning_rate, seed)
 
     def placed(module: Dictionary) -> Features:
-        return Features(module, rows.names[0], rows.layer, writes, name)
+        return Features(module, variable, rows.layer, writes, name)
 
     placed(Dictionary.random(1, 1))  # a wrong place or name is refused before the work
     device = torch.device(device)
@@ -124,7 +127,12 @@ def train_features(
         free_memory_on(device),
     )
     if to is None and run is not None:
-        to = run.path / "dictionaries" / (name or "_".join(map(str, [*rows.names, rows.layer])))
+        to = run.path / "dictionaries" / (name or "_".join(str(x) for x in (*rows.names, rows.layer) if x is not None))
+
+    def log(step: int, **values: Any) -> None:
+        if run is not None:
+            run.log(step, {f"{Path(to or '').absolute().name}/{key}": value for key, value in values.items()})
+
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
         sample = next(rows.batches(min(max(width, _SAMPLE_ROWS[0]), _SAMPLE_ROWS[1], rows.count), plan.seed))
         source = {
@@ -138,13 +146,15 @@ def train_features(
         fit = TopKFit(*sample, plan.width, plan.k, plan.seed)
         del sample
         with folder.keeping(fit.to(device)) as keep:
-            _train(fit, rows, plan, run, progress, keep)
+            _train(fit, rows, plan, log, progress, keep)
         module = fit.dictionary()
-    module.metadata = {"model_name": rows.acts.attrs.get("model"), "prepend_bos": False} | folder.metadata
+    module.metadata = {"model_name": rows.acts.attrs.get("model")} | folder.metadata
     return folder.finish(placed(module))
 
 
-def _train(fit: TopKFit, rows: _Rows, plan: _Plan, run: Any, progress: Progress, keep: Callable[[], None]) -> None:
+def _train(
+    fit: TopKFit, rows: _Rows, plan: _Plan, log: Callable[..., None], progress: Progress, keep: Callable[[], None]
+) -> None:
     first, device = int(fit.steps), fit.steps.device
     with reporting(progress, "train_features", plan.steps) as advance:
         advance(first)
@@ -153,10 +163,10 @@ def _train(fit: TopKFit, rows: _Rows, plan: _Plan, run: Any, progress: Progress,
         ):
             moved = to_device(x, device)
             explained, revived = fit.step(moved, moved if y is x else to_device(y, device), *plan.at(step))
-            if run is not None and revived is not None:
-                run.log(step, {"features/revived": revived})
-            if run is not None and (step % _LOG_EVERY == 0 or step == plan.steps - 1):
-                run.log(step, {"features/variance_explained": explained, "features/learning_rate": plan.at(step)[0]})
+            if revived is not None:
+                log(step, revived=revived)
+            if step % _LOG_EVERY == 0 or step == plan.steps - 1:
+                log(step, variance_explained=explained, learning_rate=plan.at(step)[0])
             keep()
             advance(1)
 
@@ -173,17 +183,21 @@ class _Rows:
     def of(cls, acts: Any, variable: str, writes: str | None, layer: int | None) -> _Rows:
         if isinstance(acts, xr.DataArray):
             acts = acts.to_dataset(name=acts.name or variable).assign_attrs(acts.attrs)
+        if not isinstance(acts, xr.Dataset | str | os.PathLike):
+            raise TypeError(f"acts is what `capture` gave, or the path of a store, and not a {type(acts).__name__}.")
         acts = acts if isinstance(acts, xr.Dataset) else open_store(acts)
         names = list(dict.fromkeys(str(as_variable(name)) for name in (variable, writes or variable)))
         for name in names:
             if name not in acts.data_vars:
                 raise unknown_name("variable", name, acts.data_vars)
         acts = acts[names]
+        for name in names:  # heads go end to end, however the capture has been transposed
+            acts[name] = acts[name].transpose(..., *as_variable(name).dims or (), missing_dims="ignore")
         if not as_variable(variable).is_in_blocks:
             return cls(acts, names, layer)
         held = acts["layer"].values.ravel().tolist() if "layer" in acts.coords else [layer]
         layer = held[0] if layer is None and len(held) == 1 else layer
-        if isinstance(layer, int) and -len(held) <= layer < 0:
+        if isinstance(layer, int | np.integer) and -len(held) <= layer < 0:
             layer = held[layer]
         if layer not in held:
             raise ValueError(f"The capture has layers {held}. Pass one of them as layer=, not {layer!r}.")
