@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
@@ -100,6 +101,12 @@ def test_a_place_that_is_not_known_must_be_given(altered):
     with pytest.raises(ValueError, match=r"before its gain.*Pass variable="):
         wb.load_features(inside_norm)
     assert wb.load_features(inside_norm, "pre_mlp").layer == 1
+    with pytest.raises(ValueError, match=r"fold_ln.*Pass variable="):
+        wb.load_features(altered("transcoder", "c", metadata={"model_from_pretrained_kwargs": {"fold_ln": True}}))
+    early = altered("topk_old", "d", hook_name="blocks.1.attn.hook_z", sae_lens_training_version="3.13.0")
+    with pytest.raises(ValueError, match=r"fold_value_biases.*Pass variable="):
+        wb.load_features(early)
+    assert not wb.load_features(early, "attn_weighted_values").centre
     with pytest.raises(ValueError, match="Pass writes="):
         wb.load_features(altered("transcoder", "a", metadata={"hook_name_out": None}))
     with pytest.raises(ValueError, match="Pass layer="):
@@ -121,7 +128,6 @@ def test_a_place_that_is_not_known_must_be_given(altered):
         ("topk", {"without": ["k"]}, "disagree on whether it is top-k"),
         ("topk_old", {"activation_fn_str": "tanh-relu"}, "tanh-relu"),
         ("topk_old", {"activation_fn_kwargs": {"k": 3, "signed": True}}, "signed"),
-        ("transcoder", {"metadata": {"model_from_pretrained_kwargs": {"fold_ln": True}}}, "fold_ln"),
         ("transcoder", {"metadata": {"hook_name_out": "blocks.2.hook_mlp_out"}}, "in one layer"),
         ("layers.1", {"activation": "groupmax"}, "groupmax"),
         ("layers.1", {"normalize_io": True}, "normalize_io"),
@@ -152,18 +158,53 @@ def test_the_stream_is_centred_where_the_file_says_so(altered, tmp_path):
     wb.load_features(folder).save(tmp_path / "again")
     for sae in map(wb.load_features, (folder, tmp_path / "again", altered("relu", "GPT2-Small-SAEs-Reformatted/a"))):
         torch.testing.assert_close(sae.encode(X), plain.encode(X - X.mean(-1, keepdim=True)))
-    early = altered("topk_old", "early", without=["hook_name"], hook_point="blocks.1.hook_resid_pre")
-    with pytest.warns(UserWarning, match="Pass centre="):
-        assert not wb.load_features(early).centre
 
 
-def test_a_scale_that_the_file_lacks_can_be_given(altered):
-    folder = altered("relu", normalize_activations="expected_average_only_in")
-    with pytest.warns(UserWarning, match="input_scale="):
-        assert_values(wb.load_features(folder), "relu")
-    scaled = wb.load_features(folder, input_scale=4)
-    torch.testing.assert_close(scaled.encode(X / 4), VALUES["relu:features"])
-    torch.testing.assert_close(scaled.reconstruct(X / 4), VALUES["relu:reconstruction"] / 4)
+@pytest.mark.parametrize(
+    ("options", "centre"),
+    [
+        ({"hook_point": "blocks.1.hook_resid_pre", "without": ["hook_name", "sae_lens_training_version"]}, True),
+        ({"sae_lens_training_version": "3.19.1"}, True),
+        ({"sae_lens_training_version": "3.19.2"}, False),
+        ({"sae_lens_training_version": None}, False),
+        ({"sae_lens_training_version": "3.2.0", "model_name": "gemma-2b"}, False),
+        ({"sae_lens_training_version": "3.2.0", "hook_name": "blocks.1.mlp.hook_post"}, False),
+        (
+            {"sae_lens_training_version": "3.2.0", "model_from_pretrained_kwargs": {"center_writing_weights": False}},
+            False,
+        ),
+    ],
+)
+def test_early_versions_centred_models_with_layer_norm_unless_told_not_to(altered, options, centre):
+    assert wb.load_features(altered("topk_old", **{"model_name": "gpt2-small"} | options)).centre == centre
+
+
+def test_an_object_of_saelens_says_itself_whether_it_is_centred():
+    module, centring = Dictionary.random(6, 9), {"model_from_pretrained_kwargs": {"center_writing_weights": True}}
+    module.cfg = SimpleNamespace(metadata=SimpleNamespace(sae_lens_training_version=None, **centring))
+    assert wb.Features(module, "pre_block", 1).centre
+    assert not wb.Features(module, "pre_block", 1, centre=False).centre
+
+
+def test_the_scale_of_the_inputs_is_found_or_asked_for(altered):
+    def folder(name, **options):
+        return altered("relu", name, normalize_activations="expected_average_only_in", **options)
+
+    def assert_scale(sae, scale):
+        torch.testing.assert_close(sae.encode(X / scale), VALUES["relu:features"])
+        torch.testing.assert_close(sae.reconstruct(X / scale), VALUES["relu:reconstruction"] / scale)
+
+    for lost in (
+        folder("4096", sae_lens_training_version="5.11.0"),
+        folder("final_1", sae_lens_training_version="3.2.0"),
+    ):
+        with pytest.raises(ValueError, match="Pass it as input_scale="):
+            wb.load_features(lost)
+    assert_scale(wb.load_features(lost, input_scale=4, centre=False), 4)
+    assert_scale(wb.load_features(folder("final_4096", sae_lens_training_version="5.11.0")), 1)
+    assert_scale(wb.load_features(folder("gemma_2b_blocks.12.hook_resid_post_16384")), 0.21381938)
+    (checkpoint := folder("8192")).joinpath("activation_scaler.json").write_text('{"scaling_factor": 0.5}')
+    assert_scale(wb.load_features(checkpoint), 0.5)
 
 
 def test_sixteen_bits_are_widened_and_a_fine_tuned_factor_is_used(altered):
@@ -214,7 +255,8 @@ def test_a_module_is_read_as_torch_sees_it_or_refused(kind, tmp_path):
         folder, seen = sparsify_folder(tmp_path / f"{path.partition('.')[2]}{part}"), []
         with model.get_submodule(path + part).register_forward_hook(lambda *call, seen=seen: seen.append(call[2])):
             model(ids)
-        sae = wb.load_features(folder)
+        wb.load_features(folder).save(tmp_path / "again")
+        sae = wb.load_features(tmp_path / "again")
         if part and kind in ("gemma2", "olmo2", "bloom"):
             with pytest.raises(ValueError, match="output of the MLP module, which in this model is not mlp_residual"):
                 wb.capture(model, ids, sae)

@@ -1,6 +1,7 @@
 """What a dictionary is as a variable: its methods, what it refuses, and how it is told from any other."""
 
 import copy
+import os
 import pickle
 from types import SimpleNamespace
 
@@ -85,6 +86,7 @@ def test_a_capture_of_a_module_path_and_a_call_of_that_module_alone():
         (lambda: wb.Features(Plain(), stream(Plain()), 1), "one vector of the model's for each token"),
         (lambda: wb.Features(Plain(), "post_mlp"), "pass `layer`"),
         (lambda: wb.Features(Plain(), "post_mlp", [1, 2]), "for one layer"),
+        (lambda: wb.Features(Plain(), "resid_post", 1), "'resid_post' is not a name such as"),
         (lambda: wb.Features(Plain(), "post_mlp", 9), "no layer 9"),
         (lambda: wb.Features(Plain(), "post_tok_embeddings", 0), "takes no `layer`"),
         (lambda: stream(Plain(), writes="pre_mlp"), "computes before post_mlp"),
@@ -144,6 +146,12 @@ def test_a_copy_is_the_same_variable_until_its_weights_change():
         assert ValueDigests({}).of([twin]) != ValueDigests({}).of([sae])
         with pytest.raises(ValueError, match="none with that name and its weights"):
             wb.Edit.from_json(edits[0].to_json(), [twin])
+
+
+def test_it_is_still_a_text_to_those_who_encode_texts():
+    sae = wb.Features(Plain(), "post_mlp", 1, name="née")
+    assert os.fsencode(sae) == sae.encode() == "née".encode()
+    assert sae.encode(encoding="ascii", errors="replace") == b"n?e"
 
 
 def test_two_dictionaries_at_one_place_are_kept_apart():

@@ -15,8 +15,8 @@ from ..transfers import to_device
 from ..variables.derived import nonzero_entries
 from ..weights.hashing import hash_of, is_plain
 from .traits import (
-    NotTokenwiseError,
     Traits,
+    UnusableError,
     as_dense,
     as_input,
     decoded_by,
@@ -168,7 +168,7 @@ class Coder:
         for width in widths:
             try:
                 return self._try(width)
-            except NotTokenwiseError:
+            except UnusableError:
                 raise
             except (RuntimeError, AssertionError, IndexError, ValueError) as error:
                 failures.append(error)

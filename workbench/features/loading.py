@@ -3,7 +3,6 @@
 import glob
 import math
 import os
-import warnings
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
@@ -11,7 +10,7 @@ import huggingface_hub
 from huggingface_hub.errors import HFValidationError
 
 from ..variables.names import as_variable
-from .formats import gemma_scope, saelens, sparsify
+from .formats import gemma_scope, saelens, saelens_history, sparsify
 from .formats.stored import Folder, Stored
 from .module_outputs import ModuleOutputFeatures
 from .variable import Features
@@ -58,7 +57,8 @@ def load_features(
         Whether the dictionary was trained on TransformerLens's centred stream, so that each token's mean must be taken
         out first. By default it comes from the files.
     input_scale
-        The factor by which activations were multiplied in training, if the weights do not include it.
+        The factor by which activations were multiplied in training, if the weights do not include it. By default it
+        comes from the files, and files that mention one without giving it are refused.
     name
         The name of the features as a variable.
 
@@ -85,29 +85,21 @@ def load_features(
         raise ValueError(f"The files in {folder.label} name no layer. Pass layer=.")
     if writes is None and stored.is_transcoder and (writes := place.writes) is None:
         raise ValueError(f"{folder.label} is a transcoder, and names no variable that it writes. Pass writes=.")
-    if input_scale is not None:
-        if not 0 < input_scale < math.inf:
-            raise ValueError(f"input_scale is a number above 0, not {input_scale}.")
+    if input_scale is None and (input_scale := stored.input_scale) is None:
+        raise ValueError(
+            f"{folder.label} was trained on activations times a constant that its files do not hold. Pass it as "
+            f"input_scale=: it is {math.sqrt(len(stored.module.W_enc)):.4g} over the tokens' mean norm in {source}. "
+            "Pass 1 if the weights include it, as they do after a finished training with SAELens 3.12.4 or later."
+        )
+    if not 0 < input_scale < math.inf:
+        raise ValueError(f"input_scale is a number above 0, not {input_scale}.")
+    if input_scale != 1:
         stored.module.scale_input(input_scale)
-    elif stored.lacks_scale:
-        warnings.warn(_LACKS_SCALE.format(folder.label), stacklevel=2)
-    if centre is None and (centre := stored.centre) is None:
-        warnings.warn(_MAY_BE_CENTRED.format(folder.label), stacklevel=2)
     if name is None and (source, layer) == (place.variable, place.layer):  # a name may tell the place
         name = stored.name
     is_own_place = (source, writes) == (place.variable, place.writes)
     kind = ModuleOutputFeatures if place.names_branch and is_own_place else Features
-    return kind(stored.module, source, layer, writes, name, bool(centre))
-
-
-_LACKS_SCALE = (
-    "{} was trained on activations times a constant, and does not say whether its weights include that. They are used "
-    "as they are, as SAELens does. Pass the constant as input_scale=, or 1 if evaluate_features shows a good fit."
-)
-_MAY_BE_CENTRED = (
-    "{} is from an early SAELens, and does not say whether the stream was centred, as it then was for models with "
-    "LayerNorm such as GPT-2 and Pythia. It is not centred now. Pass centre=True or centre=False."
-)
+    return kind(stored.module, source, layer, writes, name, stored.centre if centre is None else centre)
 
 
 def _read(folder: Folder) -> Stored:
@@ -139,7 +131,7 @@ def _folder(given: str | os.PathLike[str], subfolder: str, revision: str | None)
     if not isinstance(given, str) or path.is_absolute() or given.startswith(".") or len(path.parts) < 2:
         raise FileNotFoundError(f"There is no folder {given}, and a repository on the hub is named 'owner/name'.")
     repository, inside = "/".join(path.parts[:2]), PurePosixPath(*path.parts[2:], subfolder)
-    wanted = [inside / name for name in (*_READERS, saelens.OPTIONS, gemma_scope.OPTIONS)]
+    wanted = [inside / name for name in (*_READERS, saelens.OPTIONS, saelens_history.SCALER, gemma_scope.OPTIONS)]
     patterns = [glob.escape(str(file)) for file in (*wanted, inside.parent / sparsify.OF_TRAINING)]
     try:
         root = huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=patterns)

@@ -12,6 +12,8 @@ from .variable import Features
 class ModuleOutputFeatures(Features):
     """In most models the two are one tensor. A model in which they differ, as Gemma 2's norms make them, is refused."""
 
+    names_branch = True
+
     def sites(self, places: Any, layers: Layers) -> dict[Point, Any]:
         sites, anatomy = super().sites(places, layers), anatomy_of(places.model)
         (point,) = sites

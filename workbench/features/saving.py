@@ -4,6 +4,7 @@ from __future__ import annotations  # `Features` imports this module
 
 import json
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,14 +13,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from .dictionary import Dictionary
-from .formats import saelens
+from .formats import saelens, sparsify
 from .formats.hook_names import hook_of_place
+from .formats.saelens_history import OURS
 from .formats.stored import Folder
 
 if TYPE_CHECKING:
     from .variable import Features
 
 _FORMAT_VERSION = "6.0.0"  # SAELens tells its two layouts of cfg.json apart by this
+# The methods with which other libraries' objects write a folder, the best first, and our reader for each.
+_WRITERS = {"save_inference_model": saelens.read, "save_model": saelens.read, "save_to_disk": sparsify.read}
 
 
 def save(features: Features, folder: str | os.PathLike[str]) -> None:
@@ -32,6 +36,7 @@ def save(features: Features, folder: str | os.PathLike[str]) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as draft:
         save_file({name: x.cpu().contiguous().clone() for name, x in weights.items()}, Path(draft, saelens.WEIGHTS))
         Path(draft, saelens.OPTIONS).write_text(json.dumps(options, indent=2) + "\n")
+        shutil.copymode(Path(draft, saelens.OPTIONS), Path(draft, saelens.WEIGHTS))  # safetensors lets no one else read
         for name in (saelens.WEIGHTS, saelens.OPTIONS):
             Path(draft, name).replace(folder / name)
 
@@ -39,14 +44,15 @@ def save(features: Features, folder: str | os.PathLike[str]) -> None:
 def _as_dictionary(module: Any) -> Dictionary:
     if isinstance(module, Dictionary):
         return module
-    if not hasattr(module, "save_model"):
+    method = next((name for name in _WRITERS if hasattr(module, name)), None)
+    if method is None:
         raise TypeError(
-            f"Only dictionaries from load_features, train_features or SAELens can be saved. A {type(module).__name__} "
-            "has code of its own, so save its state_dict() with torch."
+            "Only dictionaries from load_features, train_features, SAELens or sparsify can be saved. A "
+            f"{type(module).__name__} has code of its own, so save its state_dict() with torch."
         )
     with tempfile.TemporaryDirectory() as folder:
-        getattr(module, "save_inference_model", module.save_model)(folder)
-        return saelens.read(Folder(Path(folder), "")).module
+        getattr(module, method)(folder)
+        return _WRITERS[method](Folder(Path(folder), "")).module
 
 
 def _contents(features: Features, module: Dictionary) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -85,5 +91,5 @@ def _metadata(features: Features, module: Dictionary, is_transcoder: bool) -> di
         "hook_name": hook_of_place(source, layer),
         "hook_name_out": hook_of_place(writes or source, layer) if is_transcoder else None,
         "model_from_pretrained_kwargs": module.metadata.get("model_from_pretrained_kwargs", {}) | centring,
-        saelens.OURS: ours,
+        OURS: ours | {"names_branch": features.names_branch},
     }

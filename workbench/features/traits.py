@@ -47,8 +47,8 @@ class Traits:
     transient: frozenset[str] = frozenset()  # the attributes that a call sets
 
 
-class NotTokenwiseError(ValueError):
-    """A token's features depend on more than that token."""
+class UnusableError(ValueError):
+    """The module ran, so the width was its own, and what it gave rules it out."""
 
 
 def traits_of(module: Any, inputs: int) -> Traits:
@@ -70,8 +70,10 @@ def traits_of(module: Any, inputs: int) -> Traits:
     alone, in_company = (as_dense(each, traits.width) for each in (found, module.encode(torch.cat([x[:1], other[1:]]))))
     if alone.shape != (_TOKENS, traits.width):
         raise ValueError(f"encode gave shape {tuple(alone.shape)} for {_TOKENS} tokens.")
+    if not alone.isfinite().all():
+        raise UnusableError(f"This {type(module).__name__} gives NaN or infinity. Its training may have diverged.")
     if not _agree(in_company[:1], alone[:1]):
-        raise NotTokenwiseError(
+        raise UnusableError(
             f"This {type(module).__name__} gives a token other features in other company, or at random. Call its "
             ".eval(), or convert it to its form for inference."
         )

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from functools import partial
 from os import PathLike
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from ..variables.selection import Indices, in_range, integers
 from ..variables.variable import Layers, Places, Point, Variable
 from .coder import Coder
 from .dictionary import Dictionary
+from .formats.saelens_history import is_centred, metadata_of
 
 
 class Features(Derived):
@@ -39,9 +40,9 @@ class Features(Derived):
         For a transcoder, the later variable of the same block that it predicts, such as "mlp_residual".
     name : str, optional
         The name of its values in a capture. By default it is made from the place and the weights.
-    centre : bool
+    centre : bool, optional
         Whether each token's mean is taken off before it is encoded, as in TransformerLens's stream. A reconstruction
-        gets the mean back.
+        gets the mean back. By default it is so only for an object of SAELens's that was trained on that stream.
 
     Attributes
     ----------
@@ -72,6 +73,7 @@ class Features(Derived):
     """
 
     dims, unit, is_sparse = ("feature",), "feature", True
+    names_branch = False  # see `ModuleOutputFeatures`
     layer: int | None
     centre: bool
     _source: Variable
@@ -84,12 +86,12 @@ class Features(Derived):
         layer: int | None = None,
         writes: str | None = None,
         name: str | None = None,
-        centre: bool = False,
+        centre: bool | None = None,
     ) -> Self:
         source = as_variable(variable)
         written = source if writes is None else as_variable(writes)
         layer = _checked_place(source, written, layer)
-        coder, centre = Coder(module), bool(centre)
+        coder, centre = Coder(module), is_centred(metadata_of(module)) if centre is None else bool(centre)
         if name is None:
             tag = digest(f"{coder.weights_digest()} {written} {centre}".encode())[:4]
             name = "_".join(str(part) for part in ("features", source, layer, tag) if part is not None)
@@ -175,8 +177,17 @@ class Features(Derived):
             in_range(integers(features, "features") or range(self.width), self.width, "feature")
         )
 
-    def encode(self, x: Any) -> Tensor:  # type: ignore[override]  # it hides the method of a text
-        """The (..., feature) values of a (..., hidden) tensor or array, on its device and in float32 or wider."""
+    @overload
+    def encode(self, encoding: str = ..., errors: str = ...) -> bytes: ...
+    @overload
+    def encode(self, x: Any) -> Tensor: ...
+    def encode(self, x: Any = "utf-8", errors: str = "strict", encoding: str = "") -> Any:  # type: ignore[misc]
+        """The (..., feature) values of a (..., hidden) tensor or array, on its device and in float32 or wider.
+
+        Given the name of an encoding, it encodes its own name as any text does, since h5py and `os` ask that of it.
+        """
+        if isinstance(x, str):
+            return self.name.encode(encoding or x, errors)
         return self._coder.encode(self._centred(x))
 
     def encode_sparse(self, x: Any) -> tuple[Tensor, Tensor]:
@@ -294,6 +305,10 @@ def _checked_place(source: Variable, written: Variable, layer: Any) -> int | Non
         raise ValueError(f"A transcoder reads and writes in one block, and {source} and {written} are not both in one.")
     if isinstance(source, V) and isinstance(written, V) and list(V).index(written) < list(V).index(source):
         raise ValueError(f"A transcoder cannot write {written}, which the model computes before {source}.")
+    if source.dims is None and layer is not None:
+        raise ValueError(
+            f"{source!r} is not a name such as 'post_mlp' (docs/variables.md), and a module's path takes no `layer`."
+        )
     if source.is_in_blocks == (layer is None):
         fault = "Each block has one, so pass `layer`" if layer is None else "It is in no block, so it takes no `layer`"
         raise ValueError(f"Which {source} does the dictionary read? {fault}.")

@@ -9,10 +9,10 @@ from torch import Tensor
 from ...variables.names import V
 from ..dictionary import Dictionary
 from .hook_names import hook_of_place, place_of_hook, place_of_module
+from .saelens_history import OURS, corrections, input_scale, is_centred, rewrites_weights
 from .stored import Folder, Place, Stored, chosen, require_known, require_sizes, require_weights
 
 OPTIONS, WEIGHTS = "cfg.json", "sae_weights.safetensors"
-OURS = "workbench"  # under this key of the metadata, a folder that we wrote names its place in our own words
 
 _TRANSCODERS = [f"{kind}{skip}transcoder" for kind in ("", "topk_", "jumprelu_") for skip in ("", "skip_")]
 _RENAMED = {"hook_point": "hook_name", "hook_point_head_index": "hook_head_index", "activation_fn_str": "activation_fn"}
@@ -45,16 +45,7 @@ _OF_TRAINING = """
     wandb_project
 """.split()  # noqa: SIM905
 
-_CENTRED = {"model_from_pretrained_kwargs": {"center_writing_weights": True}}
-# What SAELens's list of published dictionaries adds to these repositories' own files.
-_CORRECTIONS: dict[str, dict[str, Any]] = {
-    "GPT2-Small-SAEs-Reformatted": _CENTRED,
-    "GPT2-Small-Feature-Splitting-Experiment-Layer-8": _CENTRED,
-    "gpt2-small-mlp-out-saes": _CENTRED,
-    "Mistral-7B-Residual-Stream-SAEs": {"normalize_activations": "constant_norm_rescale"},
-}
-_IN_STREAM = (V.POST_TOK_EMBEDDINGS, V.PRE_BLOCK, V.ATTN_RESIDUAL, V.POST_ATTN, V.MLP_RESIDUAL, V.POST_MLP)
-# TransformerLens's other changes of a model's weights, and the variables whose values they change.
+# TransformerLens's changes of a model's weights besides centring, and the variables whose values they change.
 _REWRITES = {
     "fold_ln": (V.PRE_ATTN, V.PRE_MLP),
     "fold_value_biases": (V.ATTN_WEIGHTED_VALUES,),
@@ -65,7 +56,9 @@ _REWRITES = {
 def read(folder: Folder) -> Stored:
     written = folder.options(OPTIONS)
     options = {_RENAMED.get(key, key): value for key, value in written.items()}
-    options |= next((added for name, added in _CORRECTIONS.items() if name in folder.label), {})
+    options |= corrections(folder)
+    if "hook_point" in written and not options.get("sae_lens_training_version"):  # the first versions wrote no number
+        options["sae_lens_training_version"] = "0.0.0"
     chosen(options, "architecture", "standard", "gated", "jumprelu", "topk", *_TRANSCODERS)
     require_known(options, {*_READ, *_METADATA, *_OF_TRAINING})
     metadata = (options.get("metadata") or {}) | {key: options[key] for key in _METADATA if key in options}
@@ -73,15 +66,9 @@ def read(folder: Folder) -> Stored:
     module = _module(options, folder.weights(WEIGHTS), is_transcoder)
     module.metadata = _of_origin(metadata)
     if (ours := metadata.get(OURS)) and hook_of_place(ours["variable"], ours["layer"]) == metadata.get("hook_name"):
-        place = Place(ours["variable"], ours["layer"], ours["writes"])
-        return Stored(module, place, place.writes is not None, ours["centre"], name=ours["name"])
-    place, centre = _place(metadata), (metadata.get("model_from_pretrained_kwargs") or {}).get("center_writing_weights")
-    if centre is None and "hook_point" not in written:  # only the first versions centred unless told not to
-        centre = False
-    if place.variable is not None and place.variable not in _IN_STREAM:
-        centre = False
-    lacks_scale = options.get("normalize_activations") in (True, "expected_average_only_in")
-    return Stored(module, place, is_transcoder, centre, lacks_scale)
+        place = Place(ours["variable"], ours["layer"], ours["writes"], names_branch=ours.get("names_branch", False))
+        return Stored(module, place, place.writes is not None, is_centred(metadata), name=ours["name"])
+    return Stored(module, _place(metadata), is_transcoder, is_centred(metadata), input_scale(options, folder))
 
 
 def _of_origin(metadata: dict[str, Any]) -> dict[str, Any]:
@@ -156,8 +143,9 @@ def _place(metadata: dict[str, Any]) -> Place:
     if (head := metadata.get("hook_head_index")) is not None:
         raise ValueError(f"It reads head {head} alone (hook_head_index), and no variable holds only one head.")
     for option, changed in _REWRITES.items():
-        if (metadata.get("model_from_pretrained_kwargs") or {}).get(option) and place.variable in changed:
-            raise ValueError(f"It was trained on a model loaded with {option}=True, which changes {place.variable}.")
+        if rewrites_weights(metadata, option) and place.variable in changed:
+            doubt = f"It was trained under TransformerLens's {option}, which changes most models' {place.variable}."
+            place = replace(place, variable=None, doubt=doubt)
     written = _place_of(metadata.get("hook_name_out") or "")
     if written.variable and written.layer != place.layer:
         raise ValueError(f"It reads {hook} and writes {metadata['hook_name_out']}, but both must be in one layer.")

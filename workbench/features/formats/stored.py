@@ -34,14 +34,14 @@ class Place:
 class Stored:
     """A dictionary as its files describe it.
 
-    `centre` is None where they are too old to say. With `lacks_scale`, they mention a scale that they do not hold.
+    `input_scale` is a factor on the activations that the weights do not include, or None if the files have lost it.
     """
 
     module: Dictionary
     place: Place
     is_transcoder: bool = False
-    centre: bool | None = False
-    lacks_scale: bool = False
+    centre: bool = False
+    input_scale: float | None = 1.0
     name: str | None = None
 
 
