@@ -35,7 +35,7 @@ def unrelated(ours: Worker, pairs: int, length: int) -> dict[str, np.ndarray]:
     """Stretches of prose with nothing in common, so that no token can be skipped for being the same."""
     ids = np.concatenate(ours.facts(prose.passages(40))().value[0])
     clean, corrupt = ids[: 2 * pairs * (length + 1)].reshape(2, pairs, length + 1)
-    assert (clean[:, 0] != corrupt[:, 0]).all()
+    corrupt[:, 0] += clean[:, 0] == corrupt[:, 0]
     return {"clean": clean[:, :-1], "corrupt": corrupt[:, :-1], "right": clean[:, -1], "wrong": corrupt[:, -1]}
 
 

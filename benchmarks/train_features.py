@@ -1,16 +1,18 @@
 """Training a top-k dictionary on GPT-2's stream, against SAELens and sparsify: `python benchmarks/train_features.py`.
 
 All get the same rows in memory, without the first tokens, and are timed from nothing to a trained dictionary. The
-peers' learning rates are the best of a search at a width of 1,536, and they run no auxiliary loss.
+peers' learning rates are the best of a search at a width of 1,536, and they run no auxiliary loss. The workbench
+learns more in a step, so it is also timed with the fewest steps that leave no more unexplained than each peer's.
 """
 
 import argparse
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import numpy as np
 import prose
-from harness import MODELS, Worker, print_table, race
+from harness import MODELS, Result, Worker, print_table, race
 
 import workbench as wb
 
@@ -21,6 +23,17 @@ def write_rows(file: str, texts: int, layer: int) -> int:
     rows, is_held_out = acts["post_mlp"].values[0], acts["sample"].values % 10 == 0
     np.savez(file, training=rows[~is_held_out], held_out=rows[is_held_out])
     return int((~is_held_out).sum())
+
+
+def row(name: str, peer: Result, steps: int, ours: dict[int, Result]) -> list[str]:
+    """`ours` has the workbench's results by their number of steps."""
+    enough = [count for count, result in ours.items() if result.value <= peer.value]
+    assert enough, f"{name} leaves less unexplained."
+    cells = [name, f"{peer.seconds:.1f} s, {peer.value:.3f}"]
+    for count in (steps, min(enough)):
+        own = ours[count]
+        cells.append(f"{count} steps: {own.seconds:.1f} s, {own.value:.3f} ({peer.seconds / own.seconds:.1f}x)")
+    return cells
 
 
 def main() -> None:
@@ -35,36 +48,26 @@ def main() -> None:
         names = ("train_features", "SAELens", "sparsify")
         ours, sae_lens, sparsify = (stack.enter_context(Worker(name, file)) for name in names)
 
-        def training(worker: Worker, steps: int, **more: bool) -> object:
+        def training(worker: Worker, steps: int, **more: bool) -> Callable[[], Result]:
             return worker.train(options.width, options.k, steps, size, **more)
 
         race({id(worker): training(worker, 1) for worker in (ours, sae_lens, sparsify)}, 1)  # all have run before
         trials = race({is_sparse: training(sae_lens, 3, is_sparse=is_sparse) for is_sparse in (False, True)}, 1)
         is_sparse = min(trials, key=lambda key: trials[key].seconds)
-        calls = {
-            ("workbench", steps): training(ours, steps),
-            (f"SAELens, use_sparse_activations={is_sparse}", steps): training(sae_lens, steps, is_sparse=is_sparse),
-            ("sparsify", steps): training(sparsify, steps),
-            ("workbench", 2 * steps // 3): training(ours, 2 * steps // 3),
+        peers = {
+            f"SAELens, use_sparse_activations={is_sparse}": training(sae_lens, steps, is_sparse=is_sparse)(),
+            "sparsify": training(sparsify, steps)(),
         }
-        results = race(calls, 1)
-    own = results["workbench", steps]
+        own = {}
+        for fewer in range(steps, 0, -max(1, steps // 12)):
+            own[fewer] = training(ours, fewer)()
+            if all(own[fewer].value > peer.value for peer in peers.values()):
+                break
     print_table(
         f"GPT-2, layer {options.layer}: {options.width:,} features, k = {options.k}, {count:,} rows, {size:,} a step",
-        ["", "steps", "seconds", "rows/s", "variance unexplained, held out", "workbench's speed over it"],
-        (
-            [
-                name,
-                str(n),
-                f"{r.seconds:.1f}",
-                f"{n * size / r.seconds:,.0f}",
-                f"{r.value:.3f}",
-                f"{r.seconds / own.seconds:.2f}x",
-            ]
-            for (name, n), r in results.items()
-        ),
+        ["peer", f"its time and held-out error after {steps} steps", "workbench, as many steps", "at equal error"],
+        (row(name, result, steps, own) for name, result in peers.items()),
     )
-    assert all(own.value <= 1.02 * result.value for result in results.values()), "The errors are not equal."
 
 
 if __name__ == "__main__":
