@@ -60,7 +60,7 @@ def test_selections_and_pooled_activations(acts):
         [(values, samples)] = shuffled_batches(source.sel(layer=[2]), "post_mlp", batch_size=9, labels="sample")
         np.testing.assert_array_equal(values, source.post_mlp.values[0, samples], strict=True)
     assert next(shuffled_batches(acts, "post_mlp", batch_size=3, layer=[5])).shape == (3, 1, 4)
-    assert next(shuffled_batches(acts, "unreduced_loss", batch_size=3)).shape == (3,)
+    assert next(shuffled_batches(acts["unreduced_loss"], "unreduced_loss", batch_size=3)).shape == (3,)
 
 
 @pytest.mark.parametrize(

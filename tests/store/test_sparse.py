@@ -88,6 +88,8 @@ def test_arithmetic_and_joining_give_what_numpy_gives(both, axis):
         lambda x: x[:1] * x + x[..., :1],
         lambda x: x[None] * np.arange(2, dtype=np.float32).reshape(2, *[1] * x.ndim),
         lambda x: np.concatenate([x, x + 1, x], axis),
+        lambda x: np.concatenate([np.asarray(x), x > 0, x.take(np.arange(0), axis)], axis),
+        lambda x: np.pad(x, [(1, 0), *[(0, 0)] * (x.ndim - 2), (1, 2)][-x.ndim :], constant_values=axis),
         lambda x: np.stack([x, 2 * x], axis),
         lambda x: np.moveaxis(x, 0, -1).reshape(-1, x.shape[0]),
         lambda x: np.nan_to_num(x).clip(None, 2).astype(int),
@@ -108,6 +110,8 @@ STAYS_SPARSE = [
     lambda x: abs(x - x.mean("token")).fillna(1).round(2),
     lambda x: x.where(x > 0),
     lambda x: xr.concat([x.compute(), x.compute()], "token"),
+    lambda x: xr.concat([x.compute(), x.isel(feature=[1]), x.isel(feature=[])], "feature"),
+    lambda x: x.fillna(0).shift(token=1),
     lambda x: pickle.loads(pickle.dumps(x)).copy(),
 ]
 GIVES_DENSE = [
@@ -124,6 +128,13 @@ GIVES_DENSE = [
     lambda x: x.wb.by_sample().mean("position"),
     lambda x: x.cumsum("token").diff("feature").shift(token=1),
     lambda x: x.dot(x.rename(feature="other")),
+    lambda x: x.fillna(0).dot(x.fillna(0).rename(feature="other")),
+    lambda x: x.fillna(0).dot(x.fillna(0).T, dim="feature"),
+    lambda x: xr.dot(x["position"] * x["feature"], x.fillna(0), dim=["layer", "feature"]),
+    lambda x: x.fillna(0).T @ (x["feature"] * xr.DataArray([1.0, -2.0], dims="hidden")),
+    lambda x: (x.fillna(0) - x["feature"]).dot(x["position"], dim=...),
+    lambda x: x.weighted(x["position"]).mean("token"),
+    lambda x: (x.chunk(token=4) + x).compute(),
     lambda x: x.chunk(token=4).mean("token").compute(),
     lambda x: x.chunk(token=4, feature=5).compute(),
 ]
@@ -176,6 +187,9 @@ def test_to_csr(forms):
             assert matrix.data.all()
             assert_array_equal(matrix.toarray(), dense["sae"].isel(layer=0, **picks), strict=True)
             matrix.data[:] = 7  # which must not reach the capture
+    masked = [acts["sae"].isel(layer=0).where(acts["position"] != 1) for acts in (sparse, dense)]
+    assert_array_equal(masked[0].wb.to_csr().toarray(), masked[1])
+    assert masked[0].data.tolist()[0] == pytest.approx(masked[1].data.tolist()[0], nan_ok=True)
     with pytest.raises(ValueError, match=r"Select a part first"):
         sparse["sae"].wb.to_csr()
     with pytest.raises(TypeError, match="one variable"):
@@ -213,6 +227,8 @@ def test_a_large_one_is_never_made_dense(tmp_path, monkeypatch):
         assert x.T.sum("token").sum() == (x > 0).sum() == x.wb.by_sample().sum() == tokens * active
         assert (x.max("token") == 1).all()
         assert (x.argmin("feature") < 2).all()
+        assert x.weighted(x["position"]).mean("token").sum().item() == pytest.approx(active)
+        assert x.where(x["sample"] + x["position"] > 0).wb.to_csr().nnz == (tokens - 1) * active + width
         assert x.wb.pool("mean").sum().item() == pytest.approx(100 * active)
         with pytest.raises(MemoryError, match=r"shape \(1, 20000, 16384\) needs 1.3 GB"):
             x.to_numpy()

@@ -19,7 +19,7 @@ _FETCH_BYTES = 30 << 20
 
 
 def shuffled_batches(
-    acts: xr.Dataset | str | os.PathLike[str],
+    acts: xr.Dataset | xr.DataArray | str | os.PathLike[str],
     variable: str | Sequence[str],
     *,
     batch_size: int,
@@ -72,8 +72,8 @@ def shuffled_batches(
     if batch_size < 1 or epochs < 0:
         raise ValueError(f"batch_size must be at least 1 and epochs at least 0, not {batch_size} and {epochs}.")
     if not isinstance(acts, xr.Dataset):
-        acts = open_store(acts)
-    arrays = _chosen_arrays(acts, [variable] if isinstance(variable, str) else variable, layer)
+        acts = acts.to_dataset() if isinstance(acts, xr.DataArray) else open_store(acts)
+    arrays = _chosen_arrays(acts, [variable] if isinstance(variable, str) else list(variable), layer)
     dim = row_dim(arrays[0])
     known = {name: coord for name, coord in arrays[0].coords.variables.items() if coord.dims == (dim,)}
     columns = [array.variable for array in arrays]

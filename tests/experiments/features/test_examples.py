@@ -137,6 +137,7 @@ def test_a_dictionary_in_a_store_beside_a_wider_one(llama, tmp_path):
     assert found["density"].shape == (1, 9)
     own = acts[narrow.name].wb.select(sample=[0, 2], position=slice(1, None)).sel(layer=1, feature=4)
     check_feature(own.copy(data=own.values), found.sel(layer=1, feature=4), 3)
+    xr.testing.assert_equal(wb.top_examples(own, context=3).value, found.value.sel(layer=1, feature=4))
     with pytest.raises(ValueError, match="another dictionary"):
         wb.top_examples(acts, wb.Features(wide.module, "post_mlp", 1, name=narrow.name))
 

@@ -1,7 +1,9 @@
 import pytest
+import xarray as xr
 
 import workbench as wb
 from tests.tiny import random_ids, tiny_model
+from workbench.features.dictionary import Dictionary
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +24,18 @@ def test_labels_of_neurons_belong_to_one_layer_of_one_model(llama):
         wb.feature_labels(acts)
     with pytest.raises(ValueError, match="only a store records"):
         wb.feature_labels(wb.capture(llama, random_ids(1, 4), "post_act", layers=[1]))
+
+
+def test_a_label_is_for_one_of_the_dictionary_s_features(llama):
+    sae = wb.Features(Dictionary.random(64, 9, k=3), "post_mlp", 1)
+    acts = wb.capture(llama, random_ids(1, 4), [sae, "post_mlp"], layers=[1])
+    wb.feature_labels(sae)[xr.DataArray(8)] = "last"
+    assert wb.feature_labels(acts[sae.name])[xr.DataArray(8)] == "last"
+    for owner in (sae, acts[sae.name]):
+        with pytest.raises(ValueError, match="no feature 9"):
+            wb.feature_labels(owner)[9] = "beyond"
+    with pytest.raises(ValueError, match=r"Select one, as with acts\[\["):
+        wb.feature_labels(acts)
 
 
 def test_two_writers_keep_each_other_s_labels_even_after_a_kill(llama):

@@ -133,6 +133,8 @@ def _count(name: str, value: Any, least: int) -> int:
 def _numbers(name: str, given: Any) -> list[int] | None:
     if given is None:
         return None
+    if isinstance(given, slice):
+        raise TypeError(f"{name}= takes an integer or a list of integers, not {given!r}. Pass a range.")
     is_listed = isinstance(given, Iterable) and not hasattr(given, "shape") and not isinstance(given, str)
     if not (found := integers(name, list(given) if is_listed else given).tolist()):
         raise ValueError(f"{name}= is empty. Name one at least, or leave it out for all.")

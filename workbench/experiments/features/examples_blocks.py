@@ -73,7 +73,7 @@ class Block:
 
     def _read(self) -> Entries:
         """All that a sparse array holds, and the positive values of a dense one."""
-        if self.array.wb.is_sparse:
+        if self.array.wb.is_sparse and self.array.ndim > 1:
             held = self.array.wb.to_csr().tocsc()
             self.size = held.nnz
             features = np.repeat(np.arange(held.shape[1]), np.diff(held.indptr))

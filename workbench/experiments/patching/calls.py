@@ -108,8 +108,10 @@ def patch(
     -------
     DataArray
         The metric, with the dims of `over` and then `sample`. The coordinates `clean` and `corrupt` hold it unpatched.
-        For a dictionary, the coordinate `error` holds it with the reconstruction error patched in place of features.
-        The attribute `precision` names the type in which the model computed.
+        The attribute `precision` names the type in which the model computed. A cell's effect is its value less
+        `corrupt`. For a dictionary, the coordinate `error` holds the metric with the reconstruction error patched in
+        place of features. So the features' effects do not add up to that of the whole variable without the error's:
+        by attribution, that is `(result - result.corrupt).sum("feature") + (result.error - result.corrupt)`.
 
     Examples
     --------

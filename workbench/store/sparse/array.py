@@ -22,8 +22,11 @@ from .indexing import collapsed, coordinates, gather, row_numbers, take
 type Array = SparseArray | np.ndarray
 
 BLOCK = 1 << 21  # values or entries that are worked on at a time
-_SCIPYS_TYPES = "?bBhHiIlLqQfdFD"
-DENSE_REMEDY = "Select a part of the features or tokens first, reduce over one of them, or use .wb.to_csr()."
+SCIPYS_TYPES = "?bBhHiIlLqQfdFD"
+DENSE_REMEDY = (
+    "Select a part of the features or tokens first, reduce over one of them, or use .wb.to_csr(). "
+    "An array of a store stays sparse in xr.concat, expand_dims and broadcast only after .load()."
+)
 
 
 class SparseArray(NDArrayOperatorsMixin):
@@ -170,6 +173,10 @@ class SparseArray(NDArrayOperatorsMixin):
         return SparseArray(self.matrix.copy(), self.shape, self.background, self.axis)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(hasattr(x, "chunksize") for x in inputs):  # Dask leaves it to us, unless ours are its arrays too
+            from dask.array import from_array  # here, since it is slow to import
+
+            return getattr(ufunc, method)(*(from_array(x) if x is self else x for x in inputs), **options)
         if any(map(_is_foreign, inputs)) or any(isinstance(x, SparseArray) for x in options.get("out", ())):
             return NotImplemented
         if method == "__call__" and ufunc.signature is None and ufunc.nout == 1 and options.keys() <= {"dtype"}:
@@ -184,11 +191,13 @@ class SparseArray(NDArrayOperatorsMixin):
         return densely(function, *args, **options) if result is NotImplemented else result
 
     def __getattr__(self, name: str) -> Any:
-        """NumPy's other methods, as far as they have a function that leaves the array as it is."""
+        """NumPy's other methods, as far as they leave the array as it is."""
         if name in ("real", "imag", "T"):
             return self.transpose() if name == "T" else getattr(np, name)(self)
         if name in _METHODS:
             return lambda *args, **options: getattr(np, name)(self, *args, **options)
+        if name in ("item", "tolist", "flatten"):
+            return lambda *args, **options: getattr(np.asarray(self), name)(*args, **options)
         raise AttributeError(f"A sparse array has no {name!r}. `numpy.asarray` makes a dense one of it.")
 
     def _as_new_array(self, _: Any) -> Any:
@@ -214,7 +223,7 @@ def elementwise(function: Callable[..., Any], *operands: Any) -> Array:
     is_dense = math.prod(np.broadcast_shapes(*map(np.shape, backgrounds))) >= math.prod(shape)
     if is_dense or len({x.axis for x in sparse}) != 1:
         return densely(function, *operands)
-    if (background := np.asarray(function(*backgrounds))).dtype.char not in _SCIPYS_TYPES:
+    if (background := np.asarray(function(*backgrounds))).dtype.char not in SCIPYS_TYPES:
         return densely(function, *operands)
     union = functools.reduce(_union, sparse)
     return union.with_values(function(*(_values_at(union, x) for x in operands)), background)

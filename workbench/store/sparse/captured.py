@@ -4,13 +4,14 @@ Its columns are the last axis, and its rows the one before. Each slab of rows, s
 background is zero in so many columns, and NaN in the others.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, vstack
 
-from .array import SparseArray, elementwise
+from .array import BLOCK, SparseArray, elementwise
 from .indexing import compressed, is_run, ranges, starts_of
 
 PARTS = ("indptr", "indices", "data")  # SciPy's names for the three arrays of compressed rows
@@ -85,7 +86,15 @@ def means(array: SparseArray, counts: np.ndarray, dtype: np.dtype) -> SparseArra
 
 def as_matrix(array: Any) -> csr_array:
     """The values that are not zero, with the last axis as the columns and all others as the rows."""
-    if isinstance(array, SparseArray) and array.axis == array.ndim - 1 and not array.background.any():
+    count, width = math.prod(array.shape[:-1]), array.shape[-1]
+    if not isinstance(array, SparseArray) or array.axis != array.ndim - 1:
+        return csr_array(np.asarray(array).reshape(count, width))
+    if not array.background.any():
         return array.matrix
-    shape: Sequence[int] = array.shape
-    return csr_array(np.asarray(array).reshape(np.prod(shape[:-1], dtype=int), shape[-1]))
+    # Only the rows that lie on something else than zeros are made dense, a few at a time.
+    filled = np.flatnonzero(np.broadcast_to(array.background.any(-1), array.shape[:-1]))
+    flat, step = array.reshape(count, width), max(1, BLOCK // width)
+    blocks = [csr_array(np.asarray(flat[filled[at : at + step]])) for at in range(0, len(filled), step)]
+    rows = np.arange(count)
+    rows[filled] = count + np.arange(len(filled))
+    return vstack([array.matrix, *blocks], "csr")[rows]

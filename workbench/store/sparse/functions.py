@@ -10,20 +10,24 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
-from scipy.sparse import csr_array, vstack
+from scipy.sparse import csr_array, hstack, vstack
 
-from .array import SparseArray, broadcast_to, elementwise
+from .array import SCIPYS_TYPES, SparseArray, broadcast_to, elementwise
 from .indexing import starts_of, take
+from .products import einsum
 from .reductions import REDUCTIONS, reduce
 
 
 def _concatenate(arrays: Sequence[Any], axis: int | None = 0, **options: Any) -> Any:
+    arrays = [x if isinstance(x, SparseArray) else np.asarray(x) for x in arrays]
+    along = {x.axis for x in arrays if isinstance(x, SparseArray)}
+    if options or axis is None or len(along) != 1 or any(x.dtype.char not in SCIPYS_TYPES for x in arrays):
+        return NotImplemented
+    axis = normalize_axis_index(axis, arrays[0].ndim)
+    if len({(x.ndim, *x.shape[:axis], *x.shape[axis + 1 :]) for x in arrays}) > 1:
+        return NotImplemented
+    arrays = [x if isinstance(x, SparseArray) else _from_dense(x, *along) for x in arrays]
     first = arrays[0]
-    if options or axis is None or not all(isinstance(x, SparseArray) and x.axis == first.axis for x in arrays):
-        return NotImplemented
-    axis = normalize_axis_index(axis, first.ndim)
-    if axis == first.axis or len({(*x.shape[:axis], *x.shape[axis + 1 :]) for x in arrays}) > 1:
-        return NotImplemented
     shape = (*first.shape[:axis], sum(x.shape[axis] for x in arrays), *first.shape[axis + 1 :])
     backgrounds = [x.background for x in arrays]
     background = first.background
@@ -33,10 +37,38 @@ def _concatenate(arrays: Sequence[Any], axis: int | None = 0, **options: Any) ->
             return NotImplemented
         own_shapes = [(*common[:axis], x.shape[axis], *common[axis + 1 :]) for x in arrays]
         background = np.concatenate(list(map(np.broadcast_to, backgrounds, own_shapes, strict=True)), axis)
+    if axis == first.axis:
+        return SparseArray(hstack([x.matrix for x in arrays], "csr"), shape, background, axis)
     matrix = vstack([x.matrix for x in arrays], "csr")
     starts = starts_of(np.array([x.matrix.shape[0] for x in arrays]))
     rows = np.concatenate([np.arange(*starts[i : i + 2]).reshape(x.row_shape) for i, x in enumerate(arrays)], axis)
     return SparseArray(take(matrix, rows.ravel(), np.arange(matrix.shape[1])), shape, background, first.axis)
+
+
+def _from_dense(values: np.ndarray, axis: int) -> SparseArray:
+    rows = math.prod(values.shape[:axis]) * math.prod(values.shape[axis + 1 :])
+    return SparseArray(
+        csr_array(np.moveaxis(values, axis, -1).reshape(rows, values.shape[axis])), values.shape, 0, axis
+    )
+
+
+def _filled(like: SparseArray, shape: Sequence[int], value: Any) -> SparseArray:
+    """An array of one value, with the dtype of `like` and its columns along the same axis."""
+    rows = math.prod(size for axis, size in enumerate(shape) if axis != like.axis)
+    return SparseArray(csr_array((rows, shape[like.axis]), dtype=like.dtype), shape, value, like.axis)
+
+
+def _pad(array: Any, pad_width: Any, mode: Any = "constant", constant_values: Any = 0, **options: Any) -> Any:
+    """xarray shifts an array by padding it."""
+    if options or mode != "constant" or np.ndim(constant_values) or np.shape(pad_width) != (array.ndim, 2):
+        return NotImplemented
+    padded = array
+    for axis, widths in enumerate(pad_width):
+        if any(widths):
+            shapes = ((*padded.shape[:axis], width, *padded.shape[axis + 1 :]) for width in widths)
+            before, after = ([_filled(array, shape, constant_values)] if shape[axis] else [] for shape in shapes)
+            padded = np.concatenate([*before, padded, *after], axis)
+    return padded
 
 
 def _stack(arrays: Sequence[Any], axis: int = 0, **options: Any) -> Any:
@@ -61,8 +93,7 @@ def _take(array: Any, indices: Any, axis: int | None = None, **options: Any) -> 
 def _full_like(array: SparseArray, fill_value: Any, dtype: Any = None, **options: Any) -> Any:
     if any(x is not None for x in options.values()) or np.ndim(fill_value):
         return NotImplemented
-    empty = SparseArray(csr_array(array.matrix.shape, dtype=array.dtype), array.shape, 0, array.axis)
-    return elementwise(lambda x: np.full_like(x, fill_value, dtype), empty)
+    return elementwise(lambda x: np.full_like(x, fill_value, dtype), _filled(array, array.shape, 0))
 
 
 def _on_elements(function: Callable[..., Any], operands: int) -> Callable[..., Any]:
@@ -104,6 +135,8 @@ _OPERANDS: dict[Any, int] = {
 SparseArray.functions |= {
     np.concatenate: _concatenate,
     np.stack: _stack,
+    np.pad: _pad,
+    np.einsum: einsum,
     np.expand_dims: _expand_dims,
     np.broadcast_to: broadcast_to,
     np.moveaxis: _moveaxis,
