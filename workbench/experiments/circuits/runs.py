@@ -47,12 +47,12 @@ class Runs:
         self, first: FirstRuns, graph: Graph, pairs: Sequence[Pair], packed: bool, whole_rows: bool, on_clean: bool
     ) -> None:
         engines = first.clean_engine.plain() if first.engine.is_plain else first.clean_engine, first.engine
-        turn = slice(None, None, -1 if on_clean else 1)
-        other_engine, self.engine = engines[turn]
+        other_engine, self.engine = engines[::-1] if on_clean else engines
         self.scorer, self.graph, self._confirm = first.scorer, graph, first.engine.confirm
         # In this order, neighbours share most.
-        self.pairs = pairs = sorted(pairs, key=lambda pair: (pair.clean, pair.corrupt)[turn][0].ids.tolist())
-        other_rows, self.rows = ([pair.clean for pair in pairs], [pair.corrupt for pair in pairs])[turn]
+        self.pairs = pairs = sorted(pairs, key=lambda pair: (pair.corrupt if on_clean else pair.clean).ids.tolist())
+        sides = [pair.clean for pair in pairs], [pair.corrupt for pair in pairs]
+        other_rows, self.rows = sides[::-1] if on_clean else sides
         # The last MLP has an edge to nothing but the logits.
         self._trimming = {"last_mlp": packed and not whole_rows, "needs_read_only": True}
         if packed:

@@ -190,7 +190,7 @@ def _gathered(array: xr.DataArray, top: int, spread: int, context: int, progress
     for name, values in found.items():
         own = ("bin",) if name == "histogram" else ("example", "offset")[: values.ndim - len(sizes)]
         data[name] = xr.Variable((*sizes, *own), values, fastpath=True)
-    coords = {dim: np.arange(size) for dim, size in sizes.items()}
+    coords: dict[Any, Any] = {dim: np.arange(size) for dim, size in sizes.items()}
     coords |= {name: coord.variable for name, coord in array.coords.items() if "token" not in coord.dims}
     coords |= {"example": np.arange(top + spread), "offset": np.arange(-context, context + 1), "vocab": vocab}
     examples = xr.Dataset(data, coords, array.attrs | {"examples_of": str(array.name or ""), "tokens_read": tokens})
