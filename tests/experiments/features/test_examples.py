@@ -1,5 +1,6 @@
 """`top_examples` against its definition, written out token by token."""
 
+import gc
 import tracemalloc
 from unittest import mock
 
@@ -192,10 +193,13 @@ def test_a_store_that_cannot_keep_the_result_still_gives_it(tmp_path):
         xr.testing.assert_equal(wb.top_examples(tmp_path, keep=True), wb.top_examples(acts))
 
 
-def test_memory_does_not_grow_with_the_tokens():
+def test_memory_does_not_grow_with_the_tokens(tmp_path, request):
     peaks = []
+    gc.disable()  # it may come much later, so a block must go without it
+    request.addfinalizer(gc.enable)
     for samples in (20, 160):
-        acts = made_up(samples=samples, width=32, longest=200).sel(layer=3)
+        write(path := tmp_path / str(samples), made_up(samples=samples, width=32, longest=200))
+        acts = wb.open_store(path).sel(layer=3)
         with in_blocks_of(1000):
             tracemalloc.start()
             wb.top_examples(acts)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
+from ...store.accessor import WorkbenchAccessor
 from ...store.samples import coordinate
 
 _ENTRIES = 1 << 21  # a block holds about so many numbers
@@ -73,8 +74,9 @@ class Block:
 
     def _read(self) -> Entries:
         """All that a sparse array holds, and the positive values of a dense one."""
-        if self.array.wb.is_sparse and self.array.ndim > 1:
-            held = self.array.wb.to_csr().tocsc()
+        accessor = WorkbenchAccessor(self.array)  # `array.wb` makes a cycle, which would keep each block in memory
+        if accessor.is_sparse and self.array.ndim > 1:
+            held = accessor.to_csr().tocsc()
             self.size = held.nnz
             features = np.repeat(np.arange(held.shape[1]), np.diff(held.indptr))
             return Entries(features, held.indices, held.data.astype(np.float32, copy=False))
