@@ -258,7 +258,10 @@ def test_an_adapter_counts_as_part_of_its_projection():
     close(*(wb.circuit_score(each, CLEAN, CORRUPT, edges[::2], metric=METRIC) for each in (adapted, merged)))
 
 
-def test_each_group_of_pairs_is_freed_before_the_next():
+@pytest.mark.parametrize(
+    "call", [wb.edge_attribution, functools.partial(wb.circuit_score, edges=[("embed", "logits")])]
+)
+def test_each_group_of_pairs_is_freed_before_the_next(call):
     model, (clean, corrupt), alive = model_of("gpt2"), random_ids(12, 4).chunk(2), []
 
     def count_tensors(_):
@@ -267,7 +270,7 @@ def test_each_group_of_pairs_is_freed_before_the_next():
     gc.collect(1)
     gc.disable()
     try:
-        wb.edge_attribution(model, clean, corrupt, metric=METRIC, batch_tokens=4, progress=count_tensors)
+        call(model, clean, corrupt, metric=METRIC, batch_tokens=4, progress=count_tensors)
     finally:
         gc.enable()
     assert len(alive) == 6

@@ -81,14 +81,15 @@ def require_one_question(pairs: Sequence[Pair], metric: str) -> None:
 
 
 def _scores(runs: Runs, circuit: Edges, rest: Values) -> Tensor:
-    graph, tapping = runs.graph, runs.tapping()
+    # A function that named the tapping would make a cycle with it, and keep the pass's tensors alive.
+    graph, model, tapping = runs.graph, runs.engine.model, runs.tapping()
     senders, rows = np.unique(circuit.senders, return_inverse=True)
     changes = _table(rest, len(senders))  # of these senders' outputs, filled in as the pass reaches them
 
     def note(stage: int, own: slice, value: Tensor) -> None:
         units = torch.from_numpy(senders[own] - graph.sent_by(stage).start)
         change = value - to_device(rest.sent[stage], value.device)
-        graph.senders[stage].write_outputs(tapping.model, change, units, changes[own])
+        graph.senders[stage].write_outputs(model, change, units, changes[own])
 
     def arriving(is_edge: np.ndarray, device: torch.device) -> Tensor:
         used = slice(is_edge.any(0).argmax(), is_edge.shape[1])  # a parallel branch may have filled in no row yet
