@@ -162,6 +162,7 @@ def _set_attrs(target: h5py.HLObject, attrs: Mapping[str, Any]) -> None:
         numbers = value if isinstance(value, list | tuple) else [value]
         is_numeric = all(type(number) in (int, float) for number in numbers) and np.asarray(value).dtype.kind in "iuf"
         is_plain = not needs_escapes([value]) if isinstance(value, str) else is_numeric
+        value = str.__str__(value) if isinstance(value, str) else value  # h5py refuses a subclass, such as a variable
         target.attrs[_hdf5_name(name)] = value if is_plain else json.dumps(value)
 
 

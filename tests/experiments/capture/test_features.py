@@ -97,6 +97,14 @@ def test_dictionaries_of_other_layers_and_widths_beside_dense_variables(model, t
     assert_close(acts["post_mlp"].sel(layer=[0, 2]), wb.capture(model, ROWS, "post_mlp", [0, 2])["post_mlp"])
 
 
+def test_an_array_that_was_looked_up_by_its_dictionary_is_saved(model, tmp_path):
+    sae = top_k()
+    array = wb.capture(model, ROWS, sae)[sae]
+    with wb.Run({}, tmp_path) as run:
+        run.save("features", array)
+    xr.testing.assert_identical(run.load("features"), array)
+
+
 def test_an_offloaded_model_in_16_bits(tmp_path):
     tiny_model("llama", num_hidden_layers=3).bfloat16().save_pretrained(tmp_path)
     sae = top_k()
