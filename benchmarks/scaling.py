@@ -241,6 +241,7 @@ def stores(x: Inputs) -> Iterator[Case]:
     yield "`wb.select`, 100 texts", lambda: x.acts.wb.select(position=-1)
     yield "`wb.by_sample`, 100 texts", lambda: x.acts.wb.by_sample()
     yield "`wb.pool`, 100 texts", lambda: x.acts.wb.pool()
+    yield "`wb.to_csr`, 100 texts", lambda: x.acts["post_mlp"][0].wb.to_csr()
     yield "`top_examples`, 100 texts", lambda: wb.top_examples(x.stored, "post_mlp", progress=False)
     yield "`feature_labels`, 20 labels", lambda: label(x)
 
@@ -296,6 +297,7 @@ def visualizers(x: Inputs) -> Iterator[Case]:
         "line_plot": ("10,000 values", lambda: xr.DataArray(np.random.default_rng(0).random(10_000 * n))),
         "array_heatmap": ("500 rows", lambda: xr.DataArray(np.random.default_rng(0).random((500 * n, 500)))),
         "patching_effect": ("12 neurons", lambda: wb.patch(model, x.clean, x.corrupt, "post_act", **neurons, **quiet)),
+        "feature_examples": ("100 texts", lambda: wb.top_examples(x.acts, "post_mlp").isel(layer=0, hidden=0)),
         "circuit_graph": ("1,000 edges", lambda: edges),
         "faithfulness_curve": ("5 sizes", lambda: xr.DataArray(np.ones(5 * n), {"size": range(5 * n)}, "size")),
         "logit_lens": ("10 tokens", lambda: wb.logit_lens(model, x.long[: 10 * n], **quiet)),
