@@ -48,3 +48,13 @@ def test_what_does_not_fit_is_refused():
         Dictionary(**weights).encode(torch.zeros(2, 5))
     with pytest.raises(ValueError, match=r"normalises its input.*decode\(features, x\)"):
         Dictionary(**weights, normalise="layer_norm").decode(torch.zeros(6))
+
+
+def test_few_active_features_decode_as_a_dense_product_does():
+    module, features = Dictionary.random(6, 200), torch.zeros(2, 3, 200)
+    torch.testing.assert_close(module.decode(features), torch.zeros(2, 3, 6))
+    features[0, 1, [4, 199]], features[1, 1, 0] = 2.0, -3.0
+    for some in (features, features.transpose(0, 1), features[0, 1], features[:0]):
+        torch.testing.assert_close(module.decode(some), some @ module.W_dec)
+    with pytest.raises(ValueError, match="has 200 features"):
+        module.decode(features[..., :199])

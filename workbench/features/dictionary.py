@@ -16,6 +16,7 @@ Normalisation = Literal["none", "constant_norm_rescale", "layer_norm"]
 
 _BLOCK_VALUES = 1 << 21  # so many dense values still lie in a CPU's cache when the largest are picked from them
 _LEAST_BLOCK_ROWS = 512  # with fewer, a product spends its time on reading the weights
+_SPARSE_FROM = 32  # values for each active one; from there on it is faster to add only the active features' rows
 
 
 class Dictionary(nn.Module):
@@ -113,7 +114,18 @@ class Dictionary(nn.Module):
 
     def decode(self, features: Tensor, x: Tensor | None = None) -> Tensor:
         """(..., feature) to (..., hidden). `x` is the input that was encoded, and is read only if `needs_input`."""
-        return self._completed(F.linear(features.to(self.W_dec.dtype), self.W_dec.T), x)
+        if features.shape[-1:] != self.b_enc.shape:
+            raise ValueError(f"This dictionary has {len(self.b_enc)} features, not {tuple(features.shape)}.")
+        features = features.to(self.W_dec.dtype)
+        # An edit under `restores_scale` subtracts two results, which must round alike. A GPU would wait for the count.
+        may_skip_zeros = features.is_cpu and not (features.requires_grad or self.restores_scale)
+        if not (may_skip_zeros and _SPARSE_FROM * features.count_nonzero() < features.numel()):
+            return self._completed(F.linear(features, self.W_dec.T), x)
+        rows = features.reshape(-1, features.shape[-1])
+        tokens, active = rows.nonzero(as_tuple=True)
+        starts = torch.searchsorted(tokens.contiguous(), torch.arange(len(rows), device="cpu"))
+        sums = F.embedding_bag(active, self.W_dec, starts, mode="sum", per_sample_weights=rows[tokens, active])
+        return self._completed(sums.view(*features.shape[:-1], len(self.b_dec)), x)
 
     def decode_sparse(self, indices: Tensor, values: Tensor, x: Tensor | None = None) -> Tensor:
         """`decode` for what `encode_sparse` gives."""

@@ -57,6 +57,8 @@ def read(folder: Folder) -> Stored:
     written = folder.options(OPTIONS)
     options = {_RENAMED.get(key, key): value for key, value in written.items()}
     options |= corrections(folder)
+    if "metadata" not in written:
+        options.setdefault("prepend_bos", True)
     if "hook_point" in written and not options.get("sae_lens_training_version"):  # the first versions wrote no number
         options["sae_lens_training_version"] = "0.0.0"
     chosen(options, "architecture", "standard", "gated", "jumprelu", "topk", *_TRANSCODERS)
