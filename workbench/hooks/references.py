@@ -9,6 +9,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from ..store.accessor import WorkbenchAccessor
 from ..store.samples import find
 from ..store.selection import LENGTH
 from ..variables.variable import Variable
@@ -136,7 +137,8 @@ def _means(values: xr.DataArray, groups: np.ndarray, count: int) -> Tensor:
 def _sparse_means(values: xr.DataArray, groups: np.ndarray, count: int) -> Tensor:
     totals = np.zeros((count, values.shape[1]))
     for start in range(0, len(groups), _SPARSE_ROWS_AT_ONCE):
-        block = values.isel(token=slice(start, start + _SPARSE_ROWS_AT_ONCE)).wb.to_csr().tocoo()
+        part = values.isel(token=slice(start, start + _SPARSE_ROWS_AT_ONCE))
+        block = WorkbenchAccessor(part).to_csr().tocoo()  # `part.wb` would make a cycle that keeps it in memory
         np.add.at(totals, (groups[start + block.row], block.col), block.data)
     return torch.from_numpy(totals / np.bincount(groups, minlength=count)[:, None])
 
