@@ -12,8 +12,8 @@ from transformers import AutoTokenizer
 
 import workbench as wb
 from tests.tiny import tiny_model
-from tests.views.made_up_edges import pairs_of
-from tests.widgets.trees import click, eventually, plots, run_code, text_of
+from tests.views.made_up_edges import made_up_edges, pairs_of
+from tests.widgets.trees import click, eventually, find, plots, run_code, text_of
 from workbench.features.dictionary import Dictionary
 from workbench_widgets import ArtifactBrowser, Workbench
 
@@ -75,6 +75,27 @@ def test_the_slider_shows_each_tested_circuit_here_and_in_the_browser(panel, mod
     assert "steps was 2" in tab.notice.text
 
 
+def test_the_browser_overlays_curves_of_unlike_sizes_and_keeps_graphs_apart():
+    graphs, sizes, runs = [made_up_edges(1, 2), made_up_edges(2, 1)], [[2, 8], [4, 8, 9]], []
+    for at, (edges, own) in enumerate(zip(graphs, sizes, strict=True)):
+        with wb.Run({"at": at}) as run:
+            run.save("edges", edges)
+            run.save("faithfulness", xr.DataArray(np.divide(own, 10), {"size": own}, "size", "faithfulness"))
+        runs.append(run)
+    browser = ArtifactBrowser("runs")
+    browser.choose(*runs)
+    browser.wait()
+    names = [name for _, name in browser.viewer.variable.options if name.startswith("edges")]
+    for name, edges in zip(names, graphs, strict=True):
+        browser.viewer.choose(name)
+        assert set(drawn_edges(browser.viewer)) == set(pairs_of(edges))
+    browser.viewer.choose("faithfulness")
+    axes = run_code(browser.code)[1].axes[0]
+    assert [line.get_xdata().tolist() for line in axes.lines[2:]] == sizes
+    assert axes.get_xticks().tolist() == [2, 4, 8]
+    browser.close()
+
+
 @pytest.mark.parametrize("kind", ["head", "mlp"])
 def test_a_click_opens_a_node_and_one_more_ablates_it(panel, model, kind):
     tab = panel.circuit
@@ -108,6 +129,11 @@ def test_a_feature_opens_its_page_and_is_ablated_and_the_code_loads_its_dictiona
     tab.viewer.view.act("node", node.name)
     panel.wait()
     assert tab.bench.features.browser.feature == node.index
+    page = tab.bench.features.browser
+    page.wait()
+    page.header.act(*find(page.header, **{"aria-label": "Label"})["typed"], "$x$")
+    panel.wait()
+    assert f"feature {node.index} ($x$)" in text_of(tab.aside)
     click(tab.aside, f"Ablate {node.name}")
     ablated = expected_edges(model, features=sae, keep=3, hooks=wb.ablate(sae, features=[node.index]))
     for found in (panel.wait(), run_code(panel.code)[0]["edges"]):

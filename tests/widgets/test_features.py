@@ -15,7 +15,7 @@ import workbench as wb
 from tests.tiny import tiny_model
 from tests.widgets.trees import click, eventually, find, nodes, run_code, text_of
 from workbench.features.dictionary import Dictionary
-from workbench_widgets import FeatureBrowser, Workbench, feature_source
+from workbench_widgets import ArtifactBrowser, FeatureBrowser, Workbench, feature_source
 from workbench_widgets.parts import visible
 
 TEXTS = ["The cat sat on the mat.", "A dog ran after the <b>$ball$</b>.", "My dog sleeps\nall day, 日本."]
@@ -172,6 +172,15 @@ def test_the_first_tokens_stand_in_while_a_large_store_is_read(model, opened, mo
     assert [file.stat().st_mtime_ns for file in Path("acts/examples").glob("*.h5")] == [*kept.values()] != []
 
 
+def test_the_browser_of_stores_shows_a_dictionary_in_its_own_layer_and_width(model, opened):
+    narrow = wb.Features(Dictionary.random(16, 20, k=2), "post_mlp", layer=1, name="narrow")
+    wb.capture(model, TEXTS[0], [dictionary(layer=0), narrow], to="stores/acts")
+    browser = opened("stores", kind=ArtifactBrowser)
+    browser.viewer.choose("narrow")
+    np.testing.assert_allclose(browser.array, wb.capture(model, TEXTS[0], narrow)["narrow"][0], atol=1e-6)
+    assert "layer 1" in run_code(browser.code)[1].axes[0].get_title("left")
+
+
 def test_a_token_lists_its_features_and_a_slider_steers_by_one(model, opened):
     sae, other = dictionary(), wb.Features(Dictionary.random(16, 20, k=2), "post_mlp", layer=0)
     acts = wb.capture(model, TEXTS, [sae, other])
@@ -197,14 +206,25 @@ def test_a_token_lists_its_features_and_a_slider_steers_by_one(model, opened):
     type_label(page, "felines")
     assert f"{number}felines" in text_of(texts)
 
+    click(shelf.tools, "Ablate it")
+    assert not panel.wait().activations["words"].sel(layer=1, feature=number).values[1] > values[number] / 2
+    (ablation,) = panel.hook_form.list.entries
+    panel.hook_form.list.act("switch", str(id(ablation)))
+    click(shelf.tools, "Steer by this feature")
+    panel.wait()
+    assert [entry.strength for entry in panel.hook_form.list.entries] == [None, float(f"{page.wait()['maximum']:.2g}")]
+
     for _ in range(2):
         click(texts, f"Steer by {number}")
         panel.wait()
     (strength,) = panel.hook_form.sliders.values()
     strength.slider.value = -8
-    panel.generate()
     expected = wb.generate(
         model, TEXTS[0], hooks=wb.steer(sae, features=[number], strength=-8), capture=sae, max_new_tokens=2
     )
     for found in (panel.wait(), run_code(panel.code + "\nout")[1]):
         np.testing.assert_allclose(found.activations["words"].sel(layer=[1]), expected.activations["words"], atol=1e-4)
+    with torch.no_grad():
+        other.module.b_enc += 1
+    panel._cell_has_run()
+    assert "dictionaries was" in panel.generating.notice.text

@@ -1,6 +1,8 @@
-"""The features that are active at a token of a generation, and the hook that steers by one of them."""
+"""The features that are active at a token of a generation, and the hooks that steer by one or ablate it."""
 
 from __future__ import annotations  # evaluating those of a class would import torch
+
+from collections.abc import Callable
 
 import numpy as np
 import xarray as xr
@@ -34,13 +36,34 @@ def active_features(shelf: FeatureShelf, acts: xr.Dataset, at: int, shows_all: b
     return cards
 
 
-def steer_by(shelf: FeatureShelf, hooks: HookList, dictionary: wb.Features, number: int, value: float) -> None:
+def steer_by(
+    shelf: FeatureShelf,
+    hooks: HookList,
+    dictionary: wb.Features,
+    number: int,
+    value: float,
+    on_strength: Callable[[], None],
+) -> None:
     """Add a hook that starts at about this strength. If the list has one for the feature, it is switched on."""
-    own = shelf.input(dictionary)
-    for entry in hooks.entries:
-        if isinstance(call := entry.call, Call) and call.args[:1] == (own,) and call.kwargs["features"] == [number]:
-            entry.is_on = True
-            return hooks.add(entry, entry)
+    call = Call("steer", shelf.input(dictionary), features=[number], strength=float(f"{value:.2g}"))
+    wanted = _entry(shelf, dictionary, call)
+    entry = next((each for each in hooks.entries if _aim(each) == _aim(wanted)), wanted)
+    entry.is_on, entry.on_strength = True, on_strength
+    hooks.add(entry, entry)
+
+
+def feature_ablation(shelf: FeatureShelf, dictionary: wb.Features, number: int) -> Entry:
+    return _entry(shelf, dictionary, Call("ablate", shelf.input(dictionary), features=[number]))
+
+
+def _entry(shelf: FeatureShelf, dictionary: wb.Features, call: Call) -> Entry:
+    (number,) = call.kwargs["features"]
     label = shelf.label(dictionary, number)
-    call = Call("steer", own, features=[number], strength=float(f"{value:.2g}"))
-    hooks.add(Entry("steer", str(dictionary), None, call, f"feature {number}" + f" ({label})" * bool(label), form=None))
+    return Entry(
+        call.function, str(dictionary), None, call, f"feature {number}" + f" ({label})" * bool(label), form=None
+    )
+
+
+def _aim(entry: Entry) -> tuple[object, ...]:
+    """What a hook does, and to which features."""
+    return entry.action, entry.variable, isinstance(entry.call, Call) and entry.call.kwargs.get("features")

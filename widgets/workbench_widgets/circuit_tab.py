@@ -7,6 +7,7 @@ from typing import Any
 import ipywidgets
 import xarray as xr
 
+from .active_features import feature_ablation
 from .background import StoppedError
 from .calls import Call, Given
 from .circuit_aside import curve_nodes, edge_nodes
@@ -18,12 +19,14 @@ from .numbers import parse_numbers
 from .pair_tab import PairTab, scores_of
 from .pairs import Task
 from .parts import field, row, section, set_visible
+from .remedies import reworded
 from .tab import Bench
 from .viewer import Source, Viewer
 
 _SIZES, _ANY_SIZE, _MOST_SIZES = "20, 50, 100, 200, 500, 1000, 2000", range(1_000_001), 50
 _FIRST_SIZE = 200  # the slider starts at the smallest circuit of at least this size
 _RESTS = (("corrupt", "corrupt"), ("at their mean", "mean"))
+_REMEDIES = {r"Leave out the hook or the dictionary": "Untick the hook, or set Features to 0"}
 
 
 class CircuitTab(PairTab):
@@ -38,18 +41,19 @@ class CircuitTab(PairTab):
         super().__init__(bench, "Find circuit", Viewer(hint), [])
         self.steps = field(ipywidgets.BoundedIntText(5, max=1000, description="Steps"), 60)
         self.steps.tooltip = "Of integrated gradients. With 0, the gradient of the corrupt run is used."
-        self.sizes = field(ipywidgets.Text(_SIZES, description="Sizes, in edges"), 265)
-        self.rest = field(ipywidgets.Dropdown(description="Other edges are", options=_RESTS), 120)
+        self.sizes = field(ipywidgets.Text(_SIZES, description="Sizes, in edges"), 250)
+        self.rest = field(ipywidgets.Dropdown(description="Other edges are", options=_RESTS), 110)
         self.held_out = field(ipywidgets.BoundedIntText(0, max=10**9, description="Hold out the last"), 100)
         self.held_out.tooltip = "So many pairs test the circuits, and take no part in finding them"
-        self.keep = field(ipywidgets.BoundedIntText(32, max=1000, description="Features (0: none)"), 105)
-        self.keep.tooltip = "So many features of each dictionary become nodes"
+        self.keep = field(ipywidgets.BoundedIntText(32, max=1000, description="Features"), 60)
+        self.keep.tooltip = "So many features of each dictionary become nodes. With 0, none do."
         set_visible(self.keep, bool(bench.features.dictionaries))
         self.aside = Markup(self.errors, node=self.viewer.choose_node, ablate=self._ablate)
         self._size: int | None = None  # of the circuit on show
         self._node: Any = None  # the one that was clicked
         self._tested_on = ""
         self.viewer.on_cell, self.viewer.on_drawn = self._open_node, self._show_aside
+        bench.features.on_summary.append(self.viewer.refresh)
         self.show_typed()
         self.watch(self.steps, self.sizes, self.rest, self.held_out, self.keep)
         choices = self.correct, self.wrong, self.held_out, self.keep, self.steps, self.sizes, self.rest, self.precision
@@ -119,7 +123,8 @@ class CircuitTab(PairTab):
         self.circuits = self.curve = self._node = None
         self.begin("Scoring the edges…")
         scoring = self._call("edge_attribution", task, **options)
-        edges = scoring.run(progress=self.report("Scoring the edges"))
+        with reworded(_REMEDIES):
+            edges = scoring.run(progress=self.report("Scoring the edges"))
         picking = Call("top_edges", Given(edges, "edges"), sizes)
         circuits = picking.run()
         self.read_patterns(task, options["hooks"])
@@ -178,8 +183,7 @@ class CircuitTab(PairTab):
             call = Call("ablate", "mlp_residual", layers=[node.layer])
             return Entry("ablate", "mlp_residual", (node.layer,), call, form={"layers": str(node.layer)})
         if node.kind == "feature":
-            call = Call("ablate", self.bench.features.input(node.group), features=[node.index])
-            return Entry("ablate", node.group, None, call, f"feature {node.index}", form=None)
+            return feature_ablation(self.bench.features, node.group, node.index)
         return None
 
     def _ablate(self, name: str) -> None:

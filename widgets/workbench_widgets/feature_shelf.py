@@ -42,7 +42,10 @@ def dictionaries_in(features: Any) -> dict[wb.Features, Any]:
 
 
 class FeatureShelf(Part):
-    """It is hidden until `show` is called. `on_summary` hears that what `summary` gives may have changed."""
+    """It is hidden until `show` is called. Each of `on_summary` hears that what `summary` gives may have changed.
+
+    `on_steer` and `on_ablate` get the dictionary and the number of the feature on show, and the first a strength too.
+    """
 
     def __init__(self, model: Given, features: Any, labels: str | os.PathLike[str]) -> None:
         self._model, self._folder = model, Path(labels).expanduser().absolute()
@@ -51,12 +54,15 @@ class FeatureShelf(Part):
             name = free_name(name_in_notebook(dictionary) or "sae", self.inputs())
             labelled = wb.feature_labels(dictionary, self._folder)
             self._shelved[dictionary] = _Shelved(Input(name, _constant(dictionary)), acts, labelled)
-        self.on_summary: Callable[[], None] = lambda: None
+        self.on_summary: list[Callable[[], None]] = []
+        self.on_steer: Callable[[wb.Features, int, float], None] = lambda *_: None
+        self.on_ablate: Callable[[wb.Features, int], None] = lambda *_: None
+        self.on_hide: Callable[[], None] = lambda: None
         self.browser: FeatureBrowser | None = None
         self._browsers: dict[wb.Features, FeatureBrowser] = {}
         self._errors = ErrorBox()
-        self._tools = Markup(self._errors, hide=lambda: set_visible(self, False))
-        super().__init__([self._tools, self._errors])
+        self.tools = Markup(self._errors, steer=self._steer, ablate=self._ablate, hide=self._hide)
+        super().__init__([self.tools, self._errors])
         self.add_class("wb-section").add_class("wb-shelf")
         set_visible(self, False)
         for dictionary, shelved in self._shelved.items():
@@ -91,17 +97,35 @@ class FeatureShelf(Part):
         """Show the page of this feature. A dictionary's name can stand for it."""
         self.browser = self._browser_of(dictionary, number)
         self.browser.show(number)
-        self.children = [self._tools, self._errors, self.browser]
-        self._tools.show(node("div.wb-wrap", node("span.wb-spacer"), button("Close the feature", "hide")))
+        self.children = [self.tools, self._errors, self.browser]
+        edits = button("Steer by this feature", "steer", name := str(dictionary)), button("Ablate it", "ablate", name)
+        self.tools.show(node("div.wb-wrap", *edits, node("span.wb-spacer"), button("Close the feature", "hide")))
         set_visible(self, True)
-        self._tools.reveal()
+        self.tools.reveal()
+
+    def _hide(self) -> None:
+        set_visible(self, False)
+        self.on_hide()
+
+    def _steer(self, dictionary: wb.Features) -> None:
+        """The strength is the feature's largest value, where that is known."""
+        browser = self._browsers[dictionary]
+        largest = 0.0 if (examples := browser.examples) is None else float(examples["maximum"])
+        self.on_steer(dictionary, browser.feature, largest or 1.0)
+
+    def _ablate(self, dictionary: wb.Features) -> None:
+        self.on_ablate(dictionary, self._browsers[dictionary].feature)
+
+    def _tell_of_summaries(self) -> None:
+        for listener in self.on_summary:
+            listener()
 
     def _browser_of(self, dictionary: wb.Features, first: int | None = None) -> FeatureBrowser:
         if dictionary not in self._browsers:
             shelved = self._shelved[dictionary]
             arguments = shelved.acts, shelved.input.read(), self._model.value
             self._browsers[dictionary] = FeatureBrowser(*arguments, feature=first, labels=self._folder)
-            self._browsers[dictionary].on_summary = lambda: self.on_summary()
+            self._browsers[dictionary].on_summary = self._tell_of_summaries
         return self._browsers[dictionary]
 
     def close(self) -> None:

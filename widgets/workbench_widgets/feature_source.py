@@ -16,6 +16,7 @@ import workbench as wb
 from .calls import Call, Given, program
 from .feature_index import FeatureIndex
 from .inputs import as_numpy, name_in_notebook
+from .slicing import own_part
 
 _PREVIEW_TOKENS, _PREVIEW_VALUES = 8_192, 1 << 23  # the second bounds a dense variable
 _MANIFEST = "manifest.json"
@@ -216,17 +217,9 @@ def _arrays_of(acts: Any, is_examples: bool) -> dict[str, xr.DataArray]:
         arrays = {acts.attrs["examples_of"]: acts["density"].rename(acts.attrs["examples_of"])}
     else:
         named = {acts.name or "values": acts} if isinstance(acts, xr.DataArray) else acts.data_vars
-        arrays = {str(name): _own_part(x) for name, x in named.items() if "token" in x.dims}
+        arrays = {str(name): x.isel(own_part(x)) for name, x in named.items() if "token" in x.dims}
     return {
         name: x.assign_attrs(acts.attrs | x.attrs)
         for name, x in arrays.items()
         if len({*x.dims} - {"layer", "token"}) == 1
     }
-
-
-def _own_part(array: xr.DataArray) -> xr.DataArray:
-    """Beside other variables, a dictionary is padded to their layers and their width."""
-    if "dictionary" not in array.attrs or "feature" not in array.dims:
-        return array
-    array = array.isel(feature=array["feature"].values < array.attrs["width"])
-    return array.sel(layer=[array.attrs["layer"]]) if "layer" in array.dims else array

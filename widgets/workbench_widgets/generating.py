@@ -16,6 +16,7 @@ from .active_features import active_features, steer_by
 from .background import StoppedError
 from .calls import Call, Given, literal
 from .hook_list import Entry
+from .inputs import digest
 from .markup import Markup, Node, node
 from .parts import PlainText, field, row, section, sendable, set_visible, visible
 from .remedies import reworded
@@ -63,10 +64,11 @@ class Generating(Tab):
         self.temperature.observe(self._show_sampling, "value")
         self._show_sampling()
         self.output = PlainText(style="wb-output").add_class("wb-streaming")
-        on_features: dict[str, Any] = {"feature": bench.features.show, "steer": self._steer}
+        on_features: dict[str, Any] = {"feature": bench.features.show, "steer": self.steer}
         on_features["more"] = self._show_more_features
         self.texts = Markup(self.errors, token=self.viewer.choose_token, fold=self._fold, **on_features)
-        self._shows_all_features, bench.features.on_summary = False, self._show_texts
+        self._shows_all_features = False
+        bench.features.on_summary.append(self._show_texts)
         self.reply_box = field(ipywidgets.Textarea(description="Reply", placeholder="Your next message", rows=1), 0)
         self.send_button = ipywidgets.Button(description="Send", button_style="primary")
         self.new_chat_button = ipywidgets.Button(description="New chat")
@@ -131,6 +133,7 @@ class Generating(Tab):
     def settings(self) -> dict[str, Any]:
         found = {"prompt": self.prompt.value, "chat_template": self.chat.value}
         found |= {"earlier_turns": self.earlier} if self.chat.value and self.earlier else {}
+        found |= {"dictionaries": list(map(digest, shelved))} if (shelved := self.bench.features.dictionaries) else {}
         return found | {"capture": [entry.description for entry in self.bench.hooks.captures]} | self._options()
 
     def prompt_text(self) -> str:
@@ -251,9 +254,14 @@ class Generating(Tab):
         self._shows_all_features = not self._shows_all_features
         self._show_texts()
 
-    def _steer(self, dictionary: wb.Features, number: int, value: float) -> None:
-        steer_by(self.bench.features, self.bench.hooks, dictionary, number, value)
+    def steer(self, dictionary: wb.Features, number: int, value: float) -> None:
+        """Steer by a feature and generate, now and whenever its slider is let go."""
+        steer_by(self.bench.features, self.bench.hooks, dictionary, number, value, self._start_if_shown)
         self.start()
+
+    def _start_if_shown(self) -> None:
+        if self.layout.display != "none":
+            self.start()
 
     def _token_cards(self, acts: xr.Dataset | None) -> list[Node]:
         if acts is None or (at := self.viewer.token) is None or at >= acts.sizes["token"]:

@@ -10,6 +10,7 @@ import xarray as xr
 import workbench as wb
 
 from .catalogue import Item
+from .slicing import own_part
 from .viewer import Source
 
 _MOST_OVERLAID = 1 << 24  # values, which are read to line them up
@@ -23,6 +24,10 @@ class Holding:
     owners: list[Item]
 
 
+class _Edges(Source):
+    """An edge's number means another edge in another graph, so those of several runs are not overlaid."""
+
+
 def holdings_of(items: Sequence[Item], doubted: Collection[str] = ()) -> dict[str, Holding]:
     """By their names. What is damaged raises when it is chosen.
 
@@ -33,7 +38,7 @@ def holdings_of(items: Sequence[Item], doubted: Collection[str] = ()) -> dict[st
         for name, source in _own_sources(item):
             if name in doubted and (error := _fault(source)):
                 name, source = _damaged(name, error)
-            is_one_of_several = name.startswith("⚠") and len(items) > 1
+            is_one_of_several = (name.startswith("⚠") or isinstance(source, _Edges)) and len(items) > 1
             found.setdefault(f"{name} in {item.label}" if is_one_of_several else name, []).append((item, source))
     healthy_first = sorted(found.items(), key=lambda pair: pair[0].startswith("⚠") and len(items) > 1)
     return {
@@ -83,9 +88,17 @@ def _opened(label: str, load: Callable[[], Any], code: str) -> Iterator[tuple[st
         yield _damaged(label or "the store", error)
         return
     if not isinstance(value, xr.Dataset) or wb.views.visualizers(value):
-        yield label, Source(lambda: value, code)
+        yield label, _source_of(value, code)
     for name in value.data_vars if isinstance(value, xr.Dataset) else ():
-        yield f"{label}: {name}" if label else str(name), Source(partial(value.__getitem__, name), f"{code}[{name!r}]")
+        yield f"{label}: {name}" if label else str(name), _source_of(value[name], f"{code}[{name!r}]")
+
+
+def _source_of(value: Any, code: str) -> Source:
+    if not isinstance(value, xr.DataArray):
+        return Source(lambda: value, code)
+    if indices := own_part(value):
+        value, code = value.isel(indices), f"{code}.isel({indices})"
+    return (_Edges if "edge" in value.dims else Source)(lambda: value, code)
 
 
 def _fault(source: Source) -> OSError | None:

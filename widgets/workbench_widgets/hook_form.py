@@ -162,6 +162,7 @@ class HookForm(Part):
         name = sendable(entry.detail).replace("$", "\uff04")  # a label typesets $...$
         strength.slider.description = f"Strength of {name if len(name) <= 28 else name[:27] + '…'}{where}"
         strength.slider.layout.width = "270px"
+        strength.slider.continuous_update = entry.on_strength is None  # or a drag would start many runs
         strength.number.observe(changed, "value")
         return strength
 

@@ -17,7 +17,10 @@ _LONGEST_LABEL = 120
 
 @dataclass(eq=False)
 class Entry:
-    """`call` makes the hook, and is None for a capture. `form` has the values of the form that made it."""
+    """`call` makes the hook, and is None for a capture. `form` has the values of the form that made it.
+
+    `on_strength` hears that its strength was set.
+    """
 
     action: str
     variable: str
@@ -26,6 +29,7 @@ class Entry:
     detail: str = ""
     form: dict[str, Any] | None = field(default_factory=dict)
     is_on: bool = True
+    on_strength: Callable[[], None] | None = None
 
     @property
     def strength(self) -> float | None:
@@ -113,6 +117,8 @@ class HookList(Markup):
     def set_strength(self, entry: Entry, strength: float) -> None:
         entry.strength = strength
         self._changed()
+        if entry.is_on and entry.on_strength is not None:
+            entry.on_strength()
 
     def _find(self, key: str) -> list[Entry]:
         """A second click may come before the browser has seen the first."""

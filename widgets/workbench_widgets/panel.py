@@ -6,6 +6,7 @@ from typing import Any
 
 import workbench as wb
 
+from .active_features import feature_ablation
 from .background import Worker
 from .calls import Given, evaluated
 from .circuit_tab import CircuitTab
@@ -290,6 +291,7 @@ class Workbench(Part):
         bench = Bench(model, description, self.hook_form.list, self._ablate, run, FeatureShelf(model, features, labels))
         self.generating, self.from_file, self.patching = Generating(bench, prompt), FromFile(bench), Patching(bench)
         self.circuit = CircuitTab(bench)
+        bench.features.on_steer, bench.features.on_ablate = self._steer_by_feature, self._ablate_feature
         for tab in self._named_tabs.values():
             tab.on_controls = self.hook_form.refresh
         if capture is None:
@@ -302,6 +304,7 @@ class Workbench(Part):
         for entry in entries:
             bench.hooks.add(entry)
         self._tabs, self._tab = Markup(self.errors, tab=self.show_tab), "Generate"
+        bench.features.on_hide = self._tabs.reveal
         self.show_tab(self._tab)
         self.children = [
             self._title,
@@ -329,6 +332,16 @@ class Workbench(Part):
     def _ablate(self, heads: list[list[int]]) -> None:
         self.hook_form.list.add(ablation_of(heads))
         self.tab.start()
+
+    def _steer_by_feature(self, dictionary: wb.Features, number: int, strength: float) -> None:
+        self.show_tab("Generate")
+        self.generating.steer(dictionary, number, strength)
+        self.hook_form.list.reveal()
+
+    def _ablate_feature(self, dictionary: wb.Features, number: int) -> None:
+        self.hook_form.list.add(feature_ablation(self.tab.bench.features, dictionary, number))
+        self.tab.start()
+        self.hook_form.list.reveal()
 
 
 def _entry_of(hook: wb.Hook) -> Entry:

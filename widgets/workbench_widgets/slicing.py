@@ -78,6 +78,17 @@ def take(array: Any, dims: Sequence[str], wanted: Mapping[str, Any], is_ranked: 
     return Slice(array, code, choices, picked, note)
 
 
+def own_part(array: xr.DataArray) -> dict[str, Any]:
+    """Beside other variables, a dictionary is padded to their layers and their width. These indices leave that out."""
+    if not {"dictionary", "width"} <= array.attrs.keys() or "feature" not in array.dims:
+        return {}
+    masks = {"feature": array["feature"].values < array.attrs["width"]}
+    if "layer" in array.dims and "layer" in array.attrs:
+        masks["layer"] = array["layer"].values == array.attrs["layer"]
+    kept = {dim: np.flatnonzero(mask).tolist() for dim, mask in masks.items() if not mask.all()}
+    return {dim: slice(len(at)) if at == list(range(len(at))) else at for dim, at in kept.items()}
+
+
 def _labels(sample: xr.DataArray | xr.Dataset) -> list[str]:
     """Those with one value for the whole sample."""
     along = {name: x for name, x in sample.coords.items() if x.dims == ("token",) and name not in _NO_LABELS}

@@ -23,6 +23,7 @@ _POSITIVE, _NEGATIVE, _GREY = "#de4c1c", "#1f77d4", "#777777"
 _DEEPEST_TINT = 0.55  # as in the panels' graph.css
 _PIXELS_AN_INCH, _POINTS_A_PIXEL = 100, 0.72
 _TITLE, _LEGEND = 26, 30  # their heights in pixels
+_LEGEND_LINE, _MOST_TICKS = 0.2, 9  # of a curve; the first is in inches
 
 
 def _graph(edges: xr.DataArray, size: int | None = None) -> Sketch:
@@ -111,8 +112,10 @@ def _draw_nodes(axes: Axes, graph: Graph) -> None:
         axes.text(4, y, running_text(name), va="center", fontsize=7, color=_GREY, **plain_text())
 
 
-def _curve(curve: xr.DataArray) -> Sketch:
-    """Sizes span orders of magnitude, so a panel spaces them evenly, as names."""
+def _curve(curve: xr.DataArray) -> Sketch | None:
+    """Sizes span orders of magnitude, so a panel spaces them evenly, as names. Lines of unlike sizes get the figure."""
+    if curve.ndim > 1 and curve.isnull().any():
+        return None
     curve = curve.sortby("size").transpose(..., "size")
     named = curve.assign_coords(size=[f"{size:,}" for size in curve["size"].values.tolist()])
     return Sketch("lines", named, "faithfulness")
@@ -130,6 +133,7 @@ def faithfulness_curve(curve: xr.DataArray) -> Figure:
     ----------
     curve
         The result of `wb.faithfulness`. To compare several, join them along another dim, whose labels name the lines.
+        A line goes on across the sizes that only others have.
 
     Returns
     -------
@@ -150,15 +154,26 @@ def faithfulness_curve(curve: xr.DataArray) -> Figure:
         axes.axhline(level, color=_GREY, linewidth=0.8, linestyle=":")
         axes.text(1.01, level, name, transform=axes.get_yaxis_transform(), va="center", fontsize=9, color=_GREY)
     axes.set_prop_cycle(color=LINE_COLOURS)
-    lines = axes.plot(sizes, curve.values.T, marker="o", markersize=4)
+    rows = np.atleast_2d(curve.values)
+    lines = [axes.plot(sizes[~np.isnan(row)], row[~np.isnan(row)], marker="o", markersize=4)[0] for row in rows]
     if others:
         names = [running_text(str(name)) for name in curve[others[0]].values]
-        for text in axes.legend(lines, names, frameon=False).get_texts():
+        figure.set_figheight(figure.get_figheight() + _LEGEND_LINE * len(names))
+        for text in figure.legend(lines, names, loc="outside lower left", frameon=False).get_texts():
             text.set(fontsize=9, **plain_text())
     axes.set_xscale("symlog", linthresh=sizes[sizes > 0].min(initial=sizes.max()) or 1, linscale=0.4)
-    shown = sizes[:: -(-len(sizes) // 10)]
+    shown = sizes[_apart(axes.xaxis.get_transform().transform(sizes))]
     axes.set_xticks(shown, [f"{size:,}" for size in shown.tolist()], fontsize=9)
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set(xlabel="size of the circuit, in edges", ylabel="faithfulness")
     axes.spines[["top", "right"]].set_visible(False)
     return figure
+
+
+def _apart(places: np.ndarray) -> list[int]:
+    """The indices of those ascending places whose labels leave room for one another."""
+    kept, least = [0], np.ptp(places) / _MOST_TICKS
+    for at in range(1, len(places)):
+        if places[at] - places[kept[-1]] >= least:
+            kept.append(at)
+    return kept

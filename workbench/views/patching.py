@@ -41,14 +41,14 @@ def _change(effect: xr.DataArray) -> Sketch | None:
     if len(_swept(effect)) != 2 or effect.name is None:
         return None
     change = _shown_change(effect, False, _TOP_FEATURES)
-    notes = []
+    notes = [f"the strongest of {effect.sizes['feature']:,} features"] if "feature" in effect.dims else []
     if _has_tokens(effect):
         texts, varies = _shared_tokens(effect, "")
         change.coords["token_text"] = (
             "position",
             np.where(varies, [f"({at})" for at in change["position"].values], texts),
         )
-        notes = [_VARIED] * bool(varies.any())
+        notes += [_VARIED] * bool(varies.any())
     title = " · ".join([*_title(effect), *notes])
     return Sketch("grid", change, f"change in {effect.name}", signed=True, title=title)
 
