@@ -163,9 +163,8 @@ class CircuitTab(PairTab):
 
     def _open_node(self, labels: dict[str, Any]) -> None:
         graph = (sketch := self.viewer.sketch) and sketch.graph
-        self._node = node = (
-            next((each for each in graph.nodes if each.name == labels.get("node")), None) if graph else None
-        )
+        node: Any = next((each for each in graph.nodes if each.name == labels.get("node")), None) if graph else None
+        self._node = node
         if node is not None and node.kind == "head":
             self.open_head({"layer": node.layer, "head": node.index})
         if node is not None and node.kind == "feature":
