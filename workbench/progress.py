@@ -13,6 +13,11 @@ Progress = bool | Callable[[float], object]
 Advance = Callable[[float], object]  # it is told each amount of work that is done
 
 
+def within(progress: Progress, start: float, stop: float) -> Progress:
+    """For the round of a call that goes from one fraction of its work to another. Each round has a bar of its own."""
+    return (lambda done: progress(start + done * (stop - start))) if callable(progress) else progress
+
+
 @contextmanager
 def reporting(progress: Progress, what: str, total: float | None, **style: Any) -> Iterator[Advance]:
     """Gives a function to call with each amount done. An exception from the caller's function ends the work."""

@@ -61,7 +61,9 @@ def packed_paths(row: Row, slots: np.ndarray) -> Iterator[Row]:
     done = len(row.known)
     for path in paths_of(row):
         if path[-1] >= done:
-            yield replace(along(row, path), known=slots[path[path < done]])
+            before = path[path < done]
+            known = slots[before]
+            yield replace(along(row, path), known=known)
             done = path[-1] + 1
 
 

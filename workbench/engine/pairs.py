@@ -61,7 +61,8 @@ def sharing_repeats(rows: Sequence[Row], wiring: Wiring, reads: Callable[[Row], 
     for row, *own in zip(rows, *effects, strict=True):
         key = (row.prompt_length, row.ids.tobytes(), *((changed.tobytes(), how) for changed, how in own))
         if key in slots:
-            row = replace(row, known=slots[key][: reads(row)[0]])
+            known = slots[key][: reads(row)[0]]
+            row = replace(row, known=known)
         slots.setdefault(key, size + np.arange(len(row.ids)))
         size += len(row.ids) - len(row.known)
         shared.append(row)

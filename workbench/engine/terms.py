@@ -175,5 +175,6 @@ def sums_of_runs(values: Tensor, counts: np.ndarray) -> Tensor:
 
 def _side_by_side(values: Tensor, counts: np.ndarray, fill: float) -> Tensor:
     steps = np.arange(counts.max())
-    index = np.where(steps < counts[:, None], starts_of(counts)[:, None] + steps, len(values))
+    is_there, places = steps < counts[:, None], starts_of(counts)[:, None] + steps
+    index = np.where(is_there, places, len(values))
     return torch.cat([values, values.new_full((1, *values.shape[1:]), fill)])[to_device(index, values.device)]

@@ -21,7 +21,7 @@ from ..hooks.hook import Hook
 from ..hooks.scope import Hooks, active_scopes, for_this_call
 from ..inputs.rows import Row
 from ..inputs.samples import Sample
-from ..progress import Advance, Progress, reporting
+from ..progress import Advance, Progress, reporting, within
 from ..results.layout import Layout
 from ..results.origin import approximation, origin
 from ..room import require_memory
@@ -106,14 +106,16 @@ class Session:
         total: float | None,
         users_objects: Any = None,
         draws: bool = False,
+        part: tuple[float, float] = (0, 1),
     ) -> Iterator[Iterator[Result]]:
         """Gives each item's result, in order, and reports progress under `name`.
 
         `begin(session)` gives the function that does an item, which tells `advance` how much of the item's `size` it
         has done. On a cluster `begin` is sent to the workers with all that it names, and is called there for each item,
-        so it must name neither this session nor the inputs. See `cluster.Workers.map` for the last two arguments.
+        so it must name neither this session nor the inputs. See `cluster.Workers.map` for `users_objects` and
+        `draws`. A call with several rounds says in `part` which fractions of its work this one goes from and to.
         """
-        with reporting(self._progress, name, total, bar_format=_BAR if total else None) as advance:
+        with reporting(within(self._progress, *part), name, total, bar_format=_BAR if total else None) as advance:
             if self.is_local:
                 work = begin(self)
                 yield (work(item, advance) for item in items)

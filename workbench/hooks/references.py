@@ -176,7 +176,9 @@ class _Donors:
     def rows(self, donors: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """The reference's row for each position, or the nearest before it."""
         latest = np.searchsorted(self._places, donors * _FAR + positions, "right") - 1
-        return self._by_place[np.maximum(latest, self._starts[donors])]
+        firsts = self._starts[donors]
+        places = np.maximum(latest, firsts)
+        return self._by_place[places]
 
     def _kind_of(self, donor: int) -> int:
         """Equal for samples that the reference cannot tell apart."""

@@ -81,7 +81,8 @@ def over_steps(series: dict[str, list[Part]]) -> xr.Dataset:
     times, steps = np.zeros(history.sizes["step"]), history["step"].values
     for part in parts:
         at = np.searchsorted(steps, part.keys)
-        times[at] = np.maximum(times[at], part.chunk.times[part.rows])
+        earlier, own = times[at], part.chunk.times[part.rows]
+        times[at] = np.maximum(earlier, own)
     return history.assign_coords({_unused("time", {*history.variables, *history.dims}): ("step", _dates(times))})
 
 

@@ -74,4 +74,5 @@ def _joined(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
 
 def _distinct(pieces: list[np.ndarray]) -> np.ndarray:
     steps = np.sort(np.concatenate(pieces), kind="stable")  # this sort is quick on steps that are in order already
-    return steps[np.append(True, steps[1:] != steps[:-1])]
+    is_new = np.append(True, steps[1:] != steps[:-1])
+    return steps[is_new]

@@ -108,10 +108,12 @@ def _find_samples(ids: np.ndarray, sample: Any) -> np.ndarray:
 
 
 def _find_positions(samples: Samples, positions: np.ndarray, ends: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    targets = np.where(wanted < 0, wanted + ends[:, None], wanted)  # (sample, wanted)
+    limits = ends[:, None]
+    from_end = wanted + limits
+    targets = np.where(wanted < 0, from_end, wanted)  # (sample, wanted)
     stride = ends.max()
     places = find(samples.groups() * stride + positions, np.arange(len(ends))[:, None] * stride + targets)
-    if (missing := (places < 0) | (targets < 0) | (targets >= ends[:, None])).any():
+    if (missing := (places < 0) | (targets < 0) | (targets >= limits)).any():
         group, which = np.argwhere(missing)[0]
         held = positions[samples.starts[group] :][: samples.counts[group]]
         raise KeyError(

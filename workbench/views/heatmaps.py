@@ -201,4 +201,9 @@ def _peak_rows(values: np.ndarray) -> np.ndarray:
         return np.broadcast_to(np.arange(len(values))[:, None], values.shape)
     edges = np.arange(_MOST_CELLS + 1) * len(values) // _MOST_CELLS
     # fmax turns NaN into -1, so that a missing value stands for its group only if all are missing.
-    return np.stack([start + np.fmax(np.abs(values[start:stop]), -1).argmax(0) for start, stop in pairwise(edges)])
+    largest = []
+    for start, stop in pairwise(edges.tolist()):
+        sizes = np.abs(values[start:stop])
+        sizes = np.fmax(sizes, -1)
+        largest.append(start + sizes.argmax(0))
+    return np.stack(largest)

@@ -210,6 +210,18 @@ def test_edges_that_are_blanked_or_masked_are_not_in_the_circuit():
     close(score(edges > 0), score(edges[edges > 0]))
     with pytest.raises(ValueError, match="Pick one first"):
         score(circuits)
+    table = circuits.sel(size=30).to_dataframe("score")
+    close(score(table.dropna()), score(wb.top_edges(edges, 30)))
+    for blanked in (table, circuits.to_dataset(name="score")):
+        with pytest.raises(ValueError, match="have no score"):
+            score(blanked)
+
+
+def test_progress_goes_once_from_start_to_end_in_a_call_of_two_rounds():
+    done = []
+    wb.circuit_score(model_of("llama"), CLEAN, CORRUPT, [], metric=METRIC, rest="mean", progress=done.append)
+    assert done == sorted(done)
+    assert {0.5, 1} <= set(done)
 
 
 def test_unequal_prompts_are_matched_from_the_end():

@@ -17,6 +17,7 @@ from tests.experiments.circuits import literal
 from tests.experiments.circuits.test_edges import CLEAN, CORRUPT, METRIC, PAIRS, by_hand, model_of, names
 from tests.experiments.patching.test_features import WIDTH, module
 from tests.tiny import tiny_model
+from workbench.features.dictionary import Dictionary
 
 
 class Foreign(torch.nn.Module):
@@ -252,6 +253,9 @@ def test_edges_as_names_need_to_say_what_the_rest_is():
         score(some, features=[MLP])
     with pytest.raises(ValueError, match="other features of mlp"):
         score(some, features=kept_of(edges, EVERY_KIND) | {MLP: [0]})
+    retrained = wb.Features(Dictionary.random(64, WIDTH, k=6, seed=77), "post_mlp", 0, name="stream")
+    with pytest.raises(ValueError, match="other weights of the dictionary stream"):
+        score(some, features=[retrained if sae is STREAM else sae for sae in EVERY_KIND])
 
 
 @pytest.mark.parametrize(

@@ -330,7 +330,10 @@ def _circuit_scores(task: Task, circuits: Sequence[Edges], rest: Rest, align: Al
     if rest not in ("corrupt", "mean"):
         raise ValueError(f"`rest` is 'corrupt' or 'mean', not {rest!r}.")
     require_one_question(task.pairing.pairs, task.pairing.scorer.name)
-    means = Means.of(task, from_end=align is not None) if rest == "mean" else None
+    means = None
+    if rest == "mean":
+        first, task = task.halves()
+        means = Means.of(first, from_end=align is not None)
     vectors = 2 * len(task.graph.receivers) + max(len(np.unique(circuit.senders)) for circuit in circuits)
     kept = vectors * task.graph.hidden
     measure = Measure("circuit", Circuits(circuits, means), kept, whole_rows=rest == "mean", on_clean=True)

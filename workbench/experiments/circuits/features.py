@@ -33,6 +33,7 @@ type _Kept = dict[Features, list[int] | None]  # the features that are nodes, or
 
 _USUALLY_KEPT = 32
 _RECORD = "features"  # the attribute of a result that has each dictionary's kept features, as JSON
+_DIGESTS = "dictionaries"  # and the one that has the digest of each one's weights
 _STREAMS = (V.PRE_BLOCK, V.POST_ATTN, V.POST_MLP)
 _ENTRIES: dict[str, V] = {V.ATTN_RESIDUAL: V.PRE_ATTN, V.MLP_RESIDUAL: V.PRE_MLP}
 
@@ -48,17 +49,21 @@ def with_strongest_features(task: Task, features: Dictionaries, keep: int | None
     if pruned:
         _with(task, kept)  # what cannot be a node is refused before any pass
         ablated = {_point(task, sae): _ablated(task, sae) for sae in pruned}
-        kept |= zip(pruned, strongest_features(task, ablated, how, keep or _USUALLY_KEPT), strict=True)
+        first, task = task.halves()
+        kept |= zip(pruned, strongest_features(first, ablated, how, keep or _USUALLY_KEPT), strict=True)
     return _with(task, kept)
 
 
 def with_features_of(task: Task, features: Dictionaries, edges: Any) -> Task:
     """The task on the graph that these edges were scored on."""
-    kept, recorded = _listed(task, features), json.loads(getattr(edges, "attrs", {}).get(_RECORD, "{}"))
+    kept = _listed(task, features)
+    recorded, digests = (json.loads(getattr(edges, "attrs", {}).get(key, "{}")) for key in (_RECORD, _DIGESTS))
     if lacking := [name for name in recorded if name not in kept]:
         raise ValueError(f"These edges were scored with the dictionary {lacking[0]}. Pass it in features=[...].")
     names = set() if recorded.keys() >= set(kept) else set(np.concatenate(ends_of(edges)))
     for sae, own in kept.items():
+        if sae in digests and digests[sae] != sae.digest:
+            raise ValueError(f"These edges were scored with other weights of the dictionary {sae}. Score them again.")
         if own is not None and sorted(own) != sorted(recorded.get(sae, own)):
             raise ValueError(f"These edges were scored with other features of {sae} as nodes. Pass features=[...].")
         if own is not None or sae in recorded:
@@ -106,6 +111,7 @@ def _with(task: Task, kept: _Kept) -> Task:
         senders = FeatureOutputs(split.names, sum(split.sizes), split, point)
         stages = (_with_transcoder if sae.writes else _with_autoencoder)(stages, senders)
     attrs = {**graph.attrs, _RECORD: json.dumps({sae.name: own for sae, own in kept.items()})}
+    attrs[_DIGESTS] = json.dumps({sae.name: sae.digest for sae in kept})
     return replace(task, graph=replace(graph, stages=tuple(stages), attrs=attrs))
 
 

@@ -128,11 +128,18 @@ def ends_of(given: Any) -> list[np.ndarray]:
     if isinstance(given, xr.DataArray | xr.Dataset):
         if "position" in given.dims:
             raise ValueError("An edge is patched at all positions alike. Sum the scores first: edges.sum('position').")
+        if isinstance(given, xr.Dataset):
+            return ends_of(given.to_dataframe())
         if set(_ENDS) <= set(given.coords):
-            is_in = _is_present(given) if isinstance(given, xr.DataArray) else slice(None)
+            is_in = _is_present(given)
             return [given[end].values.astype(object).ravel()[is_in] for end in _ENDS]
     elif isinstance(given, pd.DataFrame):
         if set(_ENDS) <= set(given.columns):
+            if (blank := given.select_dtypes("number").isna().any()).any():
+                raise ValueError(
+                    f"Some of these edges have no {blank.idxmax()}, so it is unclear whether they are in the circuit. "
+                    "Leave them out with .dropna(), or pass only the columns sender and receiver."
+                )
             return [given[end].to_numpy(object) for end in _ENDS]
     elif isinstance(given, list | tuple | set | frozenset) and all(map(_is_two_names, given)):
         return list(np.array(list(given), object).reshape(-1, 2).T)

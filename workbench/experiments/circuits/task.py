@@ -1,7 +1,7 @@
 """A call's pairs and metric on a model's graph, and the way to measure something on all pairs, a group at a time."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -65,6 +65,11 @@ class Task:
     metric: AnyMetric
     pairing: Pairing
     graph: Graph
+    part: tuple[float, float] = (0, 1)  # of the call's progress
+
+    def halves(self) -> tuple[Task, Task]:
+        """For a call with two rounds of passes."""
+        return replace(self, part=(0, 0.5)), replace(self, part=(0.5, 1))
 
     def measure(self, measure: Measure, result_bytes: int = 0) -> Measured:
         session, graph, scorer, pairs = self.session, self.graph, self.pairing.scorer, self.pairing.pairs
@@ -81,7 +86,7 @@ class Task:
 
         count = 1 if session.is_local else min(len(pairs), 4 * session.tasks_at_once)
         shares = [pairs[part[0] : part[-1] + 1] for part in np.array_split(np.arange(len(pairs)), count)]
-        with session.map(measure.name, begin, shares, len, len(pairs), self.metric) as results:
+        with session.map(measure.name, begin, shares, len, len(pairs), self.metric, part=self.part) as results:
             return Measured.joining(results)
 
 

@@ -109,7 +109,9 @@ class Block:
             left = np.flatnonzero(is_peak)
             for step in range(1, self._context + 1):
                 left, other = self._within_reach(chosen, left, side * step)
-                is_beaten = beats(values[other], values[chosen[left]])
+                entries = chosen[left]
+                rivals, own = values[other], values[entries]
+                is_beaten = beats(rivals, own)
                 is_peak[left[is_beaten]] = False
                 left = left[~is_beaten]
         return chosen[is_peak]

@@ -118,4 +118,6 @@ def starts_of(counts: np.ndarray) -> np.ndarray:
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """`counts[i]` consecutive numbers from each `starts[i]`, end to end."""
     before = starts_of(counts)
-    return np.arange(before[-1]) + np.repeat(starts - before[:-1], counts)
+    shifts = starts - before[:-1]
+    of_each = np.repeat(shifts, counts)
+    return np.arange(len(of_each)) + of_each
