@@ -10,13 +10,15 @@ import torch
 import workbench as wb
 from tests.devices import stand_in
 from tests.devices.accelerator.calls import CALLS, assert_same
-from tests.devices.accelerator.placements import PLACEMENTS, placed, rules_of
+from tests.devices.accelerator.placements import placed, rules_of
 from workbench.anatomy.sums import summands_of
 
 # Streaming weights takes CUDA's own streams, events and pinned memory.
 NEED_CUDA = {"offload", "evaluate_predictor"}
 # The last drops padding from statistics, in the steps that it logs. The others check a model on made-up tokens.
 WAIT_IN_BLOCKS = ("load", "fit_predictor", "matrices", "composition", "unembed", "Run.watch")
+# These uses make tensors of their own, so they are not run with the GPU as torch's default device.
+MAKE_TENSORS = ("Metric", "Run", "serve")
 
 
 @functools.cache
@@ -24,8 +26,11 @@ def on_the_cpu(name, kind="llama"):
     return CALLS[name](placed("cpu", kind))
 
 
-@pytest.mark.parametrize("placement", PLACEMENTS)
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    ("name", "placement"),
+    [(name, "two devices") for name in CALLS]
+    + [(name, "no float64") for name in CALLS if name.startswith(MAKE_TENSORS)],
+)
 def test_the_result_is_that_of_the_cpu_and_no_block_waits(name, placement):
     expected, model = on_the_cpu(name), placed(placement)
     wb.describe(model)  # the check of a model's first use reads every layer
@@ -62,9 +67,9 @@ def test_no_call_that_takes_a_model_is_left_out():
     assert not {name for name in needed if callables[name] not in covered}, "Add a use of each to calls.py."
 
 
-@pytest.mark.parametrize("name", [name for name in CALLS if not name.startswith(("Metric", "Run", "serve"))])
-def test_torchs_default_device_may_be_the_gpu(name):
-    expected, model = on_the_cpu(name), placed("one device")
-    with torch.device("gpu"):
+@pytest.mark.parametrize("name", [name for name in CALLS if not name.startswith(MAKE_TENSORS)])
+def test_torchs_default_device_may_be_a_gpu_without_float64(name):
+    expected, model = on_the_cpu(name), placed("no float64")
+    with rules_of("no float64"), torch.device("gpu"):
         found = CALLS[name](model)
     assert_same(found, expected)

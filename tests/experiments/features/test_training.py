@@ -110,7 +110,9 @@ def test_a_store_and_a_selection_train_as_memory_does_and_seeds_matter(llama, tm
 
 
 @pytest.mark.parametrize("how", ["ctrl-c inside a step", "error inside a step"])
-def test_a_resumed_training_ends_as_an_unbroken_one(how, tmp_path, monkeypatch):
+def test_a_resumed_training_ends_as_an_unbroken_one(how, tmp_path, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores Ctrl-C
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     options, descend, steps = SMALL | {"steps": 60, "width": 96, "k": 8}, training_steps.TopKFit._adam, []
 
     def breaking(fit, *args, **gradients):

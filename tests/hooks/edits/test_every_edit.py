@@ -173,7 +173,7 @@ def test_no_mark_without_edits_and_none_over_a_label():
 def test_a_store_without_the_mark_resumes_without_it(tmp_path, monkeypatch):
     capture = functools.partial(wb.capture, model_of(), variables="post_mlp", hooks=wb.ablate("post_act"), to=tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr("workbench.results.layout.Layout.mark_edits", lambda *_: None)
+        patch.setattr("workbench.results.layout.Layout.mark_edits", lambda *_, **__: None)
         capture(PROMPTS[:2])
     acts = capture(PROMPTS, resume=True)
     assert (acts.sample.max(), "edited" in acts.coords) == (3, False)
