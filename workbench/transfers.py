@@ -50,6 +50,11 @@ def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = Non
     return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
 
 
+def wide(x: Tensor) -> Tensor:
+    """In float32, or in its own type if that is wider."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def to_host[K](tensors: Mapping[K, Tensor]) -> dict[K, Tensor]:
     """The same tensors on the host. Those of one device move together, so that the host waits for it once."""
     moved, by_device = dict(tensors), defaultdict(list)

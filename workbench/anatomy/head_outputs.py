@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from ..transfers import wide
 from ..variables.variable import Point
 from .internals import torch_hooks_muted
 from .readout import plain_matrix
@@ -49,8 +50,8 @@ class HeadTap:
             return None
         shares, given = self._waiting.pop().to(output.device), _first_argument(args, kwargs).to(output.device)
         with self._taps.aside():
-            gain = _wide(norm.forward(torch.ones_like(given[(slice(1),) * (given.ndim - 1)]))).flatten()
-        gained, normed = (_wide(x).reshape(len(shares), 1, shares.shape[2], -1) for x in (given * gain, output))
+            gain = wide(norm.forward(torch.ones_like(given[(slice(1),) * (given.ndim - 1)]))).flatten()
+        gained, normed = (wide(x).reshape(len(shares), 1, shares.shape[2], -1) for x in (given * gain, output))
         size = gained.square().sum(-1, keepdim=True)
         ratio = (gained * normed).sum(-1, keepdim=True) / size.where(size > 0, 1)
         return self._visited((shares * gain * ratio).to(output.dtype), output)
@@ -75,7 +76,7 @@ class HeadTap:
         edited = self._taps.visit(self._point, shown)
         if edited is shown:
             return None
-        change = (_wide(edited) - _wide(shown)).sum(1) / self._site.scale
+        change = (wide(edited) - wide(shown)).sum(1) / self._site.scale
         return (output + change.reshape(output.shape).to(output.device)).to(output.dtype)
 
 
@@ -85,7 +86,3 @@ def _first_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
 
 def _with_first_argument(module: nn.Module, rest: tuple[Any, ...], options: dict[str, Any], x: Tensor) -> Tensor:
     return module.forward(x, *rest, **options)
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))

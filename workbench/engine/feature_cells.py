@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-import torch
 from scipy import sparse
 from torch import Tensor
 
@@ -19,7 +18,7 @@ from ..hooks.context import HookContext
 from ..hooks.derived import DerivedValue
 from ..hooks.passes import differentiable
 from ..hooks.wiring import Wiring, internal_wiring
-from ..transfers import to_device
+from ..transfers import to_device, wide
 from ..variables.variable import Point
 from .cells import Cells, gradients_in_reruns
 from .reruns import Baseline, Rerun
@@ -101,9 +100,7 @@ class FeatureCells(Cells):
 
 
 def _written_change(baseline: Baseline, point: Point) -> Tensor:
-    clean, corrupt = baseline.clean[point.written], baseline.corrupt[point.written]
-    wide = torch.promote_types(clean.dtype, torch.float32)
-    return clean.to(wide) - corrupt.to(wide)
+    return wide(baseline.clean[point.written]) - wide(baseline.corrupt[point.written])
 
 
 def _padded(changes: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:

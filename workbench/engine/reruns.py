@@ -18,7 +18,7 @@ from ..hooks.context import HookContext
 from ..hooks.derived import DerivedValue
 from ..hooks.wiring import Wiring, internal_wiring
 from ..inputs.rows import Row
-from ..transfers import to_device
+from ..transfers import to_device, wide
 from ..variables.names import V
 from ..variables.variable import Point
 from .batches import Batch, plain_batch
@@ -231,7 +231,7 @@ def _reading_active(dictionaries: Sites, into: Active) -> Wiring:
 
 
 def _matrix(indices: Tensor, values: Tensor, width: int) -> sparse.csr_array:
-    data = values.to(torch.promote_types(values.dtype, torch.float32)).cpu().numpy()
+    data = wide(values).cpu().numpy()
     rows = np.arange(len(data)).repeat(data.shape[1])
     return sparse.csr_array((data.ravel(), (rows, indices.cpu().numpy().ravel())), (len(data), width))
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..anatomy.internals import own_attributes, write_count
-from ..transfers import to_device
+from ..transfers import to_device, wide
 
 _TOKENS = 4  # in a trial
 state_lock = threading.RLock()  # for a module that hands state from `encode` to `decode`
@@ -158,7 +158,7 @@ def as_input(module: Any, x: Tensor) -> Tensor:
     """`x` with the type and device of the module's weights."""
     weight = next((each for each in tensors_of(module).values() if each.ndim and each.is_floating_point()), None)
     if weight is None:
-        return x.to(torch.promote_types(x.dtype, torch.float32))
+        return wide(x)
     return to_device(x, weight.device, weight.dtype)
 
 

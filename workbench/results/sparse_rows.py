@@ -11,7 +11,7 @@ from torch import Tensor
 from ..room import require_array
 from ..store.sparse.captured import narrow_indices, sums
 from ..store.sparse.indexing import compressed, ranges, starts_of
-from ..transfers import Arrivals, to_device
+from ..transfers import Arrivals, to_device, wide
 from ..variables.derived import Derived, nonzero_entries
 
 TO_DISK = "Write it to disk with to=, or capture fewer layers or tokens."
@@ -53,8 +53,7 @@ class SparseRows:
             block = values.index_select(0, to_device(part, values.device))
             indices, amounts = self._encoded(block) if is_source else nonzero_entries(block)
             self._arrivals.add(indices, waiting.append)
-            amounts = amounts.to(torch.promote_types(amounts.dtype, torch.float32))
-            self._arrivals.add(amounts, partial(arrive, part is parts[-1]))
+            self._arrivals.add(wide(amounts), partial(arrive, part is parts[-1]))
 
     def _encoded(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The variable reads them as a hook's tensor of one row."""

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from ...engine.scoring import gradients_of
 from ...features.dictionary import block_rows
-from ...transfers import to_device
+from ...transfers import to_device, wide
 from ...variables.variable import Point
-from .feature_split import Split, wide
+from .feature_split import Split
 from .receivers import BranchInput, Changes, Receivers, Watched
 from .senders import AtPoint, Keep, Senders, Units, on
 from .tapping import Tapping

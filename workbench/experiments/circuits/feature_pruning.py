@@ -11,11 +11,10 @@ from torch import Tensor
 from ...engine.scoring import gradients_of
 from ...features.dictionary import block_rows
 from ...features.variable import Features
-from ...transfers import to_device
+from ...transfers import to_device, wide
 from ...variables.variable import Point
 from .attribution import Attribution, Slopes
 from .feature_nodes import BeforeHooks
-from .feature_split import wide
 from .graph import Stage
 from .receivers import Receivers
 from .runs import Runs

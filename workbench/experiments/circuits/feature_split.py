@@ -9,7 +9,7 @@ from torch import Tensor
 from ...engine.scoring import gradients_of
 from ...features.dictionary import Dictionary, block_rows
 from ...features.variable import Features
-from ...transfers import to_device
+from ...transfers import to_device, wide
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +120,3 @@ class Split:
 
     def _parts(self, value: Tensor) -> tuple[Tensor, ...]:
         return value.split([len(self.kept), *self.sizes[-2:]], -1)
-
-
-def wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))

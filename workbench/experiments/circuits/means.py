@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...progress import Advance
-from ...transfers import to_device
+from ...transfers import to_device, wide
 from .positions import positions_in
 from .runs import Runs, Values
 from .task import Measure, Task
@@ -50,7 +50,7 @@ def _sums(end: int | None, size: int, runs: Runs, advance: Advance) -> dict[Hash
     sums: dict[Hashable, Tensor] = {"counts": torch.from_numpy(np.bincount(rows, minlength=size))}
     for side, own in vars(values).items():
         for stage, x in own.items():
-            x = x[to_device(tokens, x.device)].to(torch.promote_types(x.dtype, torch.float32))
+            x = wide(x[to_device(tokens, x.device)])
             sums[side, stage] = x.new_zeros(size, *x.shape[1:]).index_add_(0, to_device(rows, x.device), x)
     advance(1)
     return sums
@@ -58,5 +58,4 @@ def _sums(end: int | None, size: int, runs: Runs, advance: Advance) -> dict[Hash
 
 def _rows(runs: Runs, end: int | None) -> np.ndarray:
     """The row of the means for each token of the batch."""
-    found = [positions_in(row, end is not None) + (end or 0) for row in runs.rows]
-    return np.concatenate(found)[np.cumsum([0, *map(len, found)])[runs.pair_of] + runs.places]
+    return runs.by_token([positions_in(row, end is not None) + (end or 0) for row in runs.rows])

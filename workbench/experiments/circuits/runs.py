@@ -69,7 +69,7 @@ class Runs:
         self.pair_of, self.places = self.batch.origins
         matches = list(map(Pair, other_rows, self.rows, strict=True))
         donors = [slots[match.donors] for match, slots in zip(matches, other.slots, strict=True)]
-        donor_of = np.concatenate(donors)[np.cumsum([0, *map(len, donors)])[self.pair_of] + self.places]
+        donor_of = self.by_token(donors)
         self._is_matched = self.places + np.array([match.shift for match in matches])[self.pair_of] >= 0
         tapping = self.tapping()
         self.other = self._keeping(tapping, on_clean, lambda value: value[to_device(donor_of, value.device)])
@@ -82,6 +82,10 @@ class Runs:
     @property
     def device(self) -> torch.device:
         return self.engine.device
+
+    def by_token(self, by_row: Sequence[np.ndarray]) -> np.ndarray:
+        """For each token of the batch, its entry in the array of its row."""
+        return np.concatenate(by_row)[np.cumsum([0, *map(len, by_row)])[self.pair_of] + self.places]
 
     def _sharing(self, rows: list[Row], engine: Engine) -> list[Row]:
         """Each row leaves out the beginning that it has in common with the one before it, as a chat's template is."""

@@ -24,7 +24,7 @@ from ...hooks.scope import Hooks
 from ...inputs.rows import Row
 from ...inputs.samples import Inputs
 from ...progress import Advance, Progress, reporting
-from ...transfers import to_device, to_host
+from ...transfers import to_device, to_host, wide
 from ...variables.spans import Span
 from ...variables.variable import Point
 from ..metrics import loss as loss_metric
@@ -205,7 +205,7 @@ def _of_tokens(point: Point, reading: Reading, slots: np.ndarray) -> Sums:
 
 
 def _rows(values: Tensor, slots: np.ndarray) -> Tensor:
-    return values[to_device(slots, values.device)].flatten(1).to(torch.promote_types(values.dtype, torch.float32))
+    return wide(values[to_device(slots, values.device)].flatten(1))
 
 
 def _sum(one: Sums, other: Sums) -> Sums:
